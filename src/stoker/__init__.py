@@ -1,0 +1,55 @@
+"""A drop-in PyTorch DataLoader: the same batches, bit for bit, sooner.
+
+The names listed here are the public interface. Every submodule is private.
+"""
+
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
+
+from stoker.diagnostics.errors import DataWarning, WorkerError
+from stoker.diagnostics.explanation import Explanation
+from stoker.fetching.collation import default_collate, default_convert
+from stoker.loader.dataloader import DataLoader
+from stoker.sampling.samplers import (
+    BatchSampler,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+__all__ = [
+    "BatchSampler",
+    "ChainDataset",
+    "ConcatDataset",
+    "DataLoader",
+    "DataWarning",
+    "Dataset",
+    "DistributedSampler",
+    "Explanation",
+    "IterableDataset",
+    "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "StackDataset",
+    "Subset",
+    "SubsetRandomSampler",
+    "TensorDataset",
+    "WeightedRandomSampler",
+    "WorkerError",
+    "default_collate",
+    "default_convert",
+    "get_worker_info",
+    "random_split",
+]

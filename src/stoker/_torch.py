@@ -1,0 +1,82 @@
+"""Every private name of torch that Stoker touches, so that an upgrade is checked in one place."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import collate as _collate
+from torch.utils.data._utils import pin_memory as _pin_memory
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
+
+collate: Callable[..., Any] = _collate.collate
+collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
+collate_tensors: Callable[..., Any] = _collate.collate_tensor_fn
+collate_arrays: Callable[..., Any] = _collate.collate_numpy_array_fn
+collate_numpy_scalars: Callable[..., Any] = _collate.collate_numpy_scalar_fn
+collate_ints: Callable[..., Any] = _collate.collate_int_fn
+collate_floats: Callable[..., Any] = _collate.collate_float_fn
+pin_memory: Callable[[Any, str], Any] = _pin_memory.pin_memory
+
+#: Whether this thread is being profiled.
+profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+#: How many modes, such as a default device, change what torch's functions do in this thread.
+function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+
+
+def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
+    """The sampler that makes the loader's tasks. Subclasses override it."""
+    sampler: Iterable[Any] = loader._index_sampler
+    return sampler
+
+
+def is_batched(loader: DataLoader[Any]) -> bool:
+    return bool(loader._auto_collation)
+
+
+def reported_length(loader: DataLoader[Any]) -> int | None:
+    """What a stream answered when `len(loader)` was last called."""
+    return loader._IterableDataset_len_called
+
+
+def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
+    _worker._worker_info = _worker.WorkerInfo(
+        id=worker, num_workers=workers, seed=seed, dataset=dataset
+    )
+
+
+def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """Replace the `/dev/shm` allocation that torch's and PyG's collation make in a worker."""
+    original: Any = torch.UntypedStorage._new_shared
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        if torch.device(device).type == "cpu":
+            return allocate(size)
+        return original(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+
+
+def reduce_datapipe_wrapper(obj: object) -> tuple[Any, ...] | None:
+    """Reduce the loader's DataPipe wrapper, which would pickle its pipe with a plain pickler."""
+    if isinstance(obj, _DataPipeSerializationWrapper):
+        return type(obj), (vars(obj)["_datapipe"],)
+    return None
+
+
+def reduce_tensor_subclass(tensor: torch.Tensor, protocol: int) -> Any:
+    """Reduce a subclass to a plain tensor and its state, not to the whole storage it views."""
+    reduced = tensor.__reduce_ex__(protocol)
+    if reduced[0] is not torch._tensor._rebuild_from_type_v2 or tensor.requires_grad:
+        return reduced
+    rebuild, kind, _, state = reduced[1]
+    if rebuild not in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
+        return reduced
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = tensor.as_subclass(torch.Tensor)
+    return reduced[0], (_same, kind, (plain,), state)
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor

@@ -1,0 +1,96 @@
+"""What worker processes need from the operating system."""
+
+import contextlib
+import ctypes
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+
+import psutil
+import threadpoolctl
+import torch
+
+from stoker.diagnostics.errors import start_error
+
+_DESCRIPTORS_A_WORKER = 4
+# The least private memory that a worker was seen to need.
+_BYTES_A_FORKED_WORKER = 4 << 20
+_BYTES_A_SPAWNED_WORKER = 100 << 20
+
+_THREAD_SETTINGS = {
+    "openmp": ("OMP_NUM_THREADS",),
+    "openblas": ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"),
+    "mkl": ("MKL_NUM_THREADS", "OMP_NUM_THREADS"),
+    "blis": ("BLIS_NUM_THREADS", "OMP_NUM_THREADS"),
+}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_capacity(workers: int, *, forked: bool) -> None:
+    """Refuse a number that cannot work, before trying it exhausts the machine."""
+    if sys.platform != "win32":
+        import resource
+
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if 0 <= limit < (needed := workers * _DESCRIPTORS_A_WORKER):
+            raise start_error(workers, f"they need {needed} open files, and ulimit -n is {limit}")
+    needed = workers * (_BYTES_A_FORKED_WORKER if forked else _BYTES_A_SPAWNED_WORKER)
+    if workers > usable_cores() and needed > (free := psutil.virtual_memory().available):
+        raise start_error(
+            workers, f"they need over {needed >> 20} MiB of memory, and {free >> 20} MiB is free"
+        )
+
+
+def exit_descriptor(pid: int) -> int | None:
+    """Becomes readable when the process ends. Unlike a pipe, no child of it can hold that back."""
+    if hasattr(os, "pidfd_open"):
+        with contextlib.suppress(OSError):
+            return os.pidfd_open(pid)
+    return None
+
+
+def exit_with_parent() -> None:
+    """End this process when the training process ends, even in the middle of a sample."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None  # noqa: PT018
+    signs = [sign for sign in (parent.sentinel, exit_descriptor(parent.pid)) if sign is not None]
+
+    def watch() -> None:
+        multiprocessing.connection.wait(signs)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
+
+
+def reset_signals() -> None:
+    """Leave Ctrl-C to the trainer, and do not run the handlers that a fork copied from it."""
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def limit_threads() -> None:
+    """One thread for torch, and for each BLAS or OpenMP that the environment sets no number for."""
+    torch.set_num_threads(1)
+    unset = [api for api, names in _THREAD_SETTINGS.items() if not any(map(os.getenv, names))]
+    for library in threadpoolctl.ThreadpoolController().select(internal_api=unset).lib_controllers:
+        if library.num_threads != 1:
+            library.set_num_threads(1)
+    # For libraries that the dataset loads later.
+    os.environ.update({_THREAD_SETTINGS[api][0]: "1" for api in unset})
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from giving each batch's samples back to the kernel, to fault them in again."""
+    if sys.platform != "linux" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

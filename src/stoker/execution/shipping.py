@@ -1,0 +1,128 @@
+"""Pickling a job for a worker that is not forked.
+
+multiprocessing's reducers keep shared tensors, locks and `Value`s shared. cloudpickle carries the
+classes and functions that the worker could not import.
+"""
+
+import ast
+import collections
+import contextlib
+import functools
+import inspect
+import io
+import pickle
+import shutil
+import sys
+import types
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import torch
+
+from stoker import _torch
+from stoker.execution.protocol import Job
+from stoker.transport import definitions
+from stoker.transport.pickling import reduce_storage
+
+# Each shared storage costs a descriptor, and a fork server passes at most 256.
+_MOST_SHARED = 64
+
+
+class Shipment:
+    """Pickles the job while its process is being started, which multiprocessing's reducers need.
+
+    The bytes stay here, to be sent on the channel: multiprocessing's own pipe would block until
+    each worker had started, and for ever if one died first.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.pickled = b""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        pickler = _JobPickler(file)
+        try:
+            pickler.dump(self._job)
+        except Exception as error:
+            error.add_note(
+                "The dataset, collate_fn and worker_init_fn are pickled for workers that are not "
+                "forked. Open files and connections in the worker, or pass "
+                "multiprocessing_context='fork'."
+            )
+            raise
+        pickler.dump(pickler.origins.copy())
+        self.pickled = file.getvalue()
+        return type(None), ()
+
+
+def unpack(pickled: bytes | bytearray) -> Job:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    job: Job = unpickler.load()
+    definitions.origins.update(unpickler.load())
+    return job
+
+
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        reducers = ForkingPickler(file).dispatch_table
+        self.dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
+        super().__init__(file)
+        self.origins: dict[type, int] = {}
+        self._shared = 0
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType):
+            if obj.__module__ == "__main__" and _in_workers_main(obj):
+                return NotImplemented
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, type) and reduced is not NotImplemented:
+                self.origins[obj] = id(obj)
+            return reduced
+        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            # torch shares every storage. Past the host's limits, those not yet shared are copied.
+            self._shared += 1
+            if not obj.is_shared() and (self._shared > _MOST_SHARED or not _fits_in_shm(obj)):
+                return reduce_storage(obj)
+        return _torch.reduce_datapipe_wrapper(obj) or NotImplemented
+
+
+def _fits_in_shm(storage: torch.UntypedStorage) -> bool:
+    return sys.platform != "linux" or storage.nbytes() < _free_shm()
+
+
+def _free_shm() -> int:
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return 0
+
+
+def _in_workers_main(definition: Any) -> bool:
+    """Whether the worker gets this definition by importing the main script, as under torch."""
+    missing = _missing_from_workers_main()
+    return (
+        missing is not None
+        and definition.__qualname__.partition(".")[0] not in missing
+        and definitions.has_importable_name(definition)
+    )
+
+
+@functools.cache
+def _missing_from_workers_main() -> frozenset[str] | None:
+    """The names bound under `if __name__ == "__main__"`, or None if workers import no script."""
+    main = sys.modules["__main__"]
+    module = getattr(getattr(main, "__spec__", None), "name", "")
+    if not hasattr(main, "__file__") or module.rpartition(".")[2] == "__main__":
+        return None
+    names = set()
+    with contextlib.suppress(OSError, TypeError, SyntaxError):
+        for statement in ast.parse(inspect.getsource(main)).body:
+            if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+                for node in ast.walk(statement):
+                    if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                        names.add(node.name)
+                    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                        names.add(node.id)
+    return frozenset(names)

@@ -1,0 +1,1 @@
+"""A task becomes a batch: the plain fetchers, and collation."""

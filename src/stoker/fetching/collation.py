@@ -1,0 +1,86 @@
+"""Collation: torch's walk over the containers and torch's table of types, with faster leaves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from stoker import _torch
+from stoker.fetching.stacking import Stacker, Table
+from stoker.transport.pool import Pool
+
+Collate = Callable[[Any], Any]
+
+_NUMPY_SCALARS = (np.bool_, np.number, np.object_)
+_STOCK: Table = {
+    torch.Tensor: _torch.collate_tensors,
+    np.ndarray: _torch.collate_arrays,
+    _NUMPY_SCALARS: _torch.collate_numpy_scalars,
+    float: _torch.collate_floats,
+    int: _torch.collate_ints,
+}
+
+
+class Collator:
+    """`default_collate`, writing large leaves into `pool`."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self._replacements = Stacker(pool).replacements
+        self._tables: tuple[list[Any], Table] = ([], {})
+
+    def __call__(self, batch: Any) -> Any:
+        entries, table = self._tables
+        # Users may edit torch's table at any time, and its order matters.
+        if entries != (current := list(_torch.collate_fn_map.items())):
+            table = {
+                kind: self._replacements.get(entry, entry) if _STOCK.get(kind) is entry else entry
+                for kind, entry in current
+            }
+            self._tables = current, table
+        return _torch.collate(batch, collate_fn_map=table)
+
+
+_unpooled = Collator(None)
+
+
+def default_collate(batch: Any) -> Any:
+    """Turn a list of samples into a batch, as `torch.utils.data.default_collate` does.
+
+    Entries added to torch's `default_collate_fn_map` are honoured.
+    """
+    return _unpooled(batch)
+
+
+def default_convert(data: Any) -> Any:
+    """Turn the NumPy arrays in one sample into tensors, as torch's function of this name does."""
+    return torch.utils.data.default_convert(data)
+
+
+def is_default(collate_fn: Collate) -> bool:
+    return collate_fn is data.default_collate or collate_fn is default_collate
+
+
+def bind(collate_fn: Collate, pool: Pool) -> Collate:
+    return Collator(pool) if is_default(collate_fn) else collate_fn
+
+
+def redirect_torch_collation(pool: Pool) -> None:
+    """In a worker, make a `collate_fn` that calls torch's `default_collate` use the pool too."""
+    replacements = Stacker(pool).replacements
+    for kind in (torch.Tensor, np.ndarray):
+        if _torch.collate_fn_map.get(kind) is _STOCK[kind]:
+            _torch.collate_fn_map[kind] = replacements[_STOCK[kind]]
+
+
+def customised_type(kinds: set[type]) -> type | None:
+    """One of `kinds` whose collation the user may have changed through torch's table."""
+    table = _torch.collate_fn_map
+    for key in table.keys() | _STOCK.keys():
+        entry = table.get(key)
+        if entry is not _STOCK.get(key) and type(getattr(entry, "__self__", None)) is not Stacker:
+            for kind in kinds:
+                if issubclass(kind, key):
+                    return kind
+    return None

@@ -1,0 +1,77 @@
+"""The plain fetchers, which call a dataset exactly as torch does."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from stoker.fetching.collation import Collate, bind
+from stoker.sampling.cursor import as_torch_gives
+from stoker.transport.pool import Pool
+
+#: Turns a cursor's item into a batch. `StopIteration` means that a stream has ended.
+Fetcher = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The loader's options that decide what a batch holds."""
+
+    dataset: Any
+    collate_fn: Collate
+    batched: bool
+    drop_last: bool
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+
+def plain_fetcher(recipe: Recipe, pool: Pool) -> Fetcher:
+    """A fetcher for one epoch."""
+    return (StreamFetcher if recipe.is_stream else MapFetcher)(recipe, pool).fetch
+
+
+class MapFetcher:
+    def __init__(self, recipe: Recipe, pool: Pool) -> None:
+        self._dataset = recipe.dataset
+        self._batched = recipe.batched
+        self._collate = bind(recipe.collate_fn, pool)
+
+    def fetch(self, indices: Any) -> Any:
+        dataset, indices = self._dataset, as_torch_gives(indices)
+        try:
+            if not self._batched:
+                samples = dataset[indices]
+            elif getattr(dataset, "__getitems__", None):
+                samples = dataset.__getitems__(indices)
+            else:
+                samples = [dataset[index] for index in indices]
+            return self._collate(samples)
+        except StopIteration as error:
+            raise RuntimeError(
+                f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would "
+                "end the epoch early and silently. Catch it where next() is called."
+            ) from error
+
+
+class StreamFetcher:
+    def __init__(self, recipe: Recipe, pool: Pool) -> None:
+        self._recipe = recipe
+        self._collate = bind(recipe.collate_fn, pool)
+        self._samples = iter(recipe.dataset)
+        self._ended = False
+
+    def fetch(self, indices: Any) -> Any:
+        if not self._recipe.batched:
+            return self._collate(next(self._samples))
+        if self._ended:
+            raise StopIteration
+        # Not islice, which calls iter() on the iterator: that restarts one whose __iter__ resets.
+        samples = list(map(next, itertools.repeat(self._samples, len(indices))))
+        self._ended = len(samples) < len(indices)
+        if not samples or (self._ended and self._recipe.drop_last):
+            raise StopIteration
+        return self._collate(samples)

@@ -1,0 +1,139 @@
+"""Faster stand-ins for the entries of torch's collation table.
+
+Each handles the usual case, and passes anything else to the entry that it replaces, so that odd
+input gets torch's result or torch's error.
+"""
+
+import array
+import ctypes
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
+
+from stoker import _torch
+from stoker.transport.pool import SMALL, Pool
+
+Table = dict[Any, Callable[..., Any]]
+
+TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
+    np.dtype(name): getattr(torch, name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+_tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
+_array_kind = attrgetter("__class__", "dtype", "shape", "strides")
+
+
+class Stacker:
+    """Stacks into `pool`, if there is one."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self._pool = pool
+        self.replacements: Table = {
+            _torch.collate_tensors: self.tensors,
+            _torch.collate_arrays: self.arrays,
+            _torch.collate_ints: _ints,
+            _torch.collate_floats: _floats,
+        }
+
+    def tensors(self, batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+        first = batch[0]
+        if self._pool is None or not is_plain(first) or _torch.function_modes():
+            return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
+        # In a worker torch too stacks into a contiguous tensor of the first sample's dtype.
+        # Elsewhere it promotes dtypes, tracks gradients and keeps a channels-last layout.
+        if get_worker_info() is None and (
+            first.nbytes * len(batch) < SMALL
+            or (first.ndim > 3 and not first.is_contiguous())
+            or not _all_alike(batch, _tensor_kind)
+        ):
+            return torch.stack(batch)  # type: ignore[arg-type]
+        out = self._pool.tensor((len(batch), *first.shape), first.dtype)
+        return torch.stack(batch, out=out)  # type: ignore[arg-type]
+
+    def arrays(self, batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+        first = batch[0]
+        stack = (collate_fn_map or {}).get(torch.Tensor)
+        if (
+            type(first) is not np.ndarray
+            or not has_stackable_rows(first, first.strides)
+            or not _all_alike(batch, _array_kind)
+            or getattr(stack, "__func__", None) is not Stacker.tensors
+            or _torch.function_modes()
+        ):
+            return _torch.collate_arrays(batch, collate_fn_map=collate_fn_map)
+        dtype = TORCH_DTYPES[first.dtype]
+        if self._pool is None or first.nbytes * len(batch) < SMALL:
+            return copy_to_tensor(np.array(batch, order="C"), dtype)
+        out = self._pool.tensor((len(batch), *first.shape), dtype)
+        np.stack(batch, out=out.numpy())
+        return out
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether `tensor` is nothing more than strided CPU memory."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
+    """Whether torch accepts rows with these strides, and stacks them contiguously."""
+    if rows.dtype not in TORCH_DTYPES:
+        return False
+    if len(strides) > 3 and not rows.flags.c_contiguous:
+        return False
+    size = rows.itemsize
+    for stride in strides:  # noqa: SIM110 (a generator would double this function's cost)
+        if stride < 0 or stride % size:
+            return False
+    return True
+
+
+def copy_to_tensor(contiguous: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    """A small array in torch's own memory, which is aligned and can be resized."""
+    tensor = torch.empty(contiguous.shape, dtype=dtype)
+    ctypes.memmove(tensor.data_ptr(), contiguous.tobytes(), contiguous.nbytes)
+    return tensor
+
+
+def _all_alike(batch: Sequence[Any], kind: Callable[[Any], object]) -> bool:
+    try:
+        kinds = list(map(kind, batch))
+    except AttributeError:
+        return False
+    return kinds.count(kinds[0]) == len(kinds)
+
+
+def _numbers(batch: Sequence[Any], kind: type, code: str, dtype: torch.dtype) -> Any:
+    # For a few numbers, torch is as quick.
+    if len(batch) < 16 or set(map(type, batch)) != {kind} or _torch.function_modes():
+        return None
+    try:
+        values = array.array(code, batch)
+    except OverflowError:
+        return None
+    tensor = torch.empty(len(values), dtype=dtype)
+    ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], tensor.nbytes)
+    return tensor
+
+
+def _ints(batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+    tensor = _numbers(batch, int, "q", torch.int64)
+    return _torch.collate_ints(batch) if tensor is None else tensor
+
+
+def _floats(batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+    tensor = _numbers(batch, float, "d", torch.float64)
+    return _torch.collate_floats(batch) if tensor is None else tensor

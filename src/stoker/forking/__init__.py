@@ -1,0 +1,1 @@
+"""Threads and state that stay sound when any thread forks."""

@@ -1,0 +1,81 @@
+"""What happens around every fork of this process, whoever asks for it.
+
+Before it, our threads are parked between jobs, so the child inherits no lock that they hold.
+After it, the child lets go of the channels and idle memory that belong to its parent.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+
+class Inheritable(Protocol):
+    def disown(self) -> None:
+        """In a forked child, drop what is the parent's without disturbing the parent."""
+
+
+_forks = 0
+_inheritables: set[weakref.ref[Inheritable]] = set()
+# Held by a forking thread, and passed by our threads before each job.
+_turnstile = threading.RLock()
+_working: dict[int, threading.Lock] = {}
+
+
+def fork_count() -> int:
+    """Changes at each fork. Shared memory that was held across a change has a second holder."""
+    return _forks
+
+
+def disown_in_children(thing: Inheritable) -> None:
+    _inheritables.add(weakref.ref(thing, _inheritables.discard))
+
+
+@contextmanager
+def no_fork() -> Iterator[None]:
+    """Make other threads' forks wait until this block is done."""
+    me, lock = threading.get_ident(), threading.Lock()
+    with _turnstile:
+        lock.acquire()
+        _working[me] = lock
+    try:
+        yield
+    finally:
+        _working.pop(me, None)
+        lock.release()
+
+
+def holds_up_forks() -> bool:
+    return threading.get_ident() in _working
+
+
+def _before() -> None:
+    global _forks
+    _turnstile.acquire()
+    for thread, lock in _working.copy().items():
+        if thread != threading.get_ident():
+            with lock:
+                pass
+    _forks += 1
+
+
+def _in_parent() -> None:
+    global _forks
+    # Again, for memory that another thread leased while later hooks ran.
+    _forks += 1
+    _turnstile.release()
+
+
+def _in_child() -> None:
+    global _turnstile
+    _turnstile = threading.RLock()
+    _working.clear()
+    for reference in _inheritables.copy():
+        if (thing := reference()) is not None:
+            thing.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""Options, and wiring the other packages together."""

@@ -1,0 +1,92 @@
+"""Deciding, from a loader's options as they are now, what runs and where."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from stoker import _torch
+from stoker.diagnostics.explanation import Explanation, Level, Step
+from stoker.execution.host import usable_cores
+from stoker.fetching import collation
+from stoker.fetching.fetchers import Recipe
+from stoker.planning.planner import Plan, Planner
+
+# Gathering a smaller batch takes less time than handing it to a thread and back.
+_LEAST_BYTES_FOR_THREADS = 512 << 10
+
+
+class Place(enum.Enum):
+    INLINE = enum.auto()
+    THREADS = enum.auto()
+    PROCESSES = enum.auto()
+
+
+@dataclass(frozen=True)
+class Strategy:
+    recipe: Recipe
+    #: Or the reason why there is none.
+    plan: Plan | str
+    place: Place
+    #: How many threads or processes.
+    width: int
+
+
+def choose(loader: DataLoader[Any], planner: Planner, *, optimize: bool) -> Strategy:
+    recipe = Recipe(loader.dataset, loader.collate_fn, _torch.is_batched(loader), loader.drop_last)
+    plan = planner.plan(recipe) if optimize else "optimize=False"
+    workers = loader.num_workers
+    if workers == 0:
+        return Strategy(recipe, plan, Place.INLINE, 0)
+    if isinstance(plan, str) or loader.worker_init_fn is not None:
+        return Strategy(recipe, plan, Place.PROCESSES, workers)
+    if plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS:
+        return Strategy(recipe, plan, Place.INLINE, 0)
+    return Strategy(recipe, plan, Place.THREADS, min(workers, usable_cores()))
+
+
+def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
+    recipe, plan = strategy.recipe, strategy.plan
+    name = type(recipe.dataset).__name__
+    level: Level
+    if isinstance(plan, Plan):
+        level, steps = "full", plan.steps()
+    else:
+        level, steps = "none", [Step(name, f"as written ({plan})")]
+        if collation.is_default(recipe.collate_fn):
+            steps.append(Step("collate", "into pooled memory"))
+        else:
+            steps.append(Step(getattr(recipe.collate_fn, "__name__", "collate_fn"), "as written"))
+    if strategy.place is Place.PROCESSES and loader.worker_init_fn is not None:
+        steps.insert(0, Step("worker_init_fn", "as written (it needs a process of its own)"))
+        level = "partial" if level == "full" else level
+    return Explanation(level, _subject(loader, recipe), _place(strategy), tuple(steps))
+
+
+def _batch_size(loader: DataLoader[Any]) -> int | None:
+    size = getattr(loader.batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _subject(loader: DataLoader[Any], recipe: Recipe) -> str:
+    parts = [type(recipe.dataset).__name__]
+    # A stream's length may cost a pass over it.
+    if not recipe.is_stream and hasattr(recipe.dataset, "__len__"):
+        parts.append(f"{len(recipe.dataset):,} samples")
+    if not recipe.batched:
+        parts.append("not batched")
+    elif size := _batch_size(loader):
+        parts.append(f"batches of {size:,}")
+    else:
+        parts.append(f"batches from {type(loader.batch_sampler).__name__}")
+    return ", ".join(parts)
+
+
+def _place(strategy: Strategy) -> str:
+    several = strategy.width > 1
+    if strategy.place is Place.PROCESSES:
+        return f"in {strategy.width} worker process{'es' * several}"
+    if strategy.place is Place.THREADS:
+        return f"on {strategy.width} thread{'s' * several}"
+    return "in the training process"

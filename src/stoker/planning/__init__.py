@@ -1,0 +1,1 @@
+"""A dataset becomes a faster fetcher, or a reason why not."""

@@ -1,0 +1,92 @@
+"""Sources that are one tensor or one array."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor, has_stackable_rows, is_plain
+from stoker.planning.layout import Layout, Leaf, sample_bytes
+from stoker.planning.source import GiveWay, NoPlan, within
+from stoker.sampling.orders import Block
+from stoker.transport.pool import SMALL, Pool
+
+
+class TensorRows:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+            raise NoPlan("a tensor needs gradients, or is not plain CPU memory")
+        if tensor.ndim == 0:
+            raise NoPlan("a tensor has no rows")
+        if tensor.ndim > 4 and not tensor.is_contiguous():
+            raise NoPlan("torch may keep the memory format of a tensor's rows")
+        self._tensor = tensor
+        self._leaf = Leaf(torch.Tensor, tensor.dtype, (*tensor.shape[1:],))
+        self._row_bytes = sample_bytes(self._leaf)
+        self._form = self._current_form()
+        self.layout: Layout = self._leaf
+
+    def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
+        if self._current_form() != self._form:
+            raise GiveWay
+        try:
+            return [self._select(indices, pool)]
+        except (IndexError, RuntimeError):
+            # index_select takes no negative index. Looking for one first would cost as much as it.
+            return [self._select(within(indices, len(self._tensor)), pool)]
+
+    def snapshot(self) -> torch.Tensor:
+        return self._tensor.detach()
+
+    def describe(self) -> str:
+        return "tensor"
+
+    def _current_form(self) -> tuple[Any, ...]:
+        tensor = self._tensor
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
+
+    def _select(self, indices: Block, pool: Pool) -> torch.Tensor:
+        if not self._row_bytes:
+            indices = within(indices, len(self._tensor))  # torch checks none for empty rows.
+        rows = torch.from_numpy(indices)
+        if len(indices) * self._row_bytes < SMALL:
+            return self._tensor.index_select(0, rows)
+        out = pool.tensor((len(indices), *self._leaf.shape), self._leaf.dtype)
+        return torch.index_select(self._tensor, 0, rows, out=out)
+
+
+class ArrayRows:
+    def __init__(self, array: NDArray[Any]) -> None:
+        if array.ndim == 0 or not has_stackable_rows(array, array.strides[1:]):
+            raise NoPlan(f"an array of {array.dtype} has a dtype or strides that are not gathered")
+        self._array = array
+        kind = np.ndarray if array.ndim > 1 else array.dtype.type
+        self._leaf = Leaf(kind, TORCH_DTYPES[array.dtype], array.shape[1:])
+        self._row_bytes = sample_bytes(self._leaf)
+        self._form = array.shape, array.strides, array.dtype
+        # `take` is the quickest, but would first copy the whole of any other array.
+        self._takes = array.flags.c_contiguous and array.flags.aligned
+        self.layout: Layout = self._leaf
+
+    def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
+        array, leaf = self._array, self._leaf
+        if (array.shape, array.strides, array.dtype) != self._form:
+            raise GiveWay
+        if 0 < len(indices) * self._row_bytes < SMALL:
+            rows = array.take(indices, 0) if self._takes else array[indices]
+            return [copy_to_tensor(rows, leaf.dtype)]
+        indices = within(indices, len(array))
+        out = pool.tensor((len(indices), *leaf.shape), leaf.dtype)
+        if self._takes:
+            # The default mode would gather into a temporary array.
+            array.take(indices, 0, out.numpy(), mode="clip")
+        else:
+            out.numpy()[...] = array[indices]
+        return [out]
+
+    def snapshot(self) -> NDArray[Any]:
+        return self._array.view()
+
+    def describe(self) -> str:
+        return "array"

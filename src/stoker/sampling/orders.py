@@ -1,0 +1,79 @@
+"""The orders of torch's samplers, as blocks of indices in arrays.
+
+Each function draws what torch's sampler draws, at the same pull: a generator may be shared with
+the model, so the moment of a draw is part of the result. That is why some of these are lazy and
+some are not.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils import data
+
+Block = NDArray[np.signedinteger[Any]]
+
+BLOCK = 1 << 14
+
+
+def sequential(sampler: data.SequentialSampler) -> Iterator[Block]:
+    return _ranges(0, len(sampler.data_source), 1)
+
+
+def shuffled(sampler: data.RandomSampler) -> Iterator[Block]:
+    size, generator = len(sampler.data_source), sampler.generator
+    private = generator is None
+    if private:
+        generator = torch.Generator().manual_seed(draw_seed(None))
+    if sampler.replacement:
+        # Nobody can see a private generator run ahead of torch's draws of 32.
+        for count in counts(sampler.num_samples, BLOCK if private else 32):
+            yield torch.randint(size, (count,), generator=generator).numpy()
+        return
+    for _ in range(sampler.num_samples // size):
+        yield permutation(size, generator)
+    if (rest := sampler.num_samples % size) or not private:
+        yield permutation(size, generator)[:rest]
+
+
+def distributed(sampler: data.DistributedSampler[Any]) -> Iterator[Block]:
+    size, total = len(sampler.dataset), sampler.total_size  # type: ignore[arg-type]
+    fits = total <= size if sampler.drop_last else total >= size > 0
+    if not fits or len(range(sampler.rank, total, sampler.num_replicas)) != sampler.num_samples:
+        # The dataset or the sampler changed after construction: torch decides what that means.
+        return iter([np.fromiter(data.DistributedSampler.__iter__(sampler), np.int64)])
+    places = (block % size for block in _ranges(sampler.rank, total, sampler.num_replicas))
+    if not sampler.shuffle:
+        return places
+    order = permutation(size, torch.Generator().manual_seed(sampler.seed + sampler.epoch))
+    return map(order.take, places)
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
+def permutation(size: int, generator: torch.Generator | None) -> Block:
+    # The dtype changes neither the draws nor the order.
+    dtype = torch.int32 if size < 2**31 else torch.int64
+    return torch.randperm(size, generator=generator, dtype=dtype).cpu().numpy()
+
+
+def counts(total: int, step: int) -> Iterator[int]:
+    """Split `total` into parts of at most `step`."""
+    return (min(step, total - start) for start in range(0, total, step))
+
+
+def flatten(blocks: Iterable[Block]) -> Iterator[int]:
+    """The indices as Python ints, few of which exist at once."""
+    for block in blocks:
+        for start in range(0, len(block), 1024):
+            yield from block[start : start + 1024].tolist()
+        del block
+
+
+def _ranges(start: int, stop: int, step: int) -> Iterator[Block]:
+    for first in range(start, stop, step * BLOCK):
+        yield np.arange(first, min(first + step * BLOCK, stop), step)

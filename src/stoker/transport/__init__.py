@@ -1,0 +1,1 @@
+"""Pooled memory, and sending a nested batch through it."""

@@ -1,0 +1,108 @@
+"""Framed messages, and descriptors, over one worker's own socket."""
+
+import contextlib
+import errno
+import os
+import selectors
+import socket
+import struct
+from collections import deque
+
+# Not epoll, whose descriptor a forked child would share.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+_LENGTH = struct.Struct("<Q")
+_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class Channel:
+    """One end of a socket. A closed peer is a `ConnectionError`.
+
+    A worker's end blocks. The loader's end never blocks on a write, or each side could wait for
+    the other to read: what does not fit stays in the backlog until `flush`.
+    """
+
+    def __init__(self, end: socket.socket, *, blocking: bool) -> None:
+        end.setblocking(blocking)
+        end.set_inheritable(False)
+        with contextlib.suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        self.socket = end
+        self.backlog: deque[memoryview] = deque()
+        #: A descriptor that becomes readable when the peer has died.
+        self.peer_exit: int | None = None
+
+    def send(self, message: bytes) -> None:
+        self.backlog.append(memoryview(_LENGTH.pack(len(message)) + message))
+        self.flush()
+
+    def flush(self) -> None:
+        backlog = self.backlog
+        while backlog:
+            try:
+                sent = self.socket.send(backlog[0], _QUIET)
+            except BlockingIOError:
+                return
+            if sent == len(backlog[0]):
+                backlog.popleft()
+            else:
+                backlog[0] = backlog[0][sent:]
+
+    def receive(self) -> bytes | bytearray | None:
+        """The next message. An end that does not block gives None if none has begun."""
+        try:
+            start = self.socket.recv(_LENGTH.size)
+        except BlockingIOError:
+            return None
+        if len(start) < _LENGTH.size:
+            start += self._read(_LENGTH.size - len(start))
+        return self._read(_LENGTH.unpack(start)[0])
+
+    def send_descriptor(self, descriptor: int) -> bool:
+        """Send one byte with the descriptor, or without if too many are in flight."""
+        try:
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
+            self.socket.sendmsg([b"\1"], [rights], _QUIET)
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:
+                raise
+            self.socket.sendall(b"\0", _QUIET)
+            return False
+        return True
+
+    def receive_descriptor(self) -> int | None:
+        """What `send_descriptor` sent."""
+        self._await_more()
+        marker, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
+        if not marker:
+            raise ConnectionResetError
+        if marker == b"\1" and not descriptors:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return descriptors[0] if descriptors else None
+
+    def hang_up(self) -> None:
+        """End the conversation, even if other processes have inherited the socket."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def _read(self, size: int) -> bytearray:
+        message = bytearray(size)
+        rest = memoryview(message)
+        while rest:
+            try:
+                count = self.socket.recv_into(rest)
+            except BlockingIOError:
+                self._await_more()
+                continue
+            if not count:
+                raise ConnectionResetError
+            rest = rest[count:]
+        return message
+
+    def _await_more(self) -> None:
+        with Selector() as selector:
+            ours = selector.register(self.socket, selectors.EVENT_READ)
+            if self.peer_exit is not None:
+                selector.register(self.peer_exit, selectors.EVENT_READ)
+            if all(key is not ours for key, _ in selector.select()):
+                raise ConnectionResetError

@@ -1,0 +1,85 @@
+"""Classes and functions that pickle cannot find by name: local ones, and lambdas.
+
+A batch of a local class must arrive as the training process's own class, not as a copy. So a class
+travels as the `id` that it has there, which a forked worker shares and a spawned one is told. Its
+definition goes along, for a class that only the sender has.
+"""
+
+import contextlib
+import pickle
+import sys
+import weakref
+from typing import Any
+
+import cloudpickle
+
+#: In a spawned worker, the classes that came by value, with their `id` in the training process.
+origins: dict[type, int] = {}
+
+_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_found: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
+
+
+def has_importable_name(definition: Any) -> bool:
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def reduce_definition(definition: Any) -> Any:
+    """Reduce a class or a function, or leave it to pickle."""
+    is_class = isinstance(definition, type)
+    if not (is_class and definition in origins) and (
+        definition.__module__ == "builtins" or has_importable_name(definition)
+    ):
+        return NotImplemented
+    if not is_class:
+        return pickle.loads, (cloudpickle.dumps(definition),)
+    if definition not in _definitions:
+        _definitions[definition] = None
+        # A closure may hold anything, and the definition is rarely needed.
+        with contextlib.suppress(Exception):
+            _definitions[definition] = _dump_if_small(definition)
+    identity = origins.get(definition, id(definition))
+    return _find_class, (identity, definition.__name__, _definitions[definition])
+
+
+class _SmallFile(bytearray):
+    def write(self, chunk: bytes) -> None:
+        if len(self) + memoryview(chunk).nbytes > 1 << 15:
+            raise OverflowError
+        self.extend(chunk)
+
+
+def _dump_if_small(definition: type) -> bytes:
+    cloudpickle.dump(definition, file := _SmallFile())
+    return bytes(file)
+
+
+def _find_class(identity: int, name: str, definition: bytes | None) -> type:
+    found = _found.get((identity, name)) or _search(identity, name)
+    if found is None:
+        if definition is None:
+            raise pickle.UnpicklingError(
+                f"class {name} exists only in the process that sent it, and its definition is too "
+                "large or cannot be pickled. Define it at the top level of a module."
+            )
+        found = pickle.loads(definition)
+    _found[identity, name] = found
+    return found
+
+
+def _search(identity: int, name: str) -> type | None:
+    for kind, origin in origins.items():
+        if origin == identity:
+            return kind
+    seen, waiting = set(), [object]
+    while waiting:
+        for kind in type.__subclasses__(waiting.pop()):
+            if id(kind) == identity and kind.__name__ == name:
+                return kind
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                waiting.append(kind)
+    return None

@@ -1,0 +1,94 @@
+"""A pickler that hands the memory of tensors and arrays to the caller, wherever they are nested.
+
+It replaces torch's reducers for CPU memory, which cost a file in `/dev/shm`, a descriptor and a
+connection to a socket in the temporary folder for each tensor. All other reducers are kept.
+"""
+
+import ctypes
+import io
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import _torch
+from stoker.transport.definitions import reduce_definition
+from stoker.transport.pool import SMALL, tensor_over
+from stoker.transport.segments import Bytes, View
+
+_PROTOCOL = 5
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def dumps(value: object, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
+    """Pickle `value`. Memory that `in_band` declines must be given to `pickle.loads` as arrays."""
+    file = io.BytesIO()
+    _Pickler(file, _PROTOCOL, True, in_band).dump(value)
+    return file.getvalue()
+
+
+def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    return _rebuild_storage, (_memory(storage.data_ptr(), storage.nbytes(), storage),)
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is torch.Tensor:
+            return _reduce_tensor(obj)
+        if kind is types.FunctionType or isinstance(obj, type):
+            return NotImplemented if obj is _rebuild_tensor else reduce_definition(obj)
+        if kind is np.ndarray and not (obj.flags.writeable and obj.dtype.isnative):
+            # The older protocol, as in torch, delivers a writable copy.
+            return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if kind is torch.UntypedStorage and obj.device.type == "cpu":
+            return reduce_storage(obj)
+        if isinstance(obj, torch.Tensor) and kind not in self.dispatch_table:
+            return _torch.reduce_tensor_subclass(obj, _PROTOCOL)
+        return NotImplemented
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return NotImplemented
+    if tensor.requires_grad:
+        return NotImplemented
+    if tensor.is_quantized:
+        return tensor.__reduce_ex__(_PROTOCOL)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    size = tensor.nbytes
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = (1 + sum((length - 1) * step for length, step in steps)) * tensor.itemsize
+        if span > size:
+            tensor = tensor.clone()  # Leave behind the storage between its elements.
+        size = min(span, size)
+    memory = _memory(tensor.data_ptr(), size, tensor)
+    return _rebuild_tensor, (memory, _DTYPE_NAMES[tensor.dtype], (*tensor.shape,), tensor.stride())
+
+
+def _memory(address: int, size: int, owner: object) -> bytes | pickle.PickleBuffer:
+    if size < SMALL:
+        return ctypes.string_at(address, size)
+    return pickle.PickleBuffer(View(address, size, owner).bytes().data)
+
+
+def _rebuild_tensor(
+    memory: bytes | bytearray | Bytes, dtype: str, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    if isinstance(memory, np.ndarray):
+        return tensor_over(memory, _DTYPES[dtype], shape, strides)
+    tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device="cpu")
+    source = memory if isinstance(memory, bytes) else np.frombuffer(memory, np.uint8).ctypes.data
+    ctypes.memmove(tensor.data_ptr(), source, len(memory))
+    return tensor
+
+
+def _rebuild_storage(memory: bytes | bytearray | Bytes) -> torch.UntypedStorage:
+    return _rebuild_tensor(memory, "torch.uint8", (len(memory),), (1,)).untyped_storage()

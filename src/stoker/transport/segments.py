@@ -1,0 +1,163 @@
+"""Stretches of memory, private or shared. A mapped segment costs no file descriptor."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import weakref
+from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+
+# torch aligns tensors so, and BLAS may round differently at another alignment.
+_ALIGNMENT = 64
+_MADV_POPULATE_READ = 22
+
+_mapped: set[int] = set()
+
+
+class Segment:
+    """`size` bytes at `address`, valid while this object lives."""
+
+    __slots__ = ("__weakref__", "address", "idle_since", "key", "owner", "size")
+
+    def __init__(self, address: int, size: int, owner: object = None) -> None:
+        self.address = address
+        self.size = size
+        self.owner = owner
+        self.key = -1
+        self.idle_since = 0
+
+
+class View:
+    """Shows memory to NumPy. Every array made from it keeps it, and so `owner`, alive."""
+
+    __slots__ = ("__array_interface__", "__weakref__", "owner")
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+
+    def bytes(self) -> Bytes:
+        return np.asarray(self)
+
+
+def private_segment(size: int) -> Segment:
+    # NumPy asks the kernel for huge pages, which makes the first write cheaper too.
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return Segment(memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, size, memory)
+
+
+@functools.cache
+def has_memfd() -> bool:
+    """Whether shared memory can be had outside `/dev/shm`, whose size containers keep small."""
+    if not hasattr(os, "memfd_create"):
+        return False
+    try:
+        os.close(os.memfd_create("stoker"))
+    except OSError:
+        return False
+    return True
+
+
+def create_anonymous(size: int) -> tuple[Segment, int]:
+    """A new shared segment, and a descriptor for the caller to pass on and close."""
+    descriptor = os.memfd_create("stoker")
+    try:
+        os.ftruncate(descriptor, size)
+        return map_descriptor(descriptor, size, populate=True), descriptor
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+def prepare_names() -> None:
+    """Start the tracker of named segments, so that forked workers share this process's."""
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()
+
+
+def create_named(size: int) -> tuple[Segment, SharedMemory]:
+    """A new shared segment for `attach_named`, and its name's handle."""
+    block = SharedMemory(create=True, size=size)
+    try:
+        if hasattr(os, "posix_fallocate"):
+            # Running out of space is an error here, and a SIGBUS later.
+            os.posix_fallocate(_descriptor(block), 0, size)
+        return _map_block(block, size), block
+    except BaseException:
+        block.unlink()
+        raise
+
+
+def attach_named(name: str, size: int) -> Segment:
+    block = SharedMemory(name)
+    unlink(block)
+    return _map_block(block, size)
+
+
+def unlink(block: SharedMemory) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        block.unlink()
+
+
+def map_descriptor(descriptor: int, size: int, *, populate: bool = False) -> Segment:
+    # Not Python's mmap, which keeps a descriptor open for each mapping.
+    libc = _libc()
+    flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    segment = Segment(address, size)
+    _mapped.add(address)
+    weakref.finalize(segment, _unmap, address, size).atexit = False
+    return segment
+
+
+def mapped_count() -> int:
+    return len(_mapped)
+
+
+def prefault(segment: Segment) -> None:
+    """Fill the page table of a segment inherited by fork in one call, not a fault a page."""
+    if sys.platform == "linux":
+        _libc().madvise(segment.address, segment.size, _MADV_POPULATE_READ)
+
+
+def _unmap(address: int, size: int) -> None:
+    _mapped.discard(address)
+    _libc().munmap(address, size)
+
+
+def _descriptor(block: Any) -> int:
+    return int(block._fd)
+
+
+def _map_block(block: Any, size: int) -> Segment:
+    if sys.platform == "win32":
+        return Segment(np.frombuffer(block.buf, np.uint8).ctypes.data, size, block)
+    with contextlib.closing(block):
+        return map_descriptor(_descriptor(block), size)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, flag = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = (pointer, size, flag, flag, flag, ctypes.c_long)
+    libc.mmap.restype = pointer
+    libc.munmap.argtypes = (pointer, size)
+    libc.madvise.argtypes = (pointer, size, flag)
+    return libc
