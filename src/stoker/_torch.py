@@ -1,5 +1,6 @@
 """Every private name of torch that Stoker touches, so that an upgrade is checked in one place."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -38,6 +39,30 @@ def is_batched(loader: DataLoader[Any]) -> bool:
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """What a stream answered when `len(loader)` was last called."""
     return loader._IterableDataset_len_called
+
+
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor, array, storage object or process can reach `tensor`'s memory."""
+    storage = tensor.untyped_storage()
+    # Memory that came from NumPy, a file or shared memory, or went to NumPy, is not resizable.
+    return storage.resizable() and _holders(tensor, storage) == _LONE_HOLDERS
+
+
+def _holders(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, ...]:
+    return (
+        tensor._use_count(),
+        torch._C._storage_Use_Count(storage._cdata),
+        sys.getrefcount(storage),
+    )
+
+
+def _lone_holders() -> tuple[int, ...]:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return _holders(tensor, storage)
+
+
+_LONE_HOLDERS = _lone_holders()
 
 
 def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:

@@ -10,8 +10,6 @@ import sys
 import threading
 
 import psutil
-import threadpoolctl
-import torch
 
 from stoker.diagnostics.errors import start_error
 
@@ -20,12 +18,6 @@ _DESCRIPTORS_A_WORKER = 4
 _BYTES_A_FORKED_WORKER = 4 << 20
 _BYTES_A_SPAWNED_WORKER = 100 << 20
 
-_THREAD_SETTINGS = {
-    "openmp": ("OMP_NUM_THREADS",),
-    "openblas": ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"),
-    "mkl": ("MKL_NUM_THREADS", "OMP_NUM_THREADS"),
-    "blis": ("BLIS_NUM_THREADS", "OMP_NUM_THREADS"),
-}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -74,17 +66,6 @@ def reset_signals() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def limit_threads() -> None:
-    """One thread for torch, and for each BLAS or OpenMP that the environment sets no number for."""
-    torch.set_num_threads(1)
-    unset = [api for api, names in _THREAD_SETTINGS.items() if not any(map(os.getenv, names))]
-    for library in threadpoolctl.ThreadpoolController().select(internal_api=unset).lib_controllers:
-        if library.num_threads != 1:
-            library.set_num_threads(1)
-    # For libraries that the dataset loads later.
-    os.environ.update({_THREAD_SETTINGS[api][0]: "1" for api in unset})
 
 
 def keep_freed_memory() -> None:

@@ -46,8 +46,11 @@ class Link:
             self._send(shipment.pickled)
 
     def submit(self, task: Task) -> None:
-        indices = dumps(task.indices)
-        self._send(pickle.dumps(worker.Order(task.number, indices, self.receiver.settle())))
+        indices = task.indices
+        if type(indices) is not list or set(map(type, indices)) != {int}:
+            indices = dumps(indices)
+        order: worker.Order = task.number, indices, self.receiver.settle()
+        self._send(pickle.dumps(order))
 
     def next_epoch(self, shared_seed: int | None) -> None:
         self._send(pickle.dumps(worker.NextEpoch(shared_seed)))

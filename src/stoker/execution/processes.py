@@ -18,6 +18,7 @@ from stoker.diagnostics.errors import start_error
 from stoker.execution import host
 from stoker.execution.link import Link
 from stoker.execution.protocol import Death, Job, Result, Task
+from stoker.forking import thread_pools
 from stoker.forking.hooks import disown_in_children
 from stoker.transport import segments
 from stoker.transport.channel import Selector
@@ -38,6 +39,8 @@ class ProcessExecutor:
         context = context or multiprocessing.get_context()
         self._forked = context.get_start_method() == "fork"
         host.check_capacity(workers, forked=self._forked)
+        if self._forked:
+            thread_pools.libraries()
         self._reserve = reserve
         self._links: list[Link] = []
         self._selector = Selector()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from stoker.execution import host, shipping
 from stoker.execution.protocol import Batch, End, Failure, Fetch, Job, Outcome, attempt
 from stoker.execution.remote_errors import RemoteError
+from stoker.forking import thread_pools
 from stoker.transport.channel import Channel
 from stoker.transport.messages import Settlement
 from stoker.transport.segments import Segment
@@ -26,11 +27,9 @@ class Start:
     named_segments: bool
 
 
-class Order(NamedTuple):
-    number: int
-    #: Pickled apart, so that indices which cannot be unpickled fail only their own task.
-    indices: bytes
-    settlement: Settlement | None
+#: A task's number, its indices and a settlement. Indices other than a list of ints are pickled
+#: apart, so that if they cannot be unpickled only their own task fails.
+Order = tuple[int, bytes | list[int], Settlement | None]
 
 
 class NextEpoch(NamedTuple):
@@ -63,9 +62,10 @@ class _Worker:
             if isinstance(message, NextEpoch):
                 self._begin_epoch(message)
                 continue
-            if message.settlement is not None:
-                self._sender.settle(message.settlement)
-            self._sender.send(message.number, self._answer(message.indices))
+            number, indices, settlement = message
+            if settlement is not None:
+                self._sender.settle(settlement)
+            self._sender.send(number, self._answer(indices))
 
     def close(self) -> None:
         self._sender.close()
@@ -81,7 +81,7 @@ class _Worker:
             host.exit_with_parent()
             if pickled is not None:
                 self._job = shipping.unpack(pickled)
-            host.limit_threads()
+            thread_pools.limit_process()
             host.keep_freed_memory()
             self._job.set_up(self._number, self._sender)
         except Exception as error:
@@ -99,7 +99,7 @@ class _Worker:
         except Exception as error:
             self._standing = Failure(error)
 
-    def _answer(self, indices: bytes) -> Packed:
+    def _answer(self, indices: bytes | list[int]) -> Packed:
         """A batch goes as a 1-tuple, a stream's end as None, an error as a `RemoteError`."""
         outcome: Outcome = self._standing or attempt(self._unpickle_and_fetch, indices)
         if isinstance(outcome, End):
@@ -113,8 +113,8 @@ class _Worker:
                 outcome = Failure(error)
         return self._sender.pack(RemoteError.capture(outcome.error, self._number))
 
-    def _unpickle_and_fetch(self, indices: bytes) -> Any:
-        return self._fetch(pickle.loads(indices))
+    def _unpickle_and_fetch(self, indices: bytes | list[int]) -> Any:
+        return self._fetch(pickle.loads(indices) if isinstance(indices, bytes) else indices)
 
 
 def read_answer(answer: tuple[Any] | RemoteError | None) -> Outcome:

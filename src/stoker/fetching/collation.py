@@ -27,17 +27,17 @@ class Collator:
     """`default_collate`, writing large leaves into `pool`."""
 
     def __init__(self, pool: Pool | None) -> None:
-        self._replacements = Stacker(pool).replacements
+        self.stacker = Stacker(pool)
         self._tables: tuple[list[Any], Table] = ([], {})
 
     def __call__(self, batch: Any) -> Any:
         entries, table = self._tables
         # Users may edit torch's table at any time, and its order matters.
         if entries != (current := list(_torch.collate_fn_map.items())):
-            table = {
-                kind: self._replacements.get(entry, entry) if _STOCK.get(kind) is entry else entry
-                for kind, entry in current
-            }
+            table = dict(current)
+            for kind, stock in _STOCK.items():
+                if _is_stock(kind) and stock in self.stacker.replacements:
+                    table[kind] = self.stacker.replacements[stock]
             self._tables = current, table
         return _torch.collate(batch, collate_fn_map=table)
 
@@ -76,11 +76,15 @@ def redirect_torch_collation(pool: Pool) -> None:
 
 def customised_type(kinds: set[type]) -> type | None:
     """One of `kinds` whose collation the user may have changed through torch's table."""
-    table = _torch.collate_fn_map
-    for key in table.keys() | _STOCK.keys():
-        entry = table.get(key)
-        if entry is not _STOCK.get(key) and type(getattr(entry, "__self__", None)) is not Stacker:
+    for key in _torch.collate_fn_map.keys() | _STOCK.keys():
+        if not _is_stock(key):
             for kind in kinds:
                 if issubclass(kind, key):
                     return kind
     return None
+
+
+def _is_stock(key: Any) -> bool:
+    """Whether torch's table has its own entry for `key`, or our stand-in for that."""
+    entry = _torch.collate_fn_map.get(key)
+    return entry is _STOCK.get(key) or type(getattr(entry, "__self__", None)) is Stacker

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stoker.fetching.collation import Collate, bind
+from stoker.fetching.collation import Collate, Collator, bind
+from stoker.fetching.staging import Column, fetch_staged
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
 
@@ -39,6 +40,9 @@ class MapFetcher:
         self._dataset = recipe.dataset
         self._batched = recipe.batched
         self._collate = bind(recipe.collate_fn, pool)
+        self._pool = pool
+        #: Batches to go before samples are looked at again for leaves worth staging.
+        self._unstaged = 0
 
     def fetch(self, indices: Any) -> Any:
         dataset, indices = self._dataset, as_torch_gives(indices)
@@ -47,14 +51,33 @@ class MapFetcher:
                 samples = dataset[indices]
             elif getattr(dataset, "__getitems__", None):
                 samples = dataset.__getitems__(indices)
-            else:
+            elif self._unstaged or type(indices) is not list or len(indices) < 2:
+                self._unstaged = max(self._unstaged - 1, 0)
                 samples = [dataset[index] for index in indices]
+            else:
+                return self._fetch_staged(indices)
             return self._collate(samples)
         except StopIteration as error:
             raise RuntimeError(
                 f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would "
                 "end the epoch early and silently. Catch it where next() is called."
             ) from error
+
+    def _fetch_staged(self, indices: list[Any]) -> Any:
+        collate, columns = self._collate, list[Column]()
+        if isinstance(collate, Collator):
+            samples = fetch_staged(self._dataset, indices, self._pool, columns)
+        else:
+            samples = [self._dataset[index] for index in indices]
+        if not columns:
+            self._unstaged = 16
+            return collate(samples)
+        assert isinstance(collate, Collator)
+        collate.stacker.ready = [(column.batch, column.rows) for column in columns]
+        try:
+            return collate(samples)
+        finally:
+            collate.stacker.ready = []
 
 
 class StreamFetcher:

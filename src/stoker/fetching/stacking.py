@@ -7,7 +7,7 @@ input gets torch's result or torch's error.
 import array
 import ctypes
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Stacker:
 
     def __init__(self, pool: Pool | None) -> None:
         self._pool = pool
+        #: Batches that are already stacked, each with its rows.
+        self.ready: list[tuple[torch.Tensor, list[Any]]] = []
         self.replacements: Table = {
             _torch.collate_tensors: self.tensors,
             _torch.collate_arrays: self.arrays,
@@ -45,6 +47,8 @@ class Stacker:
         }
 
     def tensors(self, batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+        if self.ready and (stacked := self._already_stacked(batch)) is not None:
+            return stacked
         first = batch[0]
         if self._pool is None or not is_plain(first) or _torch.function_modes():
             return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
@@ -70,12 +74,20 @@ class Stacker:
             or _torch.function_modes()
         ):
             return _torch.collate_arrays(batch, collate_fn_map=collate_fn_map)
+        if self.ready and (stacked := self._already_stacked(batch)) is not None:
+            return stacked
         dtype = TORCH_DTYPES[first.dtype]
         if self._pool is None or first.nbytes * len(batch) < SMALL:
             return copy_to_tensor(np.array(batch, order="C"), dtype)
         out = self._pool.tensor((len(batch), *first.shape), dtype)
         np.stack(batch, out=out.numpy())
         return out
+
+    def _already_stacked(self, batch: Sequence[Any]) -> torch.Tensor | None:
+        for stacked, rows in self.ready:
+            if len(rows) == len(batch) and all(map(is_, rows, batch)):
+                return stacked
+        return None
 
 
 def is_plain(tensor: Any) -> bool:
@@ -85,6 +97,7 @@ def is_plain(tensor: Any) -> bool:
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_conj() or tensor.is_neg())
     )
 
 

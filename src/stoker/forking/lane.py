@@ -1,13 +1,11 @@
 """A background thread that is parked whenever the process forks."""
 
-import functools
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
 
-import threadpoolctl
-import torch
-
+from stoker.forking import thread_pools
 from stoker.forking.hooks import holds_up_forks, no_fork
 
 
@@ -17,7 +15,9 @@ class Lane:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed = False
-        self._thread = threading.Thread(target=self._run, args=(_openmp(),), name=name, daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(thread_pools.libraries(),), name=name, daemon=True
+        )
         self._thread.start()
 
     def submit(self, job: Callable[[], None]) -> None:
@@ -31,18 +31,10 @@ class Lane:
         if not holds_up_forks() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _run(self, openmp: threadpoolctl.ThreadpoolController) -> None:
+    def _run(self, libraries: list[Any]) -> None:
         with no_fork():
-            # OpenMP's limit is this thread's own, unlike torch.set_num_threads. torch sets it at
-            # a thread's first call, so that call comes first.
-            torch.get_num_threads()
-            openmp.limit(limits=1)
+            thread_pools.limit_thread(libraries)
         while (job := self._jobs.get()) and not self._closed:
             with no_fork():
                 job()
                 del job
-
-
-@functools.cache
-def _openmp() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(user_api="openmp")

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
+import numpy.random  # NumPy would import it lazily, in each worker anew.
 import torch
 
 from stoker import _torch
@@ -31,7 +31,7 @@ class WorkerJob:
         random.seed(seed)
         torch.manual_seed(seed)
         entropy = [worker, self.base_seed & 0xFFFFFFFF, self.base_seed >> 32, 0]
-        np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
+        numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
         self.reseed(self.shared_seed)
         _torch.set_worker_info(worker, self.workers, seed, dataset)
         _torch.redirect_shared_storage(pool.storage)

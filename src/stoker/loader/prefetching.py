@@ -18,7 +18,7 @@ from stoker.loader.iterator import Iterator
 from stoker.loader.job import WorkerJob
 from stoker.loader.strategy import Place
 from stoker.planning.planner import Plan
-from stoker.sampling.cursor import open_cursor
+from stoker.sampling.cursor import as_torch_gives, open_cursor
 from stoker.transport.pool import PATIENCE
 
 
@@ -39,6 +39,7 @@ class PrefetchingIterator(Iterator):
         running = contextlib.ExitStack()
         self._shut_down = weakref.finalize(self, _close_if_ours, running, os.getpid())
         self._executor = running.enter_context(contextlib.closing(self._make_executor(loader)))
+        self._in_processes = isinstance(self._executor, ProcessExecutor)
         self._pinner = None
         if self._pin_device is not None:
             self._pinner = running.enter_context(contextlib.closing(Pinner(self._pin_device)))
@@ -132,6 +133,8 @@ class PrefetchingIterator(Iterator):
             indices = next(self._cursor)
         except StopIteration:
             return
+        if self._in_processes:
+            indices = as_torch_gives(indices)
         if (assigned := self._scheduler.assign()) is not None:
             try:
                 self._executor.submit(Task(*assigned, indices))

@@ -15,7 +15,7 @@ from stoker.transport.pool import SMALL, Pool
 
 class TensorRows:
     def __init__(self, tensor: torch.Tensor) -> None:
-        if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+        if not is_plain(tensor):
             raise NoPlan("a tensor needs gradients, or is not plain CPU memory")
         if tensor.ndim == 0:
             raise NoPlan("a tensor has no rows")

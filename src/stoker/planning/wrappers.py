@@ -143,7 +143,8 @@ class Concatenation(_Wrapper):
             places = np.flatnonzero(owners == part)
             gathered = self._gather_part(part, local[places], pool)
             for column, rows in zip(columns, gathered, strict=True):
-                _as_bytes(column)[places] = _as_bytes(rows)
+                if column.numel():
+                    _as_bytes(column)[places] = _as_bytes(rows)
         return columns
 
     def snapshot(self) -> Any:

@@ -21,13 +21,6 @@ class IndexArray:
     def __init__(self, array: Block) -> None:
         self.array = array
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_bytes, (self.array.tobytes(), self.array.dtype.char)
-
-
-def _from_bytes(raw: bytes, dtype: str) -> IndexArray:
-    return IndexArray(np.frombuffer(bytearray(raw), dtype))
-
 
 def as_torch_gives(indices: Any) -> Any:
     """What user code may see of a cursor's item."""

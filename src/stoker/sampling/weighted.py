@@ -48,7 +48,8 @@ def _with_replacement(
     for size in counts(count, BLOCK):
         torch.rand(size, dtype=torch.float64, generator=generator)
     for size in counts(count, BLOCK):
-        yield cumulative.searchsorted(torch.rand(size, dtype=torch.float64, generator=replay))
+        draws = torch.rand(size, dtype=torch.float64, generator=replay)
+        yield cumulative.searchsorted(draws.numpy())
 
 
 def _without_replacement(

@@ -1,4 +1,8 @@
-"""What the two ends of the transport tell each other."""
+"""What the two ends of the transport tell each other.
+
+What is sent with every batch goes as plain tuples: pickle looks a class up at each end of each
+message, which costs more than the rest of it.
+"""
 
 from typing import NamedTuple
 
@@ -11,12 +15,8 @@ class Offer(NamedTuple):
     name: str | None
 
 
-class Span(NamedTuple):
-    """Part of a segment."""
-
-    key: int
-    start: int
-    size: int
+#: Part of a segment: its key, a start and a size.
+Span = tuple[int, int, int]
 
 
 class Parcel(NamedTuple):
@@ -29,9 +29,5 @@ class Parcel(NamedTuple):
     dropped: list[int]
 
 
-class Settlement(NamedTuple):
-    """The receiver's word on the segments that it was lent."""
-
-    returned: list[int]
-    #: These are the user's for good.
-    kept: list[int]
+#: The receiver's word on segments it was lent: those returned, and those the user keeps for good.
+Settlement = tuple[list[int], list[int]]

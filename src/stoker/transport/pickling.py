@@ -4,10 +4,12 @@ It replaces torch's reducers for CPU memory, which cost a file in `/dev/shm`, a 
 connection to a socket in the temporary folder for each tensor. All other reducers are kept.
 """
 
+import copyreg
 import ctypes
 import io
 import pickle
 import types
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,6 +23,8 @@ from stoker.transport.pool import SMALL, tensor_over
 from stoker.transport.segments import Bytes, View
 
 _PROTOCOL = 5
+# ForkingPickler's reducers, which it would copy for every message.
+_REDUCERS = ChainMap(vars(ForkingPickler)["_extra_reducers"], copyreg.dispatch_table)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
@@ -28,7 +32,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 def dumps(value: object, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     """Pickle `value`. Memory that `in_band` declines must be given to `pickle.loads` as arrays."""
     file = io.BytesIO()
-    _Pickler(file, _PROTOCOL, True, in_band).dump(value)
+    _Pickler(file, _PROTOCOL, buffer_callback=in_band).dump(value)
     return file.getvalue()
 
 
@@ -36,7 +40,9 @@ def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     return _rebuild_storage, (_memory(storage.data_ptr(), storage.nbytes(), storage),)
 
 
-class _Pickler(ForkingPickler):
+class _Pickler(pickle.Pickler):
+    dispatch_table: Any = _REDUCERS
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.Tensor:

@@ -15,7 +15,7 @@ from stoker.forking.hooks import disown_in_children, fork_count
 from stoker.transport.segments import Bytes, Segment, View, private_segment
 
 #: Smaller leaves are left to the allocator, and copied between processes.
-SMALL = 64 << 10
+SMALL = 32 << 10
 #: Batches after which an idle segment is freed, and a held one is the user's for good.
 PATIENCE = 8
 

@@ -80,30 +80,32 @@ class Receiver:
     def receive(self) -> Parcel | None:
         """The next parcel, or None if none has begun to arrive."""
         while (raw := self._channel.receive()) is not None:
-            message: Offer | Parcel = pickle.loads(raw)
-            if isinstance(message, Parcel):
-                for key in message.dropped:
+            message = pickle.loads(raw)
+            if not isinstance(message, Offer):
+                parcel = Parcel(*message)
+                for key in parcel.dropped:
                     self._segments.pop(key, None)
-                return message
+                return parcel
             with self._headroom.released():
                 self._accept(message)
         return None
 
     def open(self, parcel: Parcel) -> Any:
         self._parcels += 1
-        if not parcel.buffers and not isinstance(parcel.pickled, Span):
+        if not parcel.buffers and isinstance(parcel.pickled, bytes):
             return pickle.loads(parcel.pickled)
         leased: dict[int, Bytes] = {}
 
         def resolve(span: Span) -> Bytes:
-            if span.key not in leased:
-                leased[span.key] = self._lease(span.key).bytes()
-            return leased[span.key][span.start : span.start + span.size]
+            key, start, size = span
+            if key not in leased:
+                leased[key] = self._lease(key).bytes()
+            return leased[key][start : start + size]
 
         copy = segments.mapped_count() > _MOST_MAPPINGS
-        buffers: list[Any] = [resolve(b) if isinstance(b, Span) else b for b in parcel.buffers]
+        buffers: list[Any] = [resolve(b) if isinstance(b, tuple) else b for b in parcel.buffers]
         pickled: Any = parcel.pickled
-        if isinstance(pickled, Span):
+        if isinstance(pickled, tuple):
             pickled = resolve(pickled)
         return pickle.loads(pickled, buffers=map(bytearray, buffers) if copy else buffers)
 
@@ -119,7 +121,7 @@ class Receiver:
         kept = [key for key, parcel in self._held.items() if parcel < oldest]
         for key in kept:
             del self._held[key], self._segments[key]
-        return Settlement(returned, kept)
+        return returned, kept
 
     def retire(self) -> list[Segment]:
         """With the sender gone, give up every segment, and return those worth using again."""

@@ -1,5 +1,6 @@
 """A worker's end of the transport: a pool of shared segments, and batches sent through it."""
 
+import ctypes
 import itertools
 import os
 import pickle
@@ -17,7 +18,7 @@ from stoker.transport.channel import Channel
 from stoker.transport.messages import Offer, Parcel, Settlement, Span
 from stoker.transport.pickling import dumps
 from stoker.transport.pool import SMALL, Lease, Pool
-from stoker.transport.segments import Bytes, Segment, View
+from stoker.transport.segments import Bytes, Segment
 
 # A batch's leaves beyond this many travel inside its pickle, which takes one segment.
 _MOST_LEASES = 96
@@ -71,7 +72,7 @@ class Sender(Pool):
             if (placed := self._find(memory) or self._copy(memory)) is None:
                 return True
             lease, span = placed
-            leases[span.key] = lease
+            leases[lease.segment.key] = lease
             spans.append(span)
             return False
 
@@ -102,12 +103,13 @@ class Sender(Pool):
         self.count_batch()
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         with self._writing:
-            self._channel.send(pickle.dumps(Parcel(label, pickled, buffers, dropped)))
+            self._channel.send(pickle.dumps((*Parcel(label, pickled, buffers, dropped),)))
 
     def settle(self, settlement: Settlement) -> None:
-        for key in settlement.returned:
+        returned, kept = settlement
+        for key in returned:
             self.add(self._lent.pop(key))
-        for key in settlement.kept:
+        for key in kept:
             del self._lent[key]
 
     def storage(self, size: int) -> torch.UntypedStorage:
@@ -135,7 +137,7 @@ class Sender(Pool):
         for lease in self._leases.values():
             start = address - lease.segment.address
             if 0 <= start <= lease.segment.size - len(memory):
-                return lease, Span(lease.segment.key, start, len(memory))
+                return lease, (lease.segment.key, start, len(memory))
         return None
 
     def _copy(self, memory: Bytes) -> tuple[Lease, Span] | None:
@@ -182,5 +184,5 @@ class Sender(Pool):
 
 
 def _fill(segment: Segment, memory: Bytes) -> Span:
-    View(segment.address, len(memory), segment).bytes()[:] = memory
-    return Span(segment.key, 0, len(memory))
+    ctypes.memmove(segment.address, memory.ctypes.data, len(memory))
+    return segment.key, 0, len(memory)

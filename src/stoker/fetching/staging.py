@@ -1,0 +1,108 @@
+"""Copying a large sample into its batch as soon as it is made, while it is still in the cache.
+
+Its memory is then free for the next sample, so a batch crosses the memory bus once instead of
+three times. torch copies only when the last sample is made, and a dataset may change a sample
+until then, as one that refills a buffer does. So a leaf is moved early only if nothing else can
+reach it, and what takes its place is an equal row, which collation treats like any other sample.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import _torch
+from stoker.fetching.collation import customised_type
+from stoker.fetching.stacking import TORCH_DTYPES, has_stackable_rows, is_plain
+from stoker.transport.pool import Pool
+
+_LEAST_LEAF_BYTES = 64 << 10
+# A smaller batch stays in the cache anyway.
+_LEAST_BATCH_BYTES = 2 << 20
+
+
+class Column:
+    """One leaf of a batch, filled a row at a time."""
+
+    def __init__(self, first: Any, size: int, pool: Pool) -> None:
+        self._form = type(first), first.dtype, first.shape
+        is_tensor = type(first) is torch.Tensor
+        dtype = first.dtype if is_tensor else TORCH_DTYPES[first.dtype]
+        self.batch = pool.tensor((size, *first.shape), dtype)
+        self.rows = list(self.batch.unbind() if is_tensor else self.batch.numpy())
+
+    def adopt(self, holder: Any, key: Any, place: int) -> None:
+        """Move `holder[key]` to its row, if it fits and is ours alone."""
+        if not (_is_ours(holder, key) and _is_movable(leaf := holder[key])):
+            return
+        if (type(leaf), leaf.dtype, leaf.shape) == self._form:
+            holder[key] = row = self.rows[place]
+            row[...] = leaf
+
+
+def fetch_staged(dataset: Any, indices: list[Any], pool: Pool, columns: list[Column]) -> list[Any]:
+    """`[dataset[index] for index in indices]`, with large leaves moved into new `columns`."""
+    samples = [dataset[indices[0]]]
+    size, kind = len(indices), type(samples[0])
+    keys = _large_leaves(samples[0], size)
+    if not keys or _torch.function_modes() or customised_type({kind, torch.Tensor, np.ndarray}):
+        return samples + [dataset[index] for index in indices[1:]]
+    staged: dict[Any, Column] = {}
+    for place in range(size):
+        if place:
+            samples.append(dataset[indices[place]])
+        if type(samples[place]) is not kind or not _is_ours(samples, place):
+            continue
+        # A bare leaf is held by the list itself, and a tuple's leaves by a list in its place.
+        bare = kind not in (tuple, list, dict)
+        if kind is tuple:
+            samples[place] = list(samples[place])
+        holder = samples if bare else samples[place]
+        for name in keys:
+            key = place if bare else name
+            if key not in (holder if kind is dict else range(len(holder))):
+                continue
+            if place == 0 and _is_ours(holder, key) and _is_movable(holder[key]):
+                columns.append(staged.setdefault(name, Column(holder[key], size, pool)))
+            if name in staged:
+                staged[name].adopt(holder, key, place)
+        if kind is tuple:
+            samples[place] = tuple(holder)
+        if not staged:
+            break
+    return samples + [dataset[index] for index in indices[len(samples) :]]
+
+
+def _large_leaves(sample: Any, batch_size: int) -> list[Any]:
+    kind = type(sample)
+    members: Iterable[tuple[Any, Any]] = ((None, sample),)
+    if kind in (tuple, list, dict):
+        members = sample.items() if kind is dict else enumerate(sample)
+    least = max(_LEAST_LEAF_BYTES, _LEAST_BATCH_BYTES // batch_size)
+    return [
+        key
+        for key, leaf in members
+        if (type(leaf) is np.ndarray or is_plain(leaf)) and leaf.nbytes >= least
+    ]
+
+
+def _is_movable(leaf: Any) -> bool:
+    """Whether `leaf` alone has its memory, and a contiguous copy would be collated alike."""
+    if type(leaf) is np.ndarray:
+        return leaf.flags.owndata and has_stackable_rows(leaf, leaf.strides)
+    return is_plain(leaf) and (leaf.ndim < 4 or leaf.is_contiguous()) and _torch.owns_memory(leaf)
+
+
+def _references(holder: Any, key: Any) -> int:
+    return sys.getrefcount(holder[key]) + weakref.getweakrefcount(holder[key])
+
+
+# Measured, because the count that a lone object shows depends on the version of Python.
+_ALONE = _references([object()], 0)
+
+
+def _is_ours(holder: Any, key: Any) -> bool:
+    return _references(holder, key) == _ALONE
