@@ -1,0 +1,1 @@
+"""Stoker against its peers. Run with `make bench`."""

@@ -1,0 +1,96 @@
+"""Checking that the contenders give the same batches, and then timing them in turns."""
+
+import dataclasses
+import gc
+import statistics
+import time
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+from benchmarks.contenders import WORKERS, Contender, stoker_loader, torch_loader
+from benchmarks.workloads import Workload
+
+
+def fingerprint(batch: Any) -> Any:
+    """Equal for batches that are equal bit for bit, and small enough to keep an epoch of."""
+    if isinstance(batch, torch.Tensor):
+        return batch.dtype, batch.shape, zlib.crc32(batch.contiguous().numpy())
+    if isinstance(batch, dict):
+        return {key: fingerprint(value) for key, value in batch.items()}
+    return type(batch), [fingerprint(member) for member in batch]
+
+
+def check(workload: Workload, dataset: Any, contenders: list[Contender]) -> None:
+    in_order = dataclasses.replace(workload, arguments=workload.arguments | {"shuffle": False})
+
+    def epoch(contender: Contender, workload: Workload) -> list[Any]:
+        torch.manual_seed(0)
+        return [fingerprint(batch) for batch in contender.build(workload, dataset)]
+
+    expected: dict[int | None, list[Any]] = {}
+    for contender in contenders:
+        twin = contender.twin
+        checked = in_order if twin is None else workload
+        if twin not in expected:
+            expected[twin] = epoch(torch_loader(twin or 0), checked)
+        is_reference = contender.name == torch_loader(twin or 0).name
+        if not is_reference and epoch(contender, checked) != expected[twin]:
+            raise SystemExit(f"{workload.name}: {contender.name} differs from torch")
+
+
+def seconds(loader: Iterable[Any], epochs: int = 1) -> float:
+    """The time for a whole epoch, with its start and its end."""
+    gc.collect()
+    start = time.perf_counter()
+    for _ in range(epochs):
+        for _batch in loader:
+            pass
+    return (time.perf_counter() - start) / epochs
+
+
+def race(workload: Workload, contenders: list[Contender], rounds: int) -> tuple[Table, str]:
+    torch.manual_seed(0)
+    dataset = workload.dataset()
+    check(workload, dataset, contenders)
+    loaders = {contender.name: contender.build(workload, dataset) for contender in contenders}
+    times: dict[str, list[float]] = {name: [] for name in loaders}
+    names = list(loaders)
+    for turn in range(rounds):
+        # Each round starts one further on, so that nobody always follows the same neighbour.
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            times[name].append(seconds(loaders[name], workload.epochs))
+    return _report(workload, contenders, times)
+
+
+def _report(
+    workload: Workload, contenders: list[Contender], times: dict[str, list[float]]
+) -> tuple[Table, str]:
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    stock = {workers: medians[torch_loader(workers).name] for workers in (0, WORKERS)}
+    table = Table("Loader", title=workload.title, box=box.MARKDOWN, title_justify="left")
+    against = "same arguments" if workload.same_arguments else "better setting"
+    for heading in ("Median ms", "Least to most", "First epoch", f"Against torch's {against}"):
+        table.add_column(heading, justify="right")
+    ratios = {}
+    for contender in contenders:
+        name, values = contender.name, times[contender.name]
+        baseline = min(stock.values())
+        if workload.same_arguments:
+            baseline = stock[WORKERS if contender.twin is None else contender.twin]
+        ratios[name] = baseline / medians[name]
+        spread = f"{_ms(min(values))} to {_ms(max(values))}"
+        table.add_row(name, _ms(medians[name]), spread, _ms(values[0]), f"{ratios[name]:.2f}×")
+    ratio = ratios[stoker_loader(WORKERS).name]
+    verdict = f"{workload.name}: {ratio:.2f}×"
+    if workload.target is not None:
+        verdict += f", target {workload.target}×: {'met' if ratio >= workload.target else 'MISSED'}"
+    return table, verdict
+
+
+def _ms(value: float) -> str:
+    return f"{value * 1000:,.{2 if value < 0.01 else 0}f}"
