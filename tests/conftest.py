@@ -1,0 +1,38 @@
+import gc
+import multiprocessing
+import threading
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from stoker.transport import segments
+
+settings.register_profile(
+    "stoker",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("stoker")
+
+
+def leftovers():
+    threads = [t for t in threading.enumerate() if t.name.startswith("stoker")]
+    return threads + [p for p in multiprocessing.active_children() if p.name.startswith("stoker")]
+
+
+@pytest.fixture(autouse=True)
+def nothing_outlives_its_loader():
+    yield
+    if leftovers():
+        gc.collect()
+        assert not leftovers()
+
+
+@pytest.fixture(params=["memfd", "shared_memory"])
+def any_transport(request, monkeypatch):
+    """Also runs a test on the fallback that macOS and Windows use."""
+    if request.param == "shared_memory":
+        monkeypatch.setattr(segments, "has_memfd", lambda: False)
+    return request.param

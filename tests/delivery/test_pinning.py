@@ -1,0 +1,74 @@
+import threading
+import warnings
+
+import pytest
+import torch
+from torch.utils import data
+
+import stoker
+from tests.helpers import Computed, assert_same, image
+
+pytestmark = pytest.mark.parity
+
+
+class Custom:
+    def __init__(self, value):
+        self.value, self.thread = value, None
+
+    def pin_memory(self):
+        if self.value == 2:
+            raise MemoryError("no pinned memory left")
+        self.thread = threading.current_thread()
+        return self
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Pretends that there is one, whose pinning negates a tensor."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: -self)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "dataset", [Computed(9, lambda n: {"x": image(n), "y": (n, "a")}), torch.arange(1, 10)]
+)
+def test_every_leaf_is_pinned(accelerator, dataset, workers):
+    ours = list(stoker.DataLoader(dataset, 2, num_workers=workers, pin_memory=True))
+    assert_same(ours, list(data.DataLoader(dataset, 2, pin_memory=True)))
+    assert "-" in str(ours)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batchs_own_method_is_used_and_its_error_comes_in_turn(accelerator, workers):
+    batches = iter(
+        stoker.DataLoader(Computed(4, Custom), None, num_workers=workers, pin_memory=True)
+    )
+    for batch in (next(batches), next(batches)):
+        assert (batch.thread is threading.current_thread()) == (workers == 0)
+    with pytest.raises(MemoryError, match="no pinned memory left"):
+        next(batches)
+    assert [batch.value for batch in batches] == [3]
+
+
+def test_warnings_are_torchs():
+    def said(library):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(library.DataLoader(range(2), pin_memory=True, pin_memory_device="cuda"))
+        return [str(warning.message) for warning in caught]
+
+    assert said(stoker) == said(data) != []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_asynchronous_copies_from_real_pinned_memory(workers):
+    copies = []
+    for batch in stoker.DataLoader(Computed(256, image), 8, num_workers=workers, pin_memory=True):
+        assert batch.is_pinned()
+        copies.append(batch.to("cuda", non_blocking=True))
+    assert_same(torch.cat(copies).cpu(), torch.stack([image(n) for n in range(256)]))
