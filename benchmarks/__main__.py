@@ -1,31 +1,66 @@
-"""Usage: python -m benchmarks [NAME ...] [--rounds N] [--no-peers]"""
+"""Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers]"""
 
 import argparse
+import json
 import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from benchmarks import scaling
+from benchmarks import scaling, startup
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
+
+console = Console(width=120)
+
+
+def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="all, if none is named")
+    parser.add_argument("--data", type=Path, help="real images; see benchmarks/vision_data.py")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each loader")
+    parser.add_argument("--no-peers", action="store_true", help="leave other libraries out")
+    parser.add_argument("--record", type=Path, help="add the ratios to this file, for the chart")
+    options = parser.parse_args()
+    if options.data and not options.data.is_dir():
+        parser.error(f"--data {options.data} is not a folder")
+    return parser, options
+
+
+def run(workload: Workload, options: argparse.Namespace) -> None:
+    everyone = [*CONTENDERS, *workload.extras]
+    wanted = [c for c in everyone if c.package == "torch" or not options.no_peers]
+    for absent in (contender for contender in wanted if not contender.installed):
+        console.print(f"{absent.package} is not installed, and is left out")
+    table, verdict, ratios = race(workload, [c for c in wanted if c.installed], options.rounds)
+    console.print(table, verdict, "", sep="\n")
+    if options.record:
+        with options.record.open("a") as record:
+            print(
+                json.dumps({"title": workload.title, "name": workload.name, **ratios}), file=record
+            )
 
 
 def main() -> None:
+    parser, options = parse()
     workloads = {workload.name: workload for workload in WORKLOADS}
-    known = [*workloads, "memory", "growth"]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(known)}")
-    parser.add_argument("--rounds", type=int, default=7, help="timings of each loader")
-    parser.add_argument("--no-peers", action="store_true", help="only torch and Stoker")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
-    console = Console(width=120)
+    others = {
+        "memory": scaling.memory,
+        "growth": lambda: scaling.growth(options.rounds),
+        "startup": startup.measure,
+    }
+    # Importing torchvision makes every fork slower, so only its own workloads do.
+    if len(options.names) != 1 or options.names[0] not in workloads | others:
+        from benchmarks import vision
+
+        workloads |= {workload.name: workload for workload in vision.workloads(options.data)}
+    if unknown := set(options.names) - {*workloads, *others}:
+        parser.error(f"{', '.join(unknown)} is none of {', '.join(workloads | others)}")
 
     if len(options.names) != 1:
         console.print(
@@ -33,19 +68,13 @@ def main() -> None:
             f"{platform.machine()}, {os.cpu_count()} cores"
         )
         # A process each, so that no workload forks another's memory.
-        flags = [f"--rounds={options.rounds}", *["--no-peers"] * options.no_peers]
-        for name in options.names or known:
+        flags = [argument for argument in sys.argv[1:] if argument not in options.names]
+        for name in options.names or workloads | others:
             subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
-    elif options.names == ["memory"]:
-        console.print(scaling.memory())
-    elif options.names == ["growth"]:
-        console.print(scaling.growth(options.rounds))
+    elif options.names[0] in others:
+        console.print(others[options.names[0]]())
     else:
-        wanted = [c for c in CONTENDERS if c.package == "torch" or not options.no_peers]
-        for absent in (contender for contender in wanted if not contender.installed):
-            console.print(f"{absent.package} is not installed, and is left out")
-        present = [contender for contender in wanted if contender.installed]
-        console.print(*race(workloads[options.names[0]], present, options.rounds), "", sep="\n")
+        run(workloads[options.names[0]], options)
 
 
 if __name__ == "__main__":

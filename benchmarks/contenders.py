@@ -22,10 +22,15 @@ class Contender:
     #: None for a peer that shuffles in its own way, which is checked without shuffling.
     twin: int | None = None
     package: str = "torch"
+    #: False for a limit, which is not a loader, and for a peer with pixels of its own.
+    checked: bool = True
 
     @property
     def installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
+        try:
+            return importlib.util.find_spec(self.package) is not None
+        except ModuleNotFoundError:
+            return False
 
 
 class Epochs:

@@ -25,6 +25,12 @@ class Workload:
     same_arguments: bool = False
     #: Epochs in one timing.
     epochs: int = 1
+    #: Whether samples are augmented, so that peers with their own generators match only in shape.
+    random: bool = False
+    #: More to time beside the usual loaders.
+    extras: tuple[Any, ...] = ()
+    #: The name of an extra, and the least ratio that Stoker should reach over it.
+    rival: tuple[str, float] | None = None
 
 
 def table(rows: int = 200_000) -> TensorDataset:

@@ -18,6 +18,7 @@ collate_arrays: Callable[..., Any] = _collate.collate_numpy_array_fn
 collate_numpy_scalars: Callable[..., Any] = _collate.collate_numpy_scalar_fn
 collate_ints: Callable[..., Any] = _collate.collate_int_fn
 collate_floats: Callable[..., Any] = _collate.collate_float_fn
+collate_strings: Callable[..., Any] = _collate.collate_str_fn
 pin_memory: Callable[[Any, str], Any] = _pin_memory.pin_memory
 
 #: Whether this thread is being profiled.
@@ -48,7 +49,7 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return storage.resizable() and _holders(tensor, storage) == _LONE_HOLDERS
 
 
-def _holders(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, ...]:
+def _holders(tensor: Any, storage: torch.UntypedStorage) -> tuple[int, ...]:
     return (
         tensor._use_count(),
         torch._C._storage_Use_Count(storage._cdata),
@@ -63,6 +64,12 @@ def _lone_holders() -> tuple[int, ...]:
 
 
 _LONE_HOLDERS = _lone_holders()
+
+
+def keeps_tv_tensors() -> bool:
+    """Whether `tv_tensors.set_return_type` has made operations keep torchvision's subclasses."""
+    helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
+    return bool(helpers._must_return_subclass())
 
 
 def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:

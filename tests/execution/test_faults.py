@@ -1,5 +1,8 @@
 """Errors, deaths and timeouts reach the caller, and workers do not linger."""
 
+import collections
+import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
@@ -13,11 +16,16 @@ import pytest
 
 import stoker
 from stoker.execution import processes
-from tests.helpers import Computed, Stream
+from tests.helpers import Computed, Stream, run_script
 
 
 def fail(error):
     raise error
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    line: int
 
 
 class Picky(Exception):
@@ -33,6 +41,7 @@ class Picky(Exception):
         (lambda: open("absent.bin"), FileNotFoundError, "filename"),  # noqa: SIM115
         (lambda: b"\xff".decode(), UnicodeDecodeError, "reason"),
         (lambda: fail(Picky("a.csv", line=3)), Picky, "line"),
+        (lambda: fail(Frozen(3)), Frozen, "line"),
     ],
 )
 def test_an_error_arrives_whole_in_its_turn_and_the_epoch_goes_on(cause, kind, attribute):
@@ -169,3 +178,23 @@ def test_large_tasks_and_results_do_not_deadlock():
         range(1_600_000), 400_000, num_workers=1, collate_fn=list, prefetch_factor=4
     )
     assert [batch[-1] for batch in loader] == [399_999, 799_999, 1_199_999, 1_599_999]
+
+
+def test_closing_from_another_thread_ends_the_epoch_loudly():
+    loader = stoker.DataLoader(range(4), sampler=itertools.cycle(range(4)), num_workers=2)
+    batches = iter(loader)
+    (closer := threading.Timer(0.1, loader.close)).start()
+    with pytest.raises(RuntimeError, match="was closed"):
+        collections.deque(batches, 0)
+    closer.join()
+
+
+def test_a_daemon_thread_that_is_iterating_at_exit_is_quiet(tmp_path):
+    source = """
+        import collections, itertools, threading, stoker
+        batches = iter(stoker.DataLoader([0], sampler=itertools.repeat(0), num_workers=2))
+        next(batches)
+        threading.Thread(target=collections.deque, args=(batches, 0), daemon=True).start()
+        print("done")
+    """
+    assert run_script(tmp_path, source) == "done\n"

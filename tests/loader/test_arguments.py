@@ -207,3 +207,24 @@ def test_a_default_device_is_honoured():
     with torch.device("meta"):
         batch = stoker.default_collate(dataset)
         assert [leaf.device for leaf in batch] == [x.device for x in data.default_collate(dataset)]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_sampler_that_is_its_own_iterator(drop_last):
+    class Counter:
+        def __iter__(self):
+            self.indices = iter(range(7))
+            return self
+
+        def __next__(self):
+            return next(self.indices)
+
+    options = dict(dataset=range(7), batch_size=2, drop_last=drop_last)
+    assert_parity(lambda: dict(sampler=Counter(), **options), stops=(9, 9))
+
+
+@pytest.mark.parametrize("options", [{"collate_fn": "stop"}, {"worker_init_fn": "stop"}], ids=str)
+def test_stop_iteration_from_other_user_code_is_an_error(options):
+    options = dict.fromkeys(options, lambda argument: next(iter(())))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(stoker.DataLoader(STREAM, num_workers=1, **options))

@@ -98,3 +98,21 @@ def test_changing_a_planned_batch_leaves_the_dataset_alone():
     for batch in stoker.DataLoader(dataset, 4):
         batch += 1
     assert not dataset.any()
+
+
+def test_an_alias_outlives_the_sharing_of_its_batch():
+    batches = iter(stoker.DataLoader(Computed(SIZE, image), 2, num_workers=1))
+    alias = (batch := next(batches)).numpy()
+    batch.share_memory_()
+    del batch
+    assert sum(1 for _ in batches) == SIZE // 2 - 1
+    assert torch.equal(torch.from_numpy(alias), IMAGES[:2])
+
+
+def test_the_modes_of_one_step_do_not_reach_later_batches():
+    batches = iter(stoker.DataLoader(torch.ones(16, 2).numpy(), 2, num_workers=1))
+    with torch.inference_mode():
+        next(batches)
+    with torch.device("meta"):
+        next(batches)
+    assert [(batch.is_inference(), batch.is_cpu) for batch in batches] == [(False, True)] * 6

@@ -164,7 +164,7 @@ def test_a_change_to_collation_is_seen_without_workers(monkeypatch):
         (lambda: {"dataset": np.array(list("abcd"))}, "array of <U1"),
         (lambda: {"dataset": data.ConcatDataset([torch.rand(3), torch.arange(3)])}, "parts differ"),
         (lambda: {"dataset": data.Subset(table(), {0: 1})}, "Subset.indices is a dict"),
-        (lambda: {"dataset": data.Subset(table(), [])}, "cannot be gathered"),
+        (lambda: {"dataset": data.Subset(table(), [])}, "cannot be read as planned"),
         (lambda: {"dataset": table(), "collate_fn": list}, "collate_fn takes"),
         (lambda: {"dataset": table(), "batch_size": None}, "batch_size=None"),
     ],

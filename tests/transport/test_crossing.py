@@ -1,5 +1,6 @@
 """Whatever a collate_fn returns arrives as it does in torch, and through the pool."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -141,3 +142,17 @@ def test_shared_memory_is_reused_shrinks_and_is_freed():
     assert next(iter(loader)).data_ptr() in addresses, "the next epoch's workers inherit the pool"
     loader.close()
     assert segments.mapped_count() <= before
+
+
+def test_classes_made_for_each_batch_are_not_confused():
+    def collate(samples):
+        return collections.namedtuple("Batch", f"field{samples[0]}")(samples[0])
+
+    for batch in stoker.DataLoader(range(200), num_workers=2, collate_fn=collate):
+        assert batch._fields == (f"field{batch[0]}",)
+
+
+def test_arrays_arrive_in_torchs_order():
+    values = [lambda: np.ones((4, 5, 6)).transpose(1, 0, 2), lambda: np.ones((4, 5)).T]
+    ours, theirs = ([a.strides for a in through(library, values)] for library in (stoker, data))
+    assert ours == theirs

@@ -64,7 +64,10 @@ def exit_with_parent() -> None:
 def reset_signals() -> None:
     """Leave Ctrl-C to the trainer, and do not run the handlers that a fork copied from it."""
     signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Not SIG_IGN, which the programs that a dataset starts would inherit.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    if sys.platform != "win32":
+        signal.siginterrupt(signal.SIGINT, False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

@@ -83,14 +83,14 @@ class Link:
 
     def reap(self, grace: float) -> None:
         """Wait for the process to end, and kill it after `grace` seconds."""
-        if self._process is None or self._process.exitcode is not None:
+        if (process := self._process) is None or process.exitcode is not None:
             return
         sign = self.channel.peer_exit
         try:
-            multiprocessing.connection.wait([sign or self._process.sentinel], grace)
+            multiprocessing.connection.wait([sign or process.sentinel], grace)
         finally:
-            self._process.kill()
-            self._process.join()
+            process.kill()
+            process.join()
 
     def close(self) -> None:
         """Free the descriptors. In the process that started the worker, `reap` first."""

@@ -5,6 +5,8 @@ import functools
 import queue
 from collections import deque
 
+import torch
+
 from stoker.execution.protocol import Death, Fetch, Result, Task, attempt
 from stoker.forking.lane import Lane
 
@@ -12,12 +14,17 @@ from stoker.forking.lane import Lane
 class InlineExecutor:
     """Makes each batch as it is submitted: for batches that cost less than waking a thread."""
 
-    def __init__(self, fetch: Fetch) -> None:
-        self._fetch = fetch
+    def __init__(self, fetchers: list[Fetch]) -> None:
+        self._fetchers = fetchers
         self._done: deque[Result] = deque()
 
     def submit(self, task: Task) -> None:
-        self._done.append(Result(task.number, attempt(self._fetch, task.indices)))
+        fetch = self._fetchers[task.worker]
+        if torch.is_inference_mode_enabled():
+            # This is a later batch than the caller's, and may be trained on.
+            fetch = torch.inference_mode(False)(fetch)
+        outcome = attempt(fetch, task.indices)
+        self._done.append(Result(task.number, outcome))
 
     def next_epoch(self, shared_seed: int | None) -> None:
         """A plan keeps nothing for the length of an epoch."""
@@ -36,10 +43,11 @@ class InlineExecutor:
 class ThreadExecutor(InlineExecutor):
     """Each worker's tasks run in order on one thread, which several workers may share."""
 
-    def __init__(self, fetch: Fetch, threads: int) -> None:
-        super().__init__(fetch)
+    def __init__(self, fetchers: list[Fetch], threads: int) -> None:
+        super().__init__(fetchers)
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lanes: list[Lane] = []
+        self._closed = False
         try:
             for number in range(threads):
                 self._lanes.append(Lane(f"stoker-worker-{number}"))
@@ -56,7 +64,7 @@ class ThreadExecutor(InlineExecutor):
     def wait(self, timeout: float | None) -> bool:
         while not self._bell.empty():
             self._bell.get()
-        if not self._done:
+        if not self._done and not self._closed:
             try:
                 self._bell.get(timeout=timeout)
             except queue.Empty:
@@ -64,8 +72,10 @@ class ThreadExecutor(InlineExecutor):
         return True
 
     def close(self) -> None:
+        self._closed = True
         for lane in self._lanes:
             lane.close()
+        self._bell.put(None)
         super().close()
 
     def _run(self, task: Task) -> None:

@@ -20,12 +20,11 @@ from stoker.execution.link import Link
 from stoker.execution.protocol import Death, Job, Result, Task
 from stoker.forking import thread_pools
 from stoker.forking.hooks import disown_in_children
+from stoker.forking.lane import GRACE
 from stoker.transport import segments
 from stoker.transport.channel import Selector
 from stoker.transport.receiver import Headroom, Reserve
 
-#: Seconds that workers get to finish the batch in hand when they are no longer needed.
-GRACE = 5.0
 # Bytes of pickled job that may wait unsent while more workers are started.
 _MOST_UNSENT = 256 << 20
 

@@ -28,7 +28,10 @@ class RemoteError:
         if self.pickled is not None:
             with contextlib.suppress(Exception):
                 error = pickle.loads(self.pickled)
-        error.add_note(self.note)
+        if isinstance(error, StopIteration):  # It would end the training loop silently.
+            error = RuntimeError(self.summary)
+        # Not add_note, which a frozen dataclass refuses.
+        vars(error).setdefault("__notes__", []).append(self.note)
         return error
 
 

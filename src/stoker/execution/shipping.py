@@ -68,7 +68,7 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         reducers = ForkingPickler(file).dispatch_table
         self.dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
-        super().__init__(file)
+        super().__init__(file, pickle.DEFAULT_PROTOCOL)  # As in torch, arrays arrive writable.
         self.origins: dict[type, int] = {}
         self._shared = 0
 

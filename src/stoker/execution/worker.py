@@ -1,7 +1,6 @@
 """The life of a worker process: set up, then answer tasks until the channel closes."""
 
 import contextlib
-import gc
 import pickle
 import socket
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from stoker.execution.protocol import Batch, End, Failure, Fetch, Job, Outcome, 
 from stoker.execution.remote_errors import RemoteError
 from stoker.forking import thread_pools
 from stoker.transport.channel import Channel
+from stoker.transport.definitions import mark_inherited
 from stoker.transport.messages import Settlement
 from stoker.transport.segments import Segment
 from stoker.transport.sender import Packed, Sender
@@ -38,8 +38,7 @@ class NextEpoch(NamedTuple):
 
 def main(start: Start) -> None:
     host.reset_signals()
-    # Collecting the parent's objects would copy their pages, and run finalisers not meant for us.
-    gc.freeze()
+    mark_inherited()
     with contextlib.suppress(ConnectionError), contextlib.closing(_Worker(start)) as worker:
         worker.serve()
 

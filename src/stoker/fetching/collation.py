@@ -20,6 +20,8 @@ _STOCK: Table = {
     _NUMPY_SCALARS: _torch.collate_numpy_scalars,
     float: _torch.collate_floats,
     int: _torch.collate_ints,
+    str: _torch.collate_strings,
+    bytes: _torch.collate_strings,
 }
 
 
@@ -82,6 +84,11 @@ def customised_type(kinds: set[type]) -> type | None:
                 if issubclass(kind, key):
                     return kind
     return None
+
+
+def has_additions() -> bool:
+    """Whether torch's table holds any function of the user's."""
+    return any(not _is_stock(key) for key in _torch.collate_fn_map)
 
 
 def _is_stock(key: Any) -> bool:

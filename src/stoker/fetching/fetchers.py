@@ -35,6 +35,13 @@ def plain_fetcher(recipe: Recipe, pool: Pool) -> Fetcher:
     return (StreamFetcher if recipe.is_stream else MapFetcher)(recipe, pool).fetch
 
 
+def stop_iteration_error(dataset: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would end the "
+        "epoch early and silently. Catch it where next() is called."
+    )
+
+
 class MapFetcher:
     def __init__(self, recipe: Recipe, pool: Pool) -> None:
         self._dataset = recipe.dataset
@@ -58,10 +65,7 @@ class MapFetcher:
                 return self._fetch_staged(indices)
             return self._collate(samples)
         except StopIteration as error:
-            raise RuntimeError(
-                f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would "
-                "end the epoch early and silently. Catch it where next() is called."
-            ) from error
+            raise stop_iteration_error(dataset) from error
 
     def _fetch_staged(self, indices: list[Any]) -> Any:
         collate, columns = self._collate, list[Column]()
@@ -89,7 +93,7 @@ class StreamFetcher:
 
     def fetch(self, indices: Any) -> Any:
         if not self._recipe.batched:
-            return self._collate(next(self._samples))
+            return self._finish(next(self._samples))
         if self._ended:
             raise StopIteration
         # Not islice, which calls iter() on the iterator: that restarts one whose __iter__ resets.
@@ -97,4 +101,10 @@ class StreamFetcher:
         self._ended = len(samples) < len(indices)
         if not samples or (self._ended and self._recipe.drop_last):
             raise StopIteration
-        return self._collate(samples)
+        return self._finish(samples)
+
+    def _finish(self, samples: Any) -> Any:
+        try:
+            return self._collate(samples)
+        except StopIteration as error:
+            raise stop_iteration_error(self._recipe.dataset) from error

@@ -6,6 +6,7 @@ input gets torch's result or torch's error.
 
 import array
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
 from typing import Any
@@ -60,6 +61,8 @@ class Stacker:
             or not _all_alike(batch, _tensor_kind)
         ):
             return torch.stack(batch)  # type: ignore[arg-type]
+        if not all(map(isinstance, batch, itertools.repeat(torch.Tensor))):
+            return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
         out = self._pool.tensor((len(batch), *first.shape), first.dtype)
         return torch.stack(batch, out=out)  # type: ignore[arg-type]
 
@@ -116,7 +119,7 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
 
 def copy_to_tensor(contiguous: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     """A small array in torch's own memory, which is aligned and can be resized."""
-    tensor = torch.empty(contiguous.shape, dtype=dtype)
+    tensor = torch.empty(contiguous.shape, dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), contiguous.tobytes(), contiguous.nbytes)
     return tensor
 
@@ -137,7 +140,7 @@ def _numbers(batch: Sequence[Any], kind: type, code: str, dtype: torch.dtype) ->
         values = array.array(code, batch)
     except OverflowError:
         return None
-    tensor = torch.empty(len(values), dtype=dtype)
+    tensor = torch.empty(len(values), dtype=dtype, device="cpu")
     ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], tensor.nbytes)
     return tensor
 

@@ -37,6 +37,9 @@ def disown_in_children(thing: Inheritable) -> None:
 def no_fork() -> Iterator[None]:
     """Make other threads' forks wait until this block is done."""
     me, lock = threading.get_ident(), threading.Lock()
+    if me in _working:
+        yield
+        return
     with _turnstile:
         lock.acquire()
         _working[me] = lock

@@ -8,6 +8,9 @@ from typing import Any
 from stoker.forking import thread_pools
 from stoker.forking.hooks import holds_up_forks, no_fork
 
+#: Seconds that a thread or a worker gets to finish the job in hand when it is no longer needed.
+GRACE = 5.0
+
 
 class Lane:
     """Runs jobs in order, on one core. Jobs report their own errors."""
@@ -29,7 +32,7 @@ class Lane:
         self._jobs.put(None)
         # The garbage collector can close a lane from inside a job, for which a fork may be waiting.
         if not holds_up_forks() and self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(GRACE)
 
     def _run(self, libraries: list[Any]) -> None:
         with no_fork():

@@ -9,6 +9,7 @@ from torch.utils import data
 
 from stoker.diagnostics.explanation import Explanation
 from stoker.loader.engine import Engine
+from stoker.planning.cache import parse_size
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -21,6 +22,7 @@ class DataLoader(data.DataLoader[T_co]):
     Args:
         optimize: Whether datasets that Stoker knows are read a batch at a time. With `False`,
             the dataset is called exactly as torch calls it. The batches are the same.
+        cache: Memory in which to keep decoded images between epochs: bytes, or a size like `"8GB"`.
     """
 
     # Frameworks rebuild a loader by matching these names to attributes, so each is spelled out,
@@ -46,9 +48,11 @@ class DataLoader(data.DataLoader[T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
         optimize: bool = True,
+        cache: int | str = 0,
     ) -> None:
         if not isinstance(optimize, bool):
             raise TypeError(f"optimize should be True or False, but got optimize={optimize!r}")
+        parse_size(cache)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -69,6 +73,7 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=in_order,
         )
         self.optimize = optimize
+        self.cache = cache
         self._engine = Engine()
 
     def explain(self) -> Explanation:

@@ -8,7 +8,6 @@ from stoker.delivery.pinning import pin
 from stoker.fetching import datapipes
 from stoker.fetching.fetchers import plain_fetcher
 from stoker.loader.iterator import Iterator
-from stoker.planning.planner import Plan
 
 
 class DirectIterator(Iterator):
@@ -22,11 +21,11 @@ class DirectIterator(Iterator):
                 "a timeout needs num_workers > 0"
             )
         datapipes.shard_pipe(self._dataset, *datapipes.rank_and_world())
-        strategy, self._pool = self._supplies.strategy(loader), self._supplies.pool
-        if isinstance(strategy.plan, Plan):
-            self._fetch = strategy.plan.fetcher(self._pool, live=True)
-        else:
+        strategy, self._pool = self._supplies.prepare(loader), self._supplies.pool
+        if isinstance(strategy.plan, str):
             self._fetch = plain_fetcher(strategy.recipe, self._pool)
+        else:
+            self._fetch = strategy.plan.fetcher(self._pool, None)
 
     def _next(self) -> Any:
         batch = self._fetch(next(self._cursor))

@@ -26,11 +26,12 @@ class Engine:
         return iterator
 
     def explain(self, loader: DataLoader[Any]) -> Explanation:
-        return strategy.explain(loader, self._supplies.strategy(loader))
+        return strategy.explain(loader, strategy.choose(loader, self._supplies.planner))
 
     def close(self) -> None:
         for iterator in list(self._iterators):
             iterator.close()
+        self._supplies.planner.cache = None
         self._supplies.pool.disown()
         self._supplies.reserve.disown()
         self._supplies = Supplies()

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader
 
 from stoker import _torch
 from stoker.delivery.pinning import pinning_device
+from stoker.diagnostics.errors import DataWarning
 from stoker.fetching.datapipes import PipeSeeder
-from stoker.loader.strategy import Strategy, choose
+from stoker.loader.strategy import NOTHING_TO_CACHE, Strategy, choose
 from stoker.planning.planner import Planner
 from stoker.sampling.cursor import open_cursor
 from stoker.sampling.orders import draw_seed
@@ -26,9 +27,15 @@ class Supplies:
     planner: Planner = field(default_factory=Planner)
     pool: Pool = field(default_factory=Pool)
     reserve: Reserve = field(default_factory=Reserve)
+    warned_of_cache: bool = False
 
-    def strategy(self, loader: DataLoader[Any]) -> Strategy:
-        return choose(loader, self.planner, optimize=getattr(loader, "optimize", True))
+    def prepare(self, loader: DataLoader[Any]) -> Strategy:
+        strategy = choose(loader, self.planner)
+        if strategy.cache_bytes and not strategy.caches and not self.warned_of_cache:
+            self.warned_of_cache = True
+            message = f"cache= is unused, as {NOTHING_TO_CACHE}. Leave it out, or see explain()."
+            warnings.warn(message, DataWarning, stacklevel=2)
+        return strategy
 
 
 class Iterator(abc.ABC):

@@ -11,7 +11,7 @@ from stoker import _torch
 from stoker.fetching import datapipes
 from stoker.fetching.collation import redirect_torch_collation
 from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
-from stoker.planning.planner import Plan, Planner
+from stoker.planning.planner import Planner
 from stoker.transport.sender import Sender
 
 
@@ -22,8 +22,9 @@ class WorkerJob:
     base_seed: int
     shared_seed: int | None
     worker_init_fn: Callable[[int], None] | None
-    #: Whether to plan, which must wait until `worker_init_fn` has had its way with the dataset.
-    planned: bool
+    #: If there is a plan. Each worker makes its own, after `worker_init_fn` has had its way.
+    planner: Planner | None
+    cache_bytes: int
     rank_and_world: tuple[int, int] = field(default_factory=datapipes.rank_and_world)
 
     def set_up(self, worker: int, pool: Sender) -> None:
@@ -42,9 +43,10 @@ class WorkerJob:
             self.worker_init_fn(worker)
 
     def fetcher(self, pool: Sender) -> Fetcher:
-        if self.planned and isinstance(plan := Planner().plan(self.recipe), Plan):
-            return plan.fetcher(pool, live=False)
-        return plain_fetcher(self.recipe, pool)
+        plan = self.planner.plan(self.recipe, self.cache_bytes) if self.planner else ""
+        if isinstance(plan, str):
+            return plain_fetcher(self.recipe, pool)
+        return plan.fetcher(pool, None)
 
     def reseed(self, shared_seed: int | None) -> None:
         datapipes.seed_pipe(self.recipe.dataset, shared_seed)

@@ -5,6 +5,7 @@ import os
 import weakref
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from stoker import _torch
@@ -17,7 +18,6 @@ from stoker.forking.hooks import disown_in_children
 from stoker.loader.iterator import Iterator
 from stoker.loader.job import WorkerJob
 from stoker.loader.strategy import Place
-from stoker.planning.planner import Plan
 from stoker.sampling.cursor import as_torch_gives, open_cursor
 from stoker.transport.pool import PATIENCE
 
@@ -70,15 +70,16 @@ class PrefetchingIterator(Iterator):
         self._stopped = "This iterator's workers belong to the parent process."
 
     def _make_executor(self, loader: DataLoader[Any]) -> Executor:
-        strategy = self._supplies.strategy(loader)
+        strategy = self._supplies.prepare(loader)
         plan = strategy.plan
-        if isinstance(plan, Plan) and strategy.place is not Place.PROCESSES:
+        if not isinstance(plan, str) and strategy.place is not Place.PROCESSES:
             pool = self._supplies.pool
             pool.patience = PATIENCE + self._workers * self._prefetch
-            fetch = plan.bound().fetcher(pool, live=False)
+            plan, seeds = plan.bound(), range(self._base_seed, self._base_seed + self._workers)
+            fetchers = [plan.fetcher(pool, torch.Generator().manual_seed(seed)) for seed in seeds]
             if strategy.place is Place.THREADS:
-                return ThreadExecutor(fetch, strategy.width)
-            return InlineExecutor(fetch)
+                return ThreadExecutor(fetchers, strategy.width)
+            return InlineExecutor(fetchers)
         loader.check_worker_number_rationality()
         job = WorkerJob(
             strategy.recipe,
@@ -86,7 +87,8 @@ class PrefetchingIterator(Iterator):
             self._base_seed,
             self._shared_seed,
             loader.worker_init_fn,
-            planned=isinstance(plan, Plan),
+            None if isinstance(plan, str) else self._supplies.planner,
+            strategy.cache_bytes,
         )
         context, reserve = loader.multiprocessing_context, self._supplies.reserve
         return ProcessExecutor(job, self._workers, self._prefetch, context, reserve)
@@ -115,6 +117,7 @@ class PrefetchingIterator(Iterator):
             self._collect()
         while (outcome := scheduler.deliver()) is None:
             if scheduler.finished:
+                self._check_running()
                 if not self._persistent:
                     self._release()
                 raise StopIteration
@@ -139,15 +142,18 @@ class PrefetchingIterator(Iterator):
             try:
                 self._executor.submit(Task(*assigned, indices))
             except BaseException:
+                self._check_running()
                 self._abort()
                 raise
 
     def _await_news(self) -> None:
+        self._check_running()
         if (worker := self._scheduler.stranded_by()) is not None:
             self._abort()
             raise self._deaths.pop(worker)
         if not self._executor.wait(self._timeout):
             raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        self._check_running()
         self._collect()
 
     def _collect(self) -> None:
@@ -164,8 +170,16 @@ class PrefetchingIterator(Iterator):
                         outcome = Batch(self._pinner.start(outcome.value))
                     scheduler.complete(event.number, outcome)
         except BaseException:
+            self._check_running()
             self._abort()
             raise
+
+    def _check_running(self) -> None:
+        """Another thread, or the interpreter's exit, may have shut the workers down meanwhile."""
+        if self._stopped is not None:
+            raise RuntimeError(self._stopped) from None
+        if not self._shut_down.alive and not self._scheduler.finished:
+            raise SystemExit  # Ends a daemon thread quietly.
 
     def _abort(self) -> None:
         """A result may be lost, or a channel left in mid-message, so the epoch cannot go on."""

@@ -11,10 +11,12 @@ from stoker.diagnostics.explanation import Explanation, Level, Step
 from stoker.execution.host import usable_cores
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Recipe
+from stoker.planning.cache import format_size, parse_size
 from stoker.planning.planner import Plan, Planner
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
 _LEAST_BYTES_FOR_THREADS = 512 << 10
+NOTHING_TO_CACHE = "there is nothing to cache: no plan decodes image files"
 
 
 class Place(enum.Enum):
@@ -31,27 +33,36 @@ class Strategy:
     place: Place
     #: How many threads or processes.
     width: int
+    #: What the user allows, and whether there is anything to keep in it.
+    cache_bytes: int
+    caches: bool
 
 
-def choose(loader: DataLoader[Any], planner: Planner, *, optimize: bool) -> Strategy:
+def choose(loader: DataLoader[Any], planner: Planner) -> Strategy:
     recipe = Recipe(loader.dataset, loader.collate_fn, _torch.is_batched(loader), loader.drop_last)
-    plan = planner.plan(recipe) if optimize else "optimize=False"
+    budget = parse_size(getattr(loader, "cache", 0))
+    plan = planner.plan(recipe, budget) if getattr(loader, "optimize", True) else "optimize=False"
+    caches = not isinstance(plan, str) and planner.cache is not None
+    return Strategy(recipe, plan, *_choose_place(loader, plan), budget, caches)
+
+
+def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int]:
     workers = loader.num_workers
     if workers == 0:
-        return Strategy(recipe, plan, Place.INLINE, 0)
-    if isinstance(plan, str) or loader.worker_init_fn is not None:
-        return Strategy(recipe, plan, Place.PROCESSES, workers)
+        return Place.INLINE, 0
+    if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
+        return Place.PROCESSES, workers
     if plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS:
-        return Strategy(recipe, plan, Place.INLINE, 0)
-    return Strategy(recipe, plan, Place.THREADS, min(workers, usable_cores()))
+        return Place.INLINE, 0
+    return Place.THREADS, min(workers, usable_cores())
 
 
 def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
     recipe, plan = strategy.recipe, strategy.plan
     name = type(recipe.dataset).__name__
     level: Level
-    if isinstance(plan, Plan):
-        level, steps = "full", plan.steps()
+    if not isinstance(plan, str):
+        level, steps = plan.level, plan.steps()
     else:
         level, steps = "none", [Step(name, f"as written ({plan})")]
         if collation.is_default(recipe.collate_fn):
@@ -61,6 +72,10 @@ def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
     if strategy.place is Place.PROCESSES and loader.worker_init_fn is not None:
         steps.insert(0, Step("worker_init_fn", "as written (it needs a process of its own)"))
         level = "partial" if level == "full" else level
+    if strategy.cache_bytes:
+        use = "images as they are before the first random step"
+        use = use if strategy.caches else f"unused ({NOTHING_TO_CACHE})"
+        steps.append(Step(f"cache of {format_size(strategy.cache_bytes)}", use))
     return Explanation(level, _subject(loader, recipe), _place(strategy), tuple(steps))
 
 

@@ -1,121 +1,106 @@
-"""Making a plan, checking it against the dataset, and running it."""
+"""Choosing a plan for a dataset, and checking it before it is trusted."""
 
-import dataclasses
+import importlib
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable
+from typing import Protocol
 
-import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from stoker import _torch
 from stoker.diagnostics.errors import DataWarning
-from stoker.diagnostics.explanation import Step
-from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
-from stoker.planning.layout import Layout, assemble, kinds, sample_bytes
-from stoker.planning.recognisers import recognise
-from stoker.planning.source import NoPlan, Source, as_block
+from stoker.diagnostics.explanation import Level, Step
+from stoker.fetching.fetchers import Fetcher, Recipe
+from stoker.planning.cache import Cache
+from stoker.planning.gathering import GatherPlan
+from stoker.planning.recognisers import innermost
+from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
 
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    source: Source
+class Plan(Protocol):
+    """A faster way to a dataset's batches. Making one runs no user code, and draws nothing."""
+
+    #: A measure of the work in a sample.
+    sample_bytes: int
 
     @property
-    def sample_bytes(self) -> int:
-        return sample_bytes(self.source.layout)
+    def level(self) -> Level:
+        """`"full"` if its fetchers run no user code, so that threads can stand in for workers."""
 
-    def steps(self) -> list[Step]:
-        return [
-            Step(self.source.describe(), "gathered a batch at a time"),
-            Step("collate", f"fused: {self.source.layout}"),
-        ]
+    def key(self) -> Hashable:
+        """Equal for plans that `agrees` need not be asked about again."""
+
+    def agrees(self) -> bool:
+        """Compare it with the dataset on a few samples."""
+
+    def steps(self) -> list[Step]: ...
 
     def bound(self) -> "Plan":
         """This plan on the dataset as it is now, which is what a forked worker would see."""
-        dataset = self.source.snapshot()
-        return Plan(dataclasses.replace(self.recipe, dataset=dataset), recognise(dataset))
 
-    def fetcher(self, pool: Pool, *, live: bool) -> Fetcher:
-        """`live` makes it notice changes to collation too, as torch does without workers."""
-        gather, layout = self.source.gather, self.source.layout
-        table = _torch.collate_fn_map.copy()
+    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+        """A bound plan is given its worker's generator.
 
-        def fetch(indices: Any) -> Any:
-            if not live or (table == _torch.collate_fn_map and not _torch.function_modes()):
-                try:
-                    return assemble(layout, iter(gather(as_block(indices), pool)))
-                except Exception:
-                    pass  # The dataset's own code gives the batch, or the usual error.
-            return plain_fetcher(self.recipe, pool)(indices)
-
-        return fetch
+        Without one the fetcher draws from torch's, and notices changes between batches.
+        """
 
 
 class Planner:
-    """Plans one loader's epochs, and remembers which plans have been checked."""
+    """Plans one loader's epochs. It keeps the cache, and which plans have been checked."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[tuple[str, Layout], bool] = {}
+        self._verdicts: dict[Hashable, bool] = {}
+        self.cache: Cache | None = None
 
-    def plan(self, recipe: Recipe) -> Plan | str:
-        """A plan, or the reason why there is none. Draws nothing, and runs no user code."""
+    def plan(self, recipe: Recipe, cache_bytes: int) -> Plan | str:
+        """A plan, or the reason why there is none."""
         try:
-            source = _source(recipe)
-            key = source.describe(), source.layout
-            if key not in self._verdicts:
-                self._verdicts[key] = _agrees(source, recipe.dataset)
+            plan = self._make(recipe, cache_bytes)
+            if (key := plan.key()) not in self._verdicts:
+                self._verdicts[key] = _check(plan)
         except NoPlan as reason:
             return str(reason)
-        return Plan(recipe, source) if self._verdicts[key] else "its plan gave other values"
+        return plan if self._verdicts[key] else "its plan gave other values"
+
+    def _make(self, recipe: Recipe, cache_bytes: int) -> Plan:
+        if recipe.is_stream:
+            raise NoPlan("a stream is read in its own order")
+        if not recipe.batched:
+            raise NoPlan("batch_size=None leaves batching to the dataset")
+        if _torch.function_modes():
+            raise NoPlan("a default device or another torch function mode is active")
+        first = next(innermost(recipe.dataset), None)
+        if not type(first).__module__.startswith("torchvision."):
+            self.cache = None
+            return GatherPlan(recipe)
+        try:
+            for package in ("numba", "simplejpeg"):
+                importlib.import_module(package)
+        except ImportError as error:
+            raise NoPlan(
+                f"{package} is needed: install Stoker's [vision] extra ({error})"
+            ) from None
+        from stoker.planning.vision.plan import ImagePlan, count_files
+
+        files = count_files(recipe.dataset) if cache_bytes and Cache.supported else 0
+        if not files:
+            self.cache = None
+        elif self.cache is None or self.cache.budget != cache_bytes:
+            self.cache = Cache(cache_bytes, files)
+        return ImagePlan(recipe, self.cache)
 
 
-def _source(recipe: Recipe) -> Source:
-    if recipe.is_stream:
-        raise NoPlan("a stream is read in its own order")
-    source = recognise(recipe.dataset)
-    if not recipe.batched:
-        raise NoPlan("batch_size=None leaves batching to the dataset")
-    if not collation.is_default(recipe.collate_fn):
-        raise NoPlan("collate_fn takes the samples one by one")
-    if kind := collation.customised_type(kinds(source.layout)):
-        raise NoPlan(f"default_collate_fn_map was changed for {kind.__name__}")
-    if _torch.function_modes():
-        raise NoPlan("a default device or another torch function mode is active")
-    return source
-
-
-def _agrees(source: Source, dataset: Any) -> bool:
-    """Compare the plan with the dataset and torch's collation, on a few samples."""
-    pool, same = Pool(), True
+def _check(plan: Plan) -> bool:
     try:
-        size = len(dataset)
-        for index in {0, size // 2, size - 1}:
-            planned = assemble(source.layout, iter(source.gather(np.array([index]), pool)))
-            same &= _identical(planned, default_collate([dataset[index]]))
+        agrees = plan.agrees()
     except Exception as error:
-        raise NoPlan("its first, middle or last sample cannot be gathered") from error
-    if not same:
+        raise NoPlan("its first, middle or last sample cannot be read as planned") from error
+    if not agrees:
         warnings.warn(
-            f"The plan for {source.describe()} gave other values than the dataset does, so the "
+            f"The plan ({plan.steps()[0].what}) gave other values than the dataset does, so the "
             "dataset runs as written. Please report this; optimize=False skips the check.",
             DataWarning,
             stacklevel=2,
         )
-    return same
-
-
-def _identical(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, dict):
-        return list(ours) == list(theirs) and _identical([*ours.values()], [*theirs.values()])
-    if isinstance(ours, list):
-        return len(ours) == len(theirs) and all(map(_identical, ours, theirs))
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-        return False
-    return not ours.numel() or torch.equal(*(t.flatten().view(torch.uint8) for t in (ours, theirs)))
+    return agrees

@@ -1,6 +1,6 @@
 """From a dataset to its source: by exact type, with nothing overridden."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,25 @@ def recognise(dataset: Any) -> Source:
         return _ROWS[kind](dataset)
     if kind not in _WRAPPERS:
         raise NoPlan(f"{kind.__name__} is not a known dataset")
+    check_methods(dataset)
+    return _WRAPPERS[kind](dataset, recognise)
+
+
+def check_methods(dataset: Any) -> None:
+    """Raise `NoPlan` unless one of torch's own datasets still has torch's methods."""
     for name in ("__getitem__", "__getitems__", "__len__"):
         method = getattr(dataset, name, None)
         home = getattr(method, "__globals__", {}).get("__name__")
         if name in vars(dataset) or (method is not None and home != Dataset.__module__):
-            raise NoPlan(f"{kind.__name__}.{name} has been replaced")
-    return _WRAPPERS[kind](dataset, recognise)
+            raise NoPlan(f"{type(dataset).__name__}.{name} has been replaced")
+
+
+def innermost(dataset: Any) -> Iterator[Any]:
+    """The datasets inside any nesting of `Subset` and `ConcatDataset`."""
+    if type(dataset) is Subset:
+        yield from innermost(dataset.dataset)
+    elif type(dataset) is ConcatDataset and type(dataset.datasets) is list:
+        for part in dataset.datasets:
+            yield from innermost(part)
+    else:
+        yield dataset

@@ -1,6 +1,6 @@
 """The first step of a plan: where a batch's rows come from."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -39,10 +39,9 @@ _INTEGERS = {int, np.int64, np.int32}
 def as_block(indices: Any) -> Block:
     """Indices as an array, if each means what the Python int of its value means."""
     kind = type(indices)
-    block: np.typing.NDArray[Any]
     if kind is IndexArray:
-        block = indices.array
-        return block
+        return cast(Block, indices.array)
+    block: Any
     if kind in (list, tuple, range) and _INTEGERS.issuperset(map(type, indices)):
         block = np.fromiter(indices, np.int64, len(indices))
     elif kind is torch.Tensor and indices.is_cpu:
@@ -53,7 +52,7 @@ def as_block(indices: Any) -> Block:
         raise GiveWay
     if block.ndim != 1 or not block.size or block.dtype.type not in _INTEGERS:
         raise GiveWay
-    return block
+    return cast(Block, block)
 
 
 def within(indices: Block, size: int) -> Block:

@@ -85,27 +85,18 @@ class Selection(_Wrapper):
 
     def __init__(self, dataset: Subset[Any], recognise: Recognise) -> None:
         super().__init__(dataset)
-        if type(dataset.indices) not in (list, tuple, range, np.ndarray, torch.Tensor):
-            raise NoPlan(f"Subset.indices is a {type(dataset.indices).__name__}")
+        check_indices(dataset)
         self._inner = dataset.dataset
         self._source = recognise(self._inner)
         self.layout = self._source.layout
 
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
         self._check(self._dataset.dataset is self._inner)
-        chosen = self._dataset.indices
-        if type(chosen) is range:
-            block = within(indices, len(chosen)).astype(np.int64) * chosen.step + chosen.start
-        elif type(chosen) in (list, tuple):
-            block = as_block(list(map(chosen.__getitem__, indices.tolist())))
-        else:
-            block = as_block(chosen)[indices]
-        return self._source.gather(block, pool)
+        return self._source.gather(select(self._dataset.indices, indices), pool)
 
     def snapshot(self) -> Any:
-        chosen = self._dataset.indices
-        chosen = chosen.clone() if type(chosen) is torch.Tensor else copy.copy(chosen)
-        return self._copy(dataset=self._source.snapshot(), indices=chosen)
+        indices = bound_indices(self._dataset.indices)
+        return self._copy(dataset=self._source.snapshot(), indices=indices)
 
     def describe(self) -> str:
         return f"Subset({self._source.describe()})"
@@ -159,6 +150,24 @@ class Concatenation(_Wrapper):
         if self._dataset.datasets[part] is not self._parts[part]:
             raise GiveWay
         return self._sources[part].gather(indices, pool)
+
+
+def check_indices(subset: Subset[Any]) -> None:
+    if type(subset.indices) not in (list, tuple, range, np.ndarray, torch.Tensor):
+        raise NoPlan(f"Subset.indices is a {type(subset.indices).__name__}")
+
+
+def select(chosen: Any, indices: Block) -> Block:
+    """Look a batch up in a Subset's indices."""
+    if type(chosen) is range:
+        return within(indices, len(chosen)).astype(np.int64) * chosen.step + chosen.start
+    if type(chosen) in (list, tuple):
+        return as_block(list(map(chosen.__getitem__, indices.tolist())))
+    return as_block(chosen)[indices]
+
+
+def bound_indices(chosen: Any) -> Any:
+    return chosen.clone() if type(chosen) is torch.Tensor else copy.copy(chosen)
 
 
 def _same_objects(these: list[Any], those: list[Any]) -> bool:

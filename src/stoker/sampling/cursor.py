@@ -67,17 +67,24 @@ def _singles(sampler: Iterable[Any]) -> Iterator[Any]:
 
 
 def _batches(batcher: Any) -> Iterator[Any]:
-    # `batch_size` is read for each batch, as in torch, where a schedule may change it.
     source = batcher.sampler
     if type(source) in _ORDERS and _is_stock(source):
-        take: Callable[[int], Any] = _Slicer(_ORDERS[type(source)](source)).take
-        wrap: Callable[[Any], Any] | None = IndexArray
+        slicer = _Slicer(_ORDERS[type(source)](source))
+        # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
+        fixed = batcher.batch_size if batcher.drop_last else 0
+        while len(batch := slicer.take(fixed or batcher.batch_size)) >= (fixed or 1):
+            yield IndexArray(batch)
     else:
-        singles = _singles(source)
-        take, wrap = lambda count: list(itertools.islice(singles, count)), None
-    fixed = batcher.batch_size if batcher.drop_last else 0
-    while len(batch := take(fixed or batcher.batch_size)) >= (fixed or 1):
-        yield wrap(batch) if wrap else batch
+        yield from _lists(batcher, _singles(source))
+
+
+def _lists(batcher: Any, singles: Iterator[Any]) -> Iterator[list[Any]]:
+    if batcher.drop_last:
+        # Not islice, whose iter() for each batch restarts a sampler that is its own iterator.
+        yield from map(list, zip(*[singles] * batcher.batch_size, strict=False))
+    else:
+        while batch := list(itertools.islice(singles, batcher.batch_size)):
+            yield batch
 
 
 class _Slicer:

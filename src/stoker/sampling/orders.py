@@ -30,7 +30,7 @@ def shuffled(sampler: data.RandomSampler) -> Iterator[Block]:
     if sampler.replacement:
         # Nobody can see a private generator run ahead of torch's draws of 32.
         for count in counts(sampler.num_samples, BLOCK if private else 32):
-            yield torch.randint(size, (count,), generator=generator).numpy()
+            yield torch.randint(size, (count,), generator=generator).cpu().numpy()
         return
     for _ in range(sampler.num_samples // size):
         yield permutation(size, generator)

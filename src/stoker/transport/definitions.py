@@ -6,6 +6,7 @@ definition goes along, for a class that only the sender has.
 """
 
 import contextlib
+import gc
 import pickle
 import sys
 import weakref
@@ -16,8 +17,10 @@ import cloudpickle
 #: In a spawned worker, the classes that came by value, with their `id` in the training process.
 origins: dict[type, int] = {}
 
-_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
-_found: weakref.WeakValueDictionary[tuple[int, str], type] = weakref.WeakValueDictionary()
+_Reference = tuple[int | None, str, bytes | None]
+_references: weakref.WeakKeyDictionary[type, _Reference] = weakref.WeakKeyDictionary()
+_found: weakref.WeakValueDictionary[_Reference, type] = weakref.WeakValueDictionary()
+_in_worker = False
 
 
 def has_importable_name(definition: Any) -> bool:
@@ -36,13 +39,28 @@ def reduce_definition(definition: Any) -> Any:
         return NotImplemented
     if not is_class:
         return pickle.loads, (cloudpickle.dumps(definition),)
-    if definition not in _definitions:
-        _definitions[definition] = None
+    if definition not in _references:
+        pickled = None
         # A closure may hold anything, and the definition is rarely needed.
         with contextlib.suppress(Exception):
-            _definitions[definition] = _dump_if_small(definition)
-    identity = origins.get(definition, id(definition))
-    return _find_class, (identity, definition.__name__, _definitions[definition])
+            pickled = _dump_if_small(definition)
+        identity = origins.get(definition) or (None if _is_new(definition) else id(definition))
+        _references[definition] = identity, definition.__name__, pickled
+    return _find_class, _references[definition]
+
+
+def mark_inherited() -> None:
+    """In a new worker: tell what exists now from what the worker makes, whose `id` means nothing.
+
+    It also keeps the collector from copying the parent's pages, and from finalising its objects.
+    """
+    global _in_worker
+    _in_worker = True
+    gc.freeze()
+
+
+def _is_new(definition: type) -> bool:
+    return _in_worker and any(young is definition for young in gc.get_objects())
 
 
 class _SmallFile(bytearray):
@@ -57,8 +75,9 @@ def _dump_if_small(definition: type) -> bytes:
     return bytes(file)
 
 
-def _find_class(identity: int, name: str, definition: bytes | None) -> type:
-    found = _found.get((identity, name)) or _search(identity, name)
+def _find_class(identity: int | None, name: str, definition: bytes | None) -> type:
+    key = identity, name, definition
+    found = _found.get(key) or (None if identity is None else _search(identity, name))
     if found is None:
         if definition is None:
             raise pickle.UnpicklingError(
@@ -66,7 +85,7 @@ def _find_class(identity: int, name: str, definition: bytes | None) -> type:
                 "large or cannot be pickled. Define it at the top level of a module."
             )
         found = pickle.loads(definition)
-    _found[identity, name] = found
+    _found[key] = found
     return found
 
 

@@ -49,8 +49,8 @@ class _Pickler(pickle.Pickler):
             return _reduce_tensor(obj)
         if kind is types.FunctionType or isinstance(obj, type):
             return NotImplemented if obj is _rebuild_tensor else reduce_definition(obj)
-        if kind is np.ndarray and not (obj.flags.writeable and obj.dtype.isnative):
-            # The older protocol, as in torch, delivers a writable copy.
+        if kind is np.ndarray and not (obj.flags.behaved and obj.flags.forc and obj.dtype.isnative):
+            # The older protocol, as in torch, delivers a writable, contiguous copy.
             return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if kind is torch.UntypedStorage and obj.device.type == "cpu":
             return reduce_storage(obj)

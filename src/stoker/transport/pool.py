@@ -101,6 +101,8 @@ def tensor_over(
 ) -> torch.Tensor:
     """A tensor whose storage is exactly `memory`, so that saving it saves nothing else."""
     storage = torch.from_numpy(memory).untyped_storage()
+    # Sharing a tensor moves its storage elsewhere, while NumPy aliases still point here.
+    vars(storage)["_stoker_memory"] = memory
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 

@@ -134,7 +134,7 @@ class Sender(Pool):
 
     def _find(self, memory: Bytes) -> tuple[Lease, Span] | None:
         address = memory.ctypes.data
-        for lease in self._leases.values():
+        for lease in filter(None, [reference() for reference in self._leases.valuerefs()]):
             start = address - lease.segment.address
             if 0 <= start <= lease.segment.size - len(memory):
                 return lease, (lease.segment.key, start, len(memory))

@@ -1,0 +1,125 @@
+"""Unchanged torchvision pipelines, with DALI as one more peer and the limit of each."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from torchvision import transforms as T
+
+from benchmarks import vision_data
+from benchmarks.contenders import WORKERS, Contender, Epochs
+from benchmarks.workloads import Workload
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def _on_threads(work: Callable[[Any], object], shares: list[Any]) -> Iterable[Any]:
+    def start() -> Iterator[Any]:
+        with ThreadPoolExecutor(WORKERS) as pool:
+            yield from pool.map(work, shares)
+
+    return Epochs(start)
+
+
+def _copy(workload: Workload, dataset: Any) -> Iterable[Any]:
+    size = workload.arguments["batch_size"]
+    source = np.stack([dataset[0][0].numpy()] * size)
+
+    def copy(out: np.ndarray) -> None:
+        for _ in range(len(dataset) // size // WORKERS):
+            np.copyto(out, source)
+
+    return _on_threads(copy, [source.copy() for _ in range(WORKERS)])
+
+
+def _decode(workload: Workload, dataset: Any) -> Iterable[Any]:
+    def decode(samples: list[tuple[str, int]]) -> None:
+        for path, _ in samples:
+            simplejpeg.decode_jpeg(Path(path).read_bytes(), strict=False)
+
+    return _on_threads(decode, [dataset.samples[n::WORKERS] for n in range(WORKERS)])
+
+
+def _dali(workload: Workload, dataset: Any) -> Iterable[Any]:
+    from nvidia.dali import fn, pipeline_def, types
+
+    size = workload.arguments["batch_size"]
+
+    @pipeline_def(batch_size=size, num_threads=WORKERS, device_id=None)
+    def define() -> Any:
+        files, labels = fn.readers.file(file_root=str(dataset.root), random_shuffle=True)
+        # DALI's quickest form: it decodes only the crop.
+        images = fn.decoders.image_random_crop(files, device="cpu", output_type=types.RGB)
+        images = fn.crop_mirror_normalize(
+            fn.resize(images, size=[224, 224]),
+            mirror=fn.random.coin_flip(),
+            mean=[255 * value for value in MEAN],
+            std=[255 * value for value in STD],
+        )
+        return images, labels
+
+    def start() -> Iterator[Any]:
+        pipeline = define()
+        pipeline.build()
+        return (pipeline.run() for _ in range(len(dataset) // size))
+
+    return Epochs(start)
+
+
+COPY = Contender("limit: copying the output", _copy, checked=False)
+DECODE = Contender("limit: decoding whole files", _decode, checked=False)
+DALI = Contender(f"DALI, {WORKERS} threads", _dali, package="nvidia.dali", checked=False)
+
+
+def workloads(folder: Path | None) -> list[Workload]:
+    def workload(
+        name: str, title: str, make: Any, size: int, steps: list[Any], **more: Any
+    ) -> Workload:
+        channels = 1 if make is vision_data.mnist else 3
+        tail = [T.ToTensor(), T.Normalize(MEAN[:channels], STD[:channels])]
+        dataset = functools.partial(make, folder, size, T.Compose(steps + tail))
+        is_photos = make is vision_data.photos
+        arguments = {"batch_size": 64 if is_photos else 128, "shuffle": True}
+        more.setdefault("extras", (DECODE if is_photos else COPY,))
+        title += f", batches of {arguments['batch_size']}"
+        return Workload(name, title, dataset, arguments, random=True, **more)
+
+    crop = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()]
+    resized = [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    cifar, mnist, photos = vision_data.cifar, vision_data.mnist, vision_data.photos
+    training = workload("photos", "photos: RandomResizedCrop, flip", photos, 1024, resized)
+    return [
+        workload("cifar", "CIFAR-10: pad and crop, flip", cifar, 25_600, crop, target=50),
+        dataclasses.replace(training, target=2, extras=(DALI, DECODE), rival=(DALI.name, 1.3)),
+        dataclasses.replace(
+            training,
+            name="cached",
+            title=f"{training.title}, with a full cache",
+            target=6,
+            options={"cache": "8GB"},
+            extras=(COPY,),
+        ),
+        workload("mnist", "MNIST", mnist, 25_600, []),
+        workload(
+            "centre", "photos: Resize, CenterCrop", photos, 512, [T.Resize(256), T.CenterCrop(224)]
+        ),
+        workload(
+            "randaugment",
+            "photos: RandomResizedCrop, flip, RandAugment",
+            photos,
+            512,
+            [*resized, T.RandAugment()],
+        ),
+        workload(
+            "jitter",
+            "CIFAR-10: crop, flip, ColorJitter, RandomRotation",
+            cifar,
+            5120,
+            [*crop, T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.RandomRotation(15)],
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""Arrays in, arrays out, without the GIL. Each kernel gives Pillow's bytes."""

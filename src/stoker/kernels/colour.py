@@ -1,0 +1,93 @@
+# mypy: allow-untyped-defs
+"""Pillow's colour arithmetic, in place on four bytes a pixel: a row of `pixels` an image.
+
+Which steps are in single precision and which in double follows Pillow, and shows in the result.
+"""
+
+import numpy as np
+
+from stoker.kernels.jit import helper, kernel, reads, u, writes
+
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+
+f32, f64, i32 = np.float32, np.float64, np.int32
+
+
+@helper
+def _luma(pixel):
+    red, green, blue = pixel & 255, pixel >> 8 & 255, pixel >> 16 & 255
+    return i32(i32(red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
+
+
+@helper
+def _mix(base, value, factor):
+    mixed = f32(base) + factor * f32(i32(value - base))
+    mixed = mixed if mixed > f32(0) else f32(0)
+    return i32(mixed if mixed < f32(255) else f32(255))
+
+
+@kernel(writes("uint32", 2))
+def to_grey(pixels):
+    for n in range(len(pixels)):
+        for x in range(pixels.shape[1]):
+            pixels[u(n), u(x)] = _luma(pixels[u(n), u(x)]) * 0x010101
+
+
+@kernel(writes("uint32", 2), reads("int64"), reads("float64"))
+def enhance(pixels, steps, factors):
+    """Blend each image with black, its mean or its own grey, as its step says; or leave it."""
+    size = pixels.shape[1]
+    for n in range(len(pixels)):
+        step, factor, flat = steps[n], f32(factors[n]), 0
+        if not BRIGHTNESS <= step <= SATURATION:
+            continue
+        if step == CONTRAST:
+            for x in range(size):
+                flat += _luma(pixels[u(n), u(x)])
+            flat = np.int64(flat / size + 0.5)
+        for x in range(size):
+            pixel = pixels[u(n), u(x)]
+            base = _luma(pixel) if step == SATURATION else i32(flat)
+            red = _mix(base, i32(pixel & 255), factor)
+            green = _mix(base, i32(pixel >> 8 & 255), factor)
+            blue = _mix(base, i32(pixel >> 16 & 255), factor)
+            pixels[u(n), u(x)] = red | green << 8 | blue << 16
+
+
+@kernel(writes("uint32", 2), reads("int64"), reads("float64"))
+def turn_hue(pixels, steps, factors):
+    """Go to 8-bit HSV and back, in the images whose step is `HUE`."""
+    for n in range(len(pixels)):
+        if steps[n] != HUE:
+            continue
+        turn = i32(factors[n] * 255)
+        for x in range(pixels.shape[1]):
+            pixel = pixels[u(n), u(x)]
+            red, green, blue = (
+                f32(i32(pixel & 255)),
+                f32(i32(pixel >> 8 & 255)),
+                f32(i32(pixel >> 16 & 255)),
+            )
+            high, low = red if red > green else green, red if red < green else green
+            high, low = high if high > blue else blue, low if low < blue else blue
+            # Grey has no saturation, so any divisor gives it back unchanged.
+            span = high - low if high > low else f32(1)
+            r, g, b = (high - red) / span, (high - green) / span, (high - blue) / span
+            other = f32(2.0 + r - b) if green == high else f32(4.0 + g - r)
+            circle = f64(b - g if red == high else other) / 6.0 + 1.0
+            hue = i32(f64(f32(circle - 1.0 if circle >= 1.0 else circle)) * 255.0)
+            saturation = i32(f64((high - low) / (high if high > low else f32(1))) * 255.0)
+
+            sixths = f64(i32(hue + turn & 255)) * 6.0 / 255.0
+            sector = i32(sixths)
+            part, depth = f32(sixths - sector), f32(saturation / 255.0)
+            v = i32(high)
+            p = i32(high * (1.0 - depth) + 0.5)
+            q = i32(high * (1.0 - depth * part) + 0.5)
+            t = i32(high * (1.0 - depth * (1.0 - part)) + 0.5)
+            pixel = v | t << 8 | p << 16
+            pixel = q | v << 8 | p << 16 if sector == 1 else pixel
+            pixel = p | v << 8 | t << 16 if sector == 2 else pixel
+            pixel = p | q << 8 | v << 16 if sector == 3 else pixel
+            pixel = t | p << 8 | v << 16 if sector == 4 else pixel
+            pixels[u(n), u(x)] = v | p << 8 | q << 16 if sector == 5 else pixel

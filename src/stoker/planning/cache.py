@@ -1,0 +1,140 @@
+"""`cache=`: memory that all of a loader's workers and epochs share.
+
+One sparse file holds a hash table and, after it, entries. An entry is written once and then
+published, so readers take no lock and a worker may die at any point. Nothing is evicted: under
+shuffling, the next sample is as likely to be any one as any other.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import re
+import struct
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from multiprocessing import reduction
+from typing import Any
+
+from stoker.forking.hooks import no_fork
+from stoker.transport.segments import has_memfd
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+# The first words: where free space begins, and how many slots are taken.
+_END, _TAKEN, _FIRST_SLOT = range(3)
+# The hashes of the key and of the version, and the size.
+_ENTRY = struct.Struct("=16s16sQ")
+
+
+def parse_size(cache: object) -> int:
+    if isinstance(cache, bool) or not isinstance(cache, int | str):
+        raise TypeError(f"cache should be a number of bytes or a size like '8GB', not {cache!r}")
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]I?|)B?", str(cache).strip().upper())
+    if match is None:
+        raise ValueError(f"cache should be a number of bytes or a size like '8GB', not {cache!r}")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_size(size: int) -> str:
+    unit = next(unit for unit in ("T", "G", "M", "K", "") if size >= _UNITS[unit] or not unit)
+    return f"{size / _UNITS[unit]:.3g} {unit}B"
+
+
+class Cache:
+    supported = sys.platform != "win32"
+
+    def __init__(self, budget: int, entries: int, shared: Any = None) -> None:
+        """`entries` is how many keys to expect."""
+        self.budget, self.entries = budget, entries
+        self._slots = max(min(4 * entries, budget // 128), 2)
+        self._start = 8 * (_FIRST_SLOT + self._slots)
+        self._size = max(budget, self._start)
+        self._descriptor: int = _new_file(self._size) if shared is None else shared.detach()
+        weakref.finalize(self, os.close, self._descriptor)
+        self._memory = memoryview(mmap.mmap(self._descriptor, self._size))
+        self._words = self._memory[: self._start].cast("Q")
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.budget, self.entries, reduction.DupFd(self._descriptor))
+
+    @property
+    def used(self) -> int:
+        return max(self._words[_END], self._start)
+
+    def has_room(self, size: int) -> bool:
+        is_crowded = self._words[_TAKEN] >= self._slots * 3 // 4
+        return not is_crowded and self.used + _ENTRY.size + size <= self._size
+
+    def get(self, key: bytes, version: bytes) -> memoryview | None:
+        if at := self._words[self._find(_hash(key))]:
+            _, stored, size = _ENTRY.unpack_from(self._memory, at)
+            if stored == _hash(version):
+                return self._memory[at + _ENTRY.size : at + _ENTRY.size + size].toreadonly()
+        return None
+
+    def put(self, key: bytes, version: bytes, *parts: bytes | memoryview) -> None:
+        """Store the parts end to end, if they fit."""
+        size, key = sum(map(len, parts)), _hash(key)
+        with self._exclusively():
+            if not self.has_room(size):
+                return
+            at = self.used
+            self._words[_END] = at + _ENTRY.size + size
+        to = at
+        try:
+            # Not through the mapping, where a full disk or memory would be a SIGBUS.
+            for part in (_ENTRY.pack(key, _hash(version), size), *parts):
+                if os.pwrite(self._descriptor, part, to) != len(part):
+                    return
+                to += len(part)
+        except OSError:
+            return
+        with self._exclusively():
+            slot = self._find(key)
+            if self._words[slot] or self._words[_TAKEN] < self._slots - 1:
+                self._words[_TAKEN] += not self._words[slot]
+                self._words[slot] = at
+
+    def _find(self, key: bytes) -> int:
+        """The slot that has `key`, or the empty one where it would go. One is always empty."""
+        place = int.from_bytes(key[:8])
+        while at := self._words[slot := _FIRST_SLOT + place % self._slots]:
+            if self._memory[at : at + len(key)] == key:
+                break
+            place += 1
+        return slot
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        import fcntl
+
+        # The kernel releases this kind of lock when its holder dies.
+        with no_fork(), self._lock:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+
+def _hash(value: bytes) -> bytes:
+    return hashlib.blake2b(value, digest_size=16).digest()
+
+
+def _new_file(size: int) -> int:
+    if has_memfd():
+        descriptor = os.memfd_create("stoker-cache")
+    else:
+        descriptor, path = tempfile.mkstemp(prefix="stoker-cache")
+        os.unlink(path)
+    try:
+        os.ftruncate(descriptor, size)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor

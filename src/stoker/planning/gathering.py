@@ -1,0 +1,77 @@
+"""The plan for tensors and arrays: gather the rows of a batch at once."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from stoker import _torch
+from stoker.diagnostics.explanation import Level, Step
+from stoker.fetching import collation
+from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.planning.layout import assemble, kinds, sample_bytes
+from stoker.planning.recognisers import recognise
+from stoker.planning.source import NoPlan, as_block
+from stoker.transport.pool import Pool
+
+
+class GatherPlan:
+    level: Level = "full"
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._source = source = recognise(recipe.dataset)
+        if not collation.is_default(recipe.collate_fn):
+            raise NoPlan("collate_fn takes the samples one by one")
+        if kind := collation.customised_type(kinds(source.layout)):
+            raise NoPlan(f"default_collate_fn_map was changed for {kind.__name__}")
+        self.sample_bytes = sample_bytes(source.layout)
+
+    def key(self) -> Hashable:
+        return self._source.describe(), self._source.layout
+
+    def agrees(self) -> bool:
+        dataset, source, pool = self._recipe.dataset, self._source, Pool()
+        for index in {0, len(dataset) // 2, len(dataset) - 1}:
+            planned = assemble(source.layout, iter(source.gather(np.array([index]), pool)))
+            if not _identical(planned, default_collate([dataset[index]])):
+                return False
+        return True
+
+    def steps(self) -> list[Step]:
+        return [
+            Step(self._source.describe(), "gathered a batch at a time"),
+            Step("collate", f"fused: {self._source.layout}"),
+        ]
+
+    def bound(self) -> "GatherPlan":
+        return GatherPlan(dataclasses.replace(self._recipe, dataset=self._source.snapshot()))
+
+    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+        gather, layout = self._source.gather, self._source.layout
+        table = _torch.collate_fn_map.copy()
+
+        def fetch(indices: Any) -> Any:
+            if generator or (table == _torch.collate_fn_map and not _torch.function_modes()):
+                try:
+                    return assemble(layout, iter(gather(as_block(indices), pool)))
+                except Exception:
+                    pass  # The dataset's own code gives the batch, or the usual error.
+            return plain_fetcher(self._recipe, pool)(indices)
+
+        return fetch
+
+
+def _identical(ours: Any, theirs: Any) -> bool:
+    if type(ours) is not type(theirs):
+        return False
+    if isinstance(ours, dict):
+        return list(ours) == list(theirs) and _identical([*ours.values()], [*theirs.values()])
+    if isinstance(ours, list):
+        return len(ours) == len(theirs) and all(map(_identical, ours, theirs))
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return False
+    return not ours.numel() or torch.equal(*(t.flatten().view(torch.uint8) for t in (ours, theirs)))

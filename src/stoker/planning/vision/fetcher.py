@@ -1,0 +1,129 @@
+"""Running an image plan: a batch at once where every sample takes the same draws, else in turn."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.fetching import collation
+from stoker.fetching.fetchers import Recipe, stop_iteration_error
+from stoker.planning.source import GiveWay, as_block, within
+from stoker.planning.vision.dice import OneAtATime, WholeBatch
+from stoker.planning.vision.images import Images
+from stoker.planning.vision.nodes import Chosen, Leaf, Node
+from stoker.planning.vision.steps import Fused, Pending, for_user
+from stoker.sampling.cursor import as_torch_gives
+from stoker.transport.pool import Pool
+
+# Larger images go one at a time, so that what lies between two stages stays in the cache.
+_MOST_PIXELS_FOR_BATCHES = 96 * 96
+
+
+class ImageFetcher:
+    """One worker's. `generator` is the one that torchvision would draw from there."""
+
+    def __init__(
+        self, recipe: Recipe, root: Node, pool: Pool, generator: torch.Generator, *, collated: bool
+    ) -> None:
+        self._recipe, self._root, self._pool, self._collated = recipe, root, pool, collated
+        self._collate = (
+            collation.Collator(pool) if collated else collation.bind(recipe.collate_fn, pool)
+        )
+        self._dice = OneAtATime(generator)
+        self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
+
+    def fetch(self, indices: Any) -> Any:
+        try:
+            try:
+                leaf, images, labels, draws = self._prepare_batch(indices)
+            except Exception:
+                # Nothing has been drawn. In turn, a bad index fails after the samples before it.
+                return self._in_turn(as_torch_gives(indices))
+            return self._at_once(leaf, images, labels, draws)
+        except StopIteration as error:
+            raise stop_iteration_error(self._recipe.dataset) from error
+
+    def _prepare_batch(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
+        leaf, block = self._root.locate_all(as_block(indices))
+        if leaf.reader is not None or len(block) < 2:
+            raise GiveWay
+        pixels = leaf.source.pixels()
+        if (key := (leaf, pixels.shape)) not in self._draws:
+            self._draws[key] = _draws_a_sample(leaf, pixels[0])
+        if (draws := self._draws[key]) is None:
+            raise GiveWay
+        labels = leaf.source.labels(block)
+        return leaf, Images.of_array(pixels, within(block, len(pixels))), labels, draws
+
+    def _at_once(self, leaf: Leaf, images: Images, labels: list[Any], draws: int) -> Any:
+        (run,) = leaf.pipeline.steps
+        assert isinstance(run, Fused)
+        pending = run.apply(images, WholeBatch(self._dice.generator, images.count, draws))
+        assert isinstance(pending, Pending)
+        if not self._collated:
+            return self._collate(list(zip(pending.lookup.samples(images), labels, strict=True)))
+        shape = images.count, images.channels, images.height, images.width
+        batch = self._pool.tensor(shape, pending.lookup.dtype)
+        pending.lookup.write(images, batch)
+        return [batch, self._collate(tuple(labels))]
+
+    def _in_turn(self, indices: Any) -> Any:
+        node = self._root
+        while isinstance(node, Chosen):
+            # A Subset looks all of a batch's indices up before it reads a sample.
+            indices, node = [node.dataset.indices[index] for index in indices], node.inner
+        indices = list(indices)
+        rows = _Rows(len(indices), self._pool)
+        samples = []
+        for index in indices:
+            leaf, place = node.locate(index)
+            finish = rows.write if self._collated else for_user
+            samples.append(leaf.sample(operator.index(place), self._dice, finish))
+        if rows.batch is not None and rows.written == len(samples):
+            return [rows.batch, self._collate(tuple([label for _, label in samples]))]
+        return self._collate([(rows.image(image), label) for image, label in samples])
+
+
+class _Rows:
+    """The batch that samples are written into, for as long as they match the first."""
+
+    def __init__(self, size: int, pool: Pool) -> None:
+        self._size, self._pool = size, pool
+        self.batch: torch.Tensor | None = None
+        self.written = 0
+
+    def write(self, value: Any) -> Any:
+        if type(value) is not Pending:
+            return for_user(value)
+        images = value.images
+        form = value.lookup.dtype, (images.channels, images.height, images.width)
+        if self.batch is None:
+            self.batch, self._form = self._pool.tensor((self._size, *form[1]), form[0]), form
+        if form != self._form:
+            return for_user(value)
+        value.lookup.write(images, self.batch, self.written)
+        self.written += 1
+        return _Row(self.written - 1)
+
+    def image(self, value: Any) -> Any:
+        return self.batch[int(value)] if type(value) is _Row and self.batch is not None else value
+
+
+class _Row(int):
+    """Stands for a sample's image, by its place in the batch."""
+
+
+def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:
+    """How many draws each of these images takes, or None if a batch cannot be done at once."""
+    steps = leaf.pipeline.steps
+    if leaf.target_transform is not None or len(steps) != 1 or not isinstance(steps[0], Fused):
+        return None
+    if not steps[0].lookups or not all(stage.regular for stage, _ in steps[0].stages):
+        return None
+    images, dice = Images.of_array(pixels), OneAtATime(torch.Generator())
+    for stage, _ in steps[0].stages:
+        stage.apply(images, dice)
+        if stage.computes and images.height * images.width > _MOST_PIXELS_FOR_BATCHES:
+            return None
+    return dice.taken

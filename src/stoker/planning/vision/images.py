@@ -1,0 +1,176 @@
+"""Images on their way through fused stages.
+
+Crops, flips and padding only move a window. Pixels are touched when a stage needs them, and once
+more to write the batch. A field that differs between the images of a batch is an array; for one
+image it is a plain number, so the same arithmetic serves both.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from stoker.kernels import gather
+from stoker.transport.segments import Bytes, View
+
+#: An int, or an array with one for each image.
+Ints = Any
+Packed = NDArray[np.uint32]
+
+_SAME_BYTES = np.tile(np.arange(256, dtype=np.uint8), 3)
+
+
+class Images:
+    """`count` images of one size, with one or three channels of bytes."""
+
+    def __init__(
+        self,
+        pixels: Bytes | Callable[[int], Bytes],
+        offset: Ints,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+    ) -> None:
+        """`pixels` is flat, or a function that decodes at least as many rows as it is given."""
+        self.count = len(offset) if isinstance(offset, np.ndarray) else 1
+        self.channels = shape[2]
+        #: What Pillow would have in the image's `info`.
+        self.info: dict[Any, Any] = {}
+        self._show(pixels, offset, shape, strides)
+
+    @classmethod
+    def of_array(cls, array: Bytes, indices: Ints = None) -> "Images":
+        """One H×W×C array, or the chosen ones of many. No stride may be negative."""
+        span = 1 + sum([(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)])
+        flat = View(array.__array_interface__["data"][0], span, array).bytes()
+        offset = 0 if indices is None else indices.astype(np.int64) * array.strides[0]
+        return cls(flat, offset, array.shape[-3:], array.strides[-3:])
+
+    @classmethod
+    def of_pillow(cls, image: Image.Image) -> "Images":
+        channels = 3 if image.mode == "RGB" else 1
+        shape, strides = (
+            (image.height, image.width, channels),
+            (image.width * channels, channels, 1),
+        )
+        images = cls(np.frombuffer(image.tobytes(), np.uint8), 0, shape, strides)
+        images.info = image.info.copy()
+        return images
+
+    def crop(self, top: Ints, left: Ints, height: int, width: int) -> None:
+        self._y = self._y + self._dy * top
+        self._x = self._x + self._dx * left
+        self.height, self.width = height, width
+
+    def mirror(self, chosen: Any) -> None:
+        self._x = self._x + self._dx * chosen * (self.width - 1)
+        self._dx = self._dx * (1 - 2 * chosen)
+
+    def upend(self, chosen: Any) -> None:
+        self._y = self._y + self._dy * chosen * (self.height - 1)
+        self._dy = self._dy * (1 - 2 * chosen)
+
+    def pad(self, sides: tuple[int, ...], border: int, fill: tuple[int, ...]) -> None:
+        """`sides` are left, top, right and bottom."""
+        self._drop_border()
+        # The window becomes the frame. Every border is its own mirror image, so flips can stay.
+        y, x = (self._dy < 0) * (self.height - 1), (self._dx < 0) * (self.width - 1)
+        rows, pixels, _ = self._strides
+        self._offset = self._offset + (self._y - y) * rows + (self._x - x) * pixels
+        self._y, self._x, self._frame = y, x, (self.height, self.width)
+        self._border, self._fill = border, fill
+        left, top, right, bottom = sides
+        self.crop(-top, -left, self.height + top + bottom, self.width + left + right)
+        self.info = {}
+
+    def spread_grey(self) -> None:
+        """Make three channels of one, by reading it three times."""
+        self.channels, self._fill, self.info = 3, self._fill * 3, {}
+
+    def packed(self, *, transposed: bool = False) -> Packed:
+        """A new array with four bytes a pixel, in which grey fills all three channels."""
+        self._drop_border()
+        rows, pixels, channels = self._strides
+        first = self._offset + self._y * rows + self._x * pixels
+        steps, size = (self._dy * rows, self._dx * pixels), (self.height, self.width)
+        if transposed:
+            steps, size = steps[::-1], size[::-1]
+        out = np.empty((self.count, *size), np.uint32)
+        gather.pack(self._decoded(), self._table(first, *steps), channels, out)
+        return out
+
+    def replace(self, packed: Packed, *, transposed: bool = False) -> None:
+        count, height, width = packed.shape
+        offset = np.arange(count) * (height * width * 4) if count > 1 else 0
+        flat = packed.reshape(-1).view(np.uint8)
+        if transposed:
+            self._show(flat, offset, (width, height), (4, width * 4, 1))
+        else:
+            self._show(flat, offset, (height, width), (width * 4, 4, 1))
+
+    def write(self, table: NDArray[Any], out: NDArray[Any], *, planar: bool) -> None:
+        """Write every byte's entry in `table`, 256 a channel, to the flat array `out`."""
+        if len(out) != self.count * self.height * self.width * self.channels:
+            raise ValueError("the output does not fit the images")
+        windows = self._table(self._offset, self._y, self._x, self._dy, self._dx)
+        border = gather.EDGE if self._border is None else self._border
+        form = np.array(
+            (*self._strides, *self._frame, border, self.height, self.width, self.channels)
+        )
+        fill = table.take([value + 256 * place for place, value in enumerate(self._fill)])
+        steps = (1, self.height * self.width) if planar else (self.channels, 1)
+        columns = np.empty(self.width, np.int64)
+        gather.emit[out.itemsize](self._decoded(), windows, form, table, fill, columns, out, *steps)
+
+    def to_array(self) -> Bytes:
+        """count×H×W×C."""
+        out = np.empty((self.count, self.height, self.width, self.channels), np.uint8)
+        self.write(_SAME_BYTES, out.reshape(-1), planar=False)
+        return out
+
+    def flatten(self) -> Bytes:
+        """Copy what the window shows, go on from the copy, and return it."""
+        flat, (height, width) = self.to_array().reshape(-1), (self.height, self.width)
+        row = width * self.channels
+        offset = np.arange(self.count) * (height * row) if self.count > 1 else 0
+        self._show(flat, offset, (height, width), (row, self.channels, 1))
+        return flat
+
+    def to_pillow(self) -> Image.Image:
+        mode = "RGB" if self.channels == 3 else "L"
+        image = Image.frombytes(mode, (self.width, self.height), self.to_array().data)
+        image.info = self.info
+        return image
+
+    def _show(
+        self, pixels: Any, offset: Ints, size: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        self._pixels, self._offset = pixels, offset
+        self._strides = strides[0], strides[1], strides[2] if self.channels == 3 else 0
+        self.height, self.width = self._frame = size[0], size[1]
+        self._y: Ints = 0
+        self._x: Ints = 0
+        self._dy: Ints = 1
+        self._dx: Ints = 1
+        self._border: int | None = None
+        self._fill: tuple[int, ...] = ()
+
+    def _drop_border(self) -> None:
+        if self._border is not None:
+            self.flatten()
+
+    def _decoded(self) -> Bytes:
+        if not isinstance(self._pixels, np.ndarray):
+            last = self._frame[0] - 1
+            if self._border is None:
+                last = max(self._y, self._y + self._dy * (self.height - 1))
+            self._pixels = self._pixels(self._offset // self._strides[0] + last + 1)
+        pixels: Bytes = self._pixels
+        return pixels
+
+    def _table(self, *columns: Ints) -> NDArray[np.int64]:
+        table = np.empty((self.count, len(columns)), np.int64)
+        for place, column in enumerate(columns):
+            table[:, place] = column
+        return table

@@ -1,0 +1,109 @@
+"""Conversion to a tensor, and whatever follows it pixel by pixel, as one table a channel.
+
+The user's own transforms fill the table, so it is exact whatever arithmetic they use.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import transforms, tv_tensors
+from torchvision.transforms import v2
+
+from stoker.planning.source import NoPlan
+from stoker.planning.vision.images import Images
+from stoker.planning.vision.stage import Form
+from stoker.transport.segments import View
+
+_CONVERSIONS = {
+    transforms.ToTensor: Form.TENSOR,
+    v2.ToTensor: Form.TENSOR,
+    transforms.PILToTensor: Form.BYTE_TENSOR,
+    v2.PILToTensor: Form.BYTE_TENSOR,
+    v2.ToImage: Form.BYTE_TENSOR,
+}
+_CASTS = (transforms.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
+_NORMALISERS = (transforms.Normalize, v2.Normalize)
+POINTWISE = {*_CONVERSIONS, *_CASTS, *_NORMALISERS, v2.ToPureTensor}
+
+
+def form_after(transform: Any, form: Form) -> Form:
+    """What a pointwise transform makes of `form`. Raises `NoPlan` if it cannot join a table."""
+    kind = type(transform)
+    if form is Form.PILLOW:
+        if kind not in _CONVERSIONS:
+            raise NoPlan("its input is not known to be a tensor")
+        return _CONVERSIONS[kind]
+    if kind in _NORMALISERS:
+        if not (_is_per_channel(transform.mean) and _is_per_channel(transform.std)):
+            raise NoPlan("its mean or std is not one number a channel")
+        return Form.TENSOR
+    if kind in _CASTS:
+        if not isinstance(transform.dtype, torch.dtype):
+            raise NoPlan("a dtype for each type is not fused")
+        return form if transform.dtype is torch.uint8 else Form.TENSOR
+    return form
+
+
+def likely_form_after(transform: Any, form: Form) -> Form:
+    """The same, for one that is left as written."""
+    try:
+        return form_after(transform, form)
+    except NoPlan:
+        return Form.TENSOR
+
+
+def _is_per_channel(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(_is_per_channel(member) and np.ndim(member) == 0 for member in value)
+    if type(value) in (torch.Tensor, np.ndarray):
+        return bool(value.ndim <= 1) and not getattr(value, "requires_grad", False)
+    return isinstance(value, int | float | np.number)
+
+
+class Lookup:
+    """For images that come as `kind`: Pillow's class, or a class of tensor."""
+
+    def __init__(self, pointwise: Sequence[Any], channels: int, kind: type) -> None:
+        ramp = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(channels, 2)
+        result: Any
+        if kind is Image.Image:
+            result = Image.fromarray(ramp if channels == 3 else ramp[..., 0])
+        else:
+            result = torch.from_numpy(ramp).permute(2, 0, 1).as_subclass(kind)
+        try:
+            for transform in pointwise:
+                result = transform(result)
+        except Exception as error:
+            raise NoPlan(f"it fails on a {channels}-channel image: {error}") from error
+        usual = type(result) in (torch.Tensor, tv_tensors.Image) and result.itemsize <= 8
+        if not usual or result.shape != (channels, 16, 16):
+            raise NoPlan("it does not give an image of its input's shape")
+        self.dtype: torch.dtype = result.dtype
+        self._kind = type(result)
+        self._planar = result.is_contiguous()
+        self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
+
+    def write(self, images: Images, batch: torch.Tensor, first: int = 0) -> None:
+        """Fill rows of a contiguous batch, from row `first` on."""
+        size = images.channels * images.height * images.width
+        out = _bits(batch)[first * size : (first + images.count) * size]
+        images.write(self._table, out, planar=True)
+
+    def samples(self, images: Images) -> list[torch.Tensor]:
+        """Tensors for the user's code, with the class and the strides that it would have got."""
+        count, channels, size = images.count, images.channels, (images.height, images.width)
+        shape = (channels, *size) if self._planar else (*size, channels)
+        out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
+        images.write(self._table, _bits(out), planar=self._planar)
+        made = [row.clone() for row in out] if count > 1 else [out]
+        if not self._planar:
+            made = [tensor.permute(2, 0, 1) for tensor in made]
+        return made if self._kind is torch.Tensor else [t.as_subclass(self._kind) for t in made]
+
+
+def _bits(contiguous: torch.Tensor) -> np.typing.NDArray[Any]:
+    memory = View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
+    return memory.view(f"u{contiguous.itemsize}")

@@ -1,0 +1,150 @@
+"""Compiling a dataset's `transform` into fused runs, with the user's own code between them."""
+
+import copy
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from stoker.planning.source import NoPlan
+from stoker.planning.vision import colour, lookup, probes, resizing, windows  # noqa: F401 (stages)
+from stoker.planning.vision.stage import STAGES, Form
+from stoker.planning.vision.steps import AsWritten, Fused
+from stoker.planning.vision.watch import Watch, flatten, is_untouched
+
+# torchvision's transforms that run no code of the user's, and do not read an image's `info`.
+_BLIND = {
+    *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide", "GaussianBlur"),
+    *("RandomAffine", "RandomGrayscale", "RandomPerspective", "RandomSolarize"),
+    *(kind.__name__ for kind in STAGES),
+}
+
+
+class Pipeline:
+    def __init__(self, transform: Any, channels: int, *, collated: bool) -> None:
+        """`collated` says that the result goes to default collation, not to the user's code."""
+        originals = [] if transform is None else list(flatten(transform))
+        self.watch = Watch(transform, [t for t in originals if _is_known(t)])
+        written: dict[int, str] = {}
+        # Leaving one transform as written changes what its neighbours are given, so start again.
+        while True:
+            try:
+                self.steps = _compile(originals, channels, written, collated)
+                return
+            except _Leave as leave:
+                written[leave.place] = leave.why
+
+    @property
+    def is_fused(self) -> bool:
+        return all(isinstance(step, Fused) for step in self.steps)
+
+    @property
+    def shows_info(self) -> bool:
+        """Whether code that may read a Pillow image's `info` is given one."""
+        for step in self.steps:
+            if isinstance(step, Fused):
+                if step.gives is not Form.PILLOW:
+                    return False
+            elif not _is_blind(step.transform):
+                return True
+        return True
+
+
+class _Leave(Exception):
+    def __init__(self, place: int, why: str) -> None:
+        self.place, self.why = place, why
+
+
+def _compile(
+    originals: list[Any], channels: int, written: dict[int, str], collated: bool
+) -> list[Fused | AsWritten]:
+    """Assumes that the user's code keeps an image's form. A run checks that for every sample."""
+    steps: list[Fused | AsWritten] = []
+    form = Form.PILLOW
+    last_written = max(written, default=-1)
+    for place, transform in enumerate(originals):
+        if place in written:
+            _check_worthwhile(steps, place)
+            steps.append(AsWritten(transform, written[place]))
+            if type(transform) in lookup.POINTWISE:
+                form = lookup.likely_form_after(transform, form)
+        else:
+            run = steps[-1] if steps else None
+            if not isinstance(run, Fused):
+                steps.append(run := Fused(form, form, channels))
+            try:
+                _extend(run, transform, channels, unseen=collated and place > last_written)
+            except NoPlan as reason:
+                raise _Leave(place, str(reason)) from None
+            form = run.gives
+        if type(transform).__name__ == "Grayscale" and _is_known(transform):
+            channels = transform.num_output_channels
+    return steps
+
+
+def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
+    """`unseen` says that no code of the user's comes later."""
+    if not _is_known(transform):
+        raise NoPlan(_unknown(transform))
+    if not is_untouched(transform):
+        raise NoPlan("it has a hook, or a method that was replaced")
+    if run.takes is Form.TENSOR:
+        raise NoPlan("its input is no longer bytes")
+    transform = copy.deepcopy(transform)
+    if type(transform) in lookup.POINTWISE:
+        run.gives = lookup.form_after(transform, run.gives)
+        run.pointwise.append(transform)
+        kinds = [Image.Image] if run.takes is Form.PILLOW else [torch.Tensor, tv_tensors.Image]
+        run.lookups = {kind: lookup.Lookup(run.pointwise, channels, kind) for kind in kinds}
+    else:
+        stage = STAGES[type(transform)](transform)
+        # After a flip or a crop, a tensor's strides are torch's own affair.
+        if run.gives > stage.accepts or (run.gives is not Form.PILLOW and not unseen):
+            raise NoPlan("on a tensor it is torch's own code; put it before the conversion")
+        if not probes.agrees(stage, transform, run.gives, channels):
+            raise NoPlan("its kernel disagrees with the installed torchvision or Pillow")
+        run.stages.append((stage, transform))
+        if run.takes is not Form.PILLOW and not run.lookups:
+            run.lookups = {
+                k: lookup.Lookup([], channels, k) for k in (torch.Tensor, tv_tensors.Image)
+            }
+    run.transforms.append(transform)
+
+
+def _check_worthwhile(steps: list[Fused | AsWritten], place: int) -> None:
+    """Between two calls of user code, a crop or a flip is cheaper than leaving Pillow for it."""
+    if len(steps) > 1 and isinstance(run := steps[-1], Fused):
+        is_cheap = not any(stage.computes for stage, _ in run.stages)
+        if run.gives is Form.PILLOW and is_cheap:
+            raise _Leave(place - 1, "alone between other code, it is quicker so")
+
+
+def _is_known(transform: Any) -> bool:
+    return type(transform) in STAGES or type(transform) in lookup.POINTWISE
+
+
+def _is_blind(transform: Any) -> bool:
+    kind = type(transform)
+    is_listed = kind.__name__ in _BLIND and kind.__module__.startswith("torchvision.")
+    return is_listed and is_untouched(transform)
+
+
+def name_of(transform: Any) -> str:
+    return getattr(transform, "__name__", type(transform).__name__)
+
+
+def _unknown(transform: Any) -> str:
+    kind = type(transform)
+    subject = getattr(transform, "lambd", transform) if kind.__name__ == "Lambda" else transform
+    if not inspect.isfunction(subject):
+        if kind.__module__.startswith("torchvision."):
+            return "it has no kernel"
+        subject = inspect.getattr_static(
+            kind, "forward" if hasattr(kind, "forward") else "__call__", None
+        )
+    if code := getattr(subject, "__code__", None):
+        return f"{Path(code.co_filename).name}:{code.co_firstlineno} is not a known transform"
+    return "it is not a known transform"

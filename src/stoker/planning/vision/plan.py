@@ -1,0 +1,142 @@
+"""The plan for a torchvision dataset."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torchvision import tv_tensors
+
+from stoker import _torch
+from stoker.diagnostics.explanation import Level, Step
+from stoker.fetching import collation
+from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.planning.cache import Cache
+from stoker.planning.recognisers import innermost
+from stoker.planning.source import NoPlan
+from stoker.planning.vision import jpeg
+from stoker.planning.vision.fetcher import ImageFetcher
+from stoker.planning.vision.images import Images
+from stoker.planning.vision.nodes import Leaf, recognise
+from stoker.planning.vision.pipeline import name_of
+from stoker.planning.vision.sources import KINDS
+from stoker.planning.vision.steps import Fused
+from stoker.transport.pool import Pool
+
+
+def _circumstances() -> tuple[Any, ...]:
+    """What decides, beside the dataset, what torchvision and collation give."""
+    table = _torch.collate_fn_map.copy()
+    return torch.get_default_dtype(), _torch.function_modes(), _torch.keeps_tv_tensors(), table
+
+
+def count_files(dataset: Any) -> int:
+    folders = [d for d in innermost(dataset) if type(d) in KINDS and KINDS[type(d)].pixels is None]
+    return sum(map(len, folders))
+
+
+class ImagePlan:
+    # Even small images are worth a thread.
+    sample_bytes = 1 << 20
+
+    def __init__(self, recipe: Recipe, cache: Cache | None) -> None:
+        self._circumstances = _circumstances()
+        if torch.get_default_dtype() is not torch.float32:
+            raise NoPlan("with a default dtype other than float32, torchvision draws differently")
+        if _torch.keeps_tv_tensors():
+            raise NoPlan("tv_tensors.set_return_type is in use")
+        self._recipe, self._cache = recipe, cache
+        is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
+        self._collated = collation.is_default(recipe.collate_fn) and is_stock
+        self._root = recognise(recipe.dataset, cache, collated=self._collated)
+        self._leaves = list(self._root.leaves())
+        steps = [step for leaf in self._leaves for step in leaf.pipeline.steps]
+        if cache is None and not any(isinstance(step, Fused) for step in steps):
+            reasons = [
+                f"{name_of(s.transform)}: {s.why}" for s in steps if not isinstance(s, Fused)
+            ]
+            raise NoPlan("; ".join(reasons) or "it has no transform")
+
+    @property
+    def level(self) -> Level:
+        is_full = self._collated and not collation.has_additions()
+        for leaf in self._leaves:
+            steps = leaf.pipeline.steps
+            is_full &= leaf.pipeline.is_fused and leaf.target_transform is None and bool(steps)
+        return "full" if is_full else "partial"
+
+    def key(self) -> Any:
+        return tuple(leaf.source.name for leaf in self._leaves)
+
+    def agrees(self) -> bool:
+        """Whether each dataset's first, middle and last image and label are read as it reads them."""
+        for leaf in self._leaves:
+            if leaf.reader is None:
+                bare = copy.copy(leaf.dataset)
+                bare.transform = bare.target_transform = None
+                pixels = leaf.source.pixels()
+                for index in {0, len(pixels) // 2, len(pixels) - 1}:
+                    image, label = bare[index]
+                    ours = Images.of_array(pixels[index]).to_pillow(), leaf.source.label(index)
+                    if ours[0] != image or repr(ours[1]) != repr(label):
+                        return False
+        return True
+
+    def steps(self) -> list[Step]:
+        groups = dict.fromkeys(tuple(self._describe(leaf)) for leaf in self._leaves)
+        steps = [step for group in groups for step in group]
+        if not self._collated:
+            return [*steps, Step(name_of(self._recipe.collate_fn), "as written")]
+        if len(groups) == 1 and steps[-1].how == "fused":
+            return [*steps[:-1], Step(f"{steps[-1].what} + collate", "fused")]
+        return [*steps, Step("collate", "into pooled memory")]
+
+    def bound(self) -> "ImagePlan":
+        """The stages are copies already, so only the datasets need binding."""
+        return ImagePlan(
+            dataclasses.replace(self._recipe, dataset=self._root.snapshot()), self._cache
+        )
+
+    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+        if generator is not None:
+            return self._fetcher(pool, generator)
+        plan: ImagePlan | None = self
+        fetch = self._fetcher(pool, torch.default_generator)
+
+        def guarded(indices: Any) -> Any:
+            nonlocal plan, fetch
+            if plan is not None and not plan._is_current():
+                try:
+                    plan = None if _torch.function_modes() else ImagePlan(self._recipe, self._cache)
+                except NoPlan:
+                    plan = None
+                generator = torch.default_generator
+                fetch = (
+                    plan._fetcher(pool, generator) if plan else plain_fetcher(self._recipe, pool)
+                )
+            return fetch(indices)
+
+        return guarded
+
+    def _fetcher(self, pool: Pool, generator: torch.Generator) -> Fetcher:
+        return ImageFetcher(
+            self._recipe, self._root, pool, generator, collated=self._collated
+        ).fetch
+
+    def _is_current(self) -> bool:
+        return self._root.is_unchanged() and self._circumstances == _circumstances()
+
+    def _describe(self, leaf: Leaf) -> list[Step]:
+        source = leaf.source.name if len(self._leaves) > 1 else ""
+        steps = [Step(f"{'decode' if leaf.reader else 'read'} {source}".strip(), "fused")]
+        if leaf.reader and not jpeg.agrees_with_pillow():
+            steps = [Step(steps[0].what, "by Pillow (the installed simplejpeg disagrees with it)")]
+        for step in leaf.pipeline.steps:
+            if not isinstance(step, Fused):
+                steps.append(Step(name_of(step.transform), f"as written ({step.why})"))
+                continue
+            names = [steps.pop().what] if steps[-1].how == "fused" else []
+            steps.append(Step(" + ".join([*names, *map(name_of, step.transforms)]), "fused"))
+        if leaf.target_transform is not None:
+            steps.append(Step("target_transform", "as written"))
+        return steps

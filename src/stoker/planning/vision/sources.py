@@ -1,0 +1,102 @@
+"""torchvision's datasets, each as the few lines of its `__getitem__` before the transforms."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torchvision
+from torchvision import datasets
+from torchvision.datasets import folder
+
+from stoker.planning.source import NoPlan
+from stoker.planning.vision.watch import is_theirs
+from stoker.transport.segments import Bytes
+
+
+class Kind(NamedTuple):
+    #: The attribute that has the labels, or for files the paths too.
+    labels: str
+    channels: int = 3
+    #: From `data` to N×H×W×C; None for files.
+    pixels: Callable[[Any], Any] | None = None
+    #: Whether a label goes through `int`.
+    casts: bool = False
+
+
+_CIFAR = Kind("targets", 3, lambda data: data)
+_MNIST = Kind("targets", 1, lambda data: np.from_dlpack(data)[..., None], casts=True)
+_FILES = Kind("samples")
+
+KINDS: dict[type, Kind] = {
+    datasets.CIFAR10: _CIFAR,
+    datasets.CIFAR100: _CIFAR,
+    datasets.MNIST: _MNIST,
+    datasets.FashionMNIST: _MNIST,
+    datasets.KMNIST: _MNIST,
+    datasets.EMNIST: _MNIST,
+    datasets.QMNIST: _MNIST,
+    datasets.SVHN: Kind("labels", 3, lambda data: data.transpose(0, 2, 3, 1), casts=True),
+    datasets.DatasetFolder: _FILES,
+    datasets.ImageFolder: _FILES,
+    datasets.ImageNet: _FILES,
+}
+
+
+class ImageSource:
+    """Reads the live dataset. Raises `NoPlan` for one that may not do what its class does."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset, self.kind = dataset, KINDS[type(dataset)]
+        self.name = type(dataset).__name__
+        if hasattr(dataset, "__getitems__") or not is_theirs(type(dataset).__getitem__):
+            raise NoPlan(f"{self.name}.__getitem__ has been replaced")
+        if type(getattr(dataset, self.kind.labels)) not in (list, tuple, np.ndarray, torch.Tensor):
+            raise NoPlan(f"{self.name}.{self.kind.labels} is not a list or an array")
+        if self.kind.pixels is not None:
+            self.pixels()
+        elif not _loads_with_pillow(dataset.loader):
+            raise NoPlan(f"{self.name}.loader is not torchvision's default")
+
+    def pixels(self) -> Bytes:
+        """Every image, in place."""
+        assert self.kind.pixels is not None
+        data = self.dataset.data
+        try:
+            if type(data) is (torch.Tensor if self.kind is _MNIST else np.ndarray):
+                pixels: Bytes = self.kind.pixels(data)
+                is_usual = pixels.dtype == np.uint8 and pixels.shape[3:] == (self.kind.channels,)
+                if is_usual and pixels.size and min(pixels.strides) >= 0:
+                    return pixels
+        except (ValueError, RuntimeError, BufferError, TypeError):
+            pass
+        raise NoPlan(f"{self.name}.data is not the usual array of bytes")
+
+    def label(self, index: Any) -> Any:
+        label = getattr(self.dataset, self.kind.labels)[index]
+        if type(self.dataset) is datasets.QMNIST:
+            return int(label[0]) if self.dataset.compat else label
+        return int(label) if self.kind.casts else label
+
+    def labels(self, indices: np.typing.NDArray[Any]) -> list[Any]:
+        labels = getattr(self.dataset, self.kind.labels)
+        if self.kind.casts and type(labels) in (torch.Tensor, np.ndarray):
+            array = np.from_dlpack(labels) if type(labels) is torch.Tensor else labels
+            if array.ndim == 1 and array.dtype.kind in "iu" and self.name != "QMNIST":
+                return list(array[indices].tolist())
+        return list(map(self.label if self.kind.casts else labels.__getitem__, indices.tolist()))
+
+    def snapshot(self) -> Any:
+        """A dataset like the one a forked worker would have, except that it shares the pixels."""
+        twin, labels = copy.copy(self.dataset), getattr(self.dataset, self.kind.labels)
+        labels = labels.clone() if type(labels) is torch.Tensor else copy.copy(labels)
+        setattr(twin, self.kind.labels, labels)
+        return twin
+
+
+def _loads_with_pillow(loader: Any) -> bool:
+    if loader is folder.default_loader and torchvision.get_image_backend() != "PIL":
+        return False
+    is_known = loader is folder.default_loader or loader is folder.pil_loader
+    return is_known and is_theirs(loader) and is_theirs(folder.pil_loader)
