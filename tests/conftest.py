@@ -1,11 +1,18 @@
 import gc
+import importlib.util
 import multiprocessing
+import os
 import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from stoker.transport import segments
+
+# Kernels are tested with bounds checks, unless the caller asks for the build that users get.
+os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
+if importlib.util.find_spec("torchvision") is None:
+    collect_ignore = ["kernels", "planning/vision"]
 
 settings.register_profile(
     "stoker",

@@ -1,5 +1,6 @@
 """Comparing any loader with torch's, and small datasets to do it on."""
 
+import contextlib
 import dataclasses
 import os
 import random
@@ -162,3 +163,10 @@ def run_script(folder, source, *prefix, **environment):
     )
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
+
+
+def can_mount():
+    command = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
+    with contextlib.suppress(OSError):
+        return subprocess.run(command, capture_output=True).returncode == 0
+    return False

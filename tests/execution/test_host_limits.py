@@ -5,7 +5,6 @@ import errno
 import multiprocessing
 import os
 import resource
-import subprocess
 
 import psutil
 import pytest
@@ -14,7 +13,7 @@ import torch
 
 import stoker
 from stoker.transport import receiver, segments
-from tests.helpers import Computed, image, run_script
+from tests.helpers import Computed, can_mount, image, run_script
 
 
 @contextlib.contextmanager
@@ -83,13 +82,6 @@ def test_kept_batches_do_not_use_up_mappings(monkeypatch):
     kept = list(stoker.DataLoader(Computed(200, image), num_workers=2))
     assert segments.mapped_count() < before + 40
     assert_images(kept, 200)
-
-
-def can_mount():
-    command = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
-    with contextlib.suppress(OSError):
-        return subprocess.run(command, capture_output=True).returncode == 0
-    return False
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs a mount namespace of its own")

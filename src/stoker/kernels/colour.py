@@ -44,7 +44,7 @@ def enhance(pixels, steps, factors):
         if step == CONTRAST:
             for x in range(size):
                 flat += _luma(pixels[u(n), u(x)])
-            flat = np.int64(flat / size + 0.5)
+            flat = int(flat / size + 0.5)
         for x in range(size):
             pixel = pixels[u(n), u(x)]
             base = _luma(pixel) if step == SATURATION else i32(flat)

@@ -25,36 +25,42 @@ def _fold(place, size, border):
     return place if place < size else period - repeats_edge - place
 
 
-def _emit(source, windows, form, table, fill, columns, out, out_pixel, out_channel):
-    """Look each byte up in its channel's 256 entries of `table`, and write it to `out`."""
-    row_stride, pixel_stride, channel_stride = form[0], form[1], u(form[2])
+def _emit(source, windows, form, table, columns, out, out_pixel, out_channel):
+    """Look each byte up in its channel's 256 entries of `table`, and write it to `out`.
+
+    `form` has the source's strides, the frame's size, the border, the window's shape and the fill.
+    """
+    row_stride, pixel_stride, channel_stride = form[0], form[1], form[2]
     frame_height, frame_width, border = form[3], form[4], form[5]
     height, width, channels = form[6], form[7], form[8]
-    step, plane = u(out_pixel), u(out_channel)
     for n in range(len(windows)):
+        top, left, down, across = windows[n, 1], windows[n, 2], windows[n, 3], windows[n, 4]
+        # The columns from `first` to `stop` are read, and the others filled.
+        first, stop = width, 0
         for x in range(width):
-            column = _fold(windows[n, 2] + x * windows[n, 4], frame_width, border)
-            columns[u(x)] = -1 if column < 0 else column * pixel_stride
-        for y in range(height):
-            row = _fold(windows[n, 1] + y * windows[n, 3], frame_height, border)
-            start = windows[n, 0] + row * row_stride
-            to = u(n * height * width * channels + y * width * out_pixel)
-            for x in range(width):
-                column = columns[u(x)]
-                if (row | column) < 0:
-                    out[to] = fill[0]
-                    if channels == 3:
-                        out[to + plane] = fill[1]
-                        out[to + plane + plane] = fill[2]
-                else:
-                    at = u(start + column)
-                    out[to] = table[source[at]]
-                    if channels == 3:
-                        at += channel_stride
-                        green, blue = source[at], source[at + channel_stride]
-                        out[to + plane] = table[u(256) + green]
-                        out[to + plane + plane] = table[u(512) + blue]
-                to += step
+            column = _fold(left + x * across, frame_width, border)
+            columns[u(x)] = column * pixel_stride if column >= 0 else 0
+            if column >= 0:
+                first, stop = x if x < first else first, x + 1
+        # A plane at a time: one stream of stores is quicker than three.
+        for channel in range(channels):
+            entries = table[channel]
+            fill = entries[form[9 + channel]] if border == CONSTANT else entries[0]
+            for y in range(height):
+                row = _fold(top + y * down, frame_height, border)
+                to = n * height * width * channels + channel * out_channel + y * width * out_pixel
+                if row >= 0:
+                    start = windows[n, 0] + row * row_stride + channel * channel_stride
+                    if out_pixel == 1:
+                        for x in range(width):
+                            out[u(to + x)] = entries[source[u(start + columns[u(x)])]]
+                    else:
+                        for x in range(width):
+                            out[u(to + x * out_pixel)] = entries[source[u(start + columns[u(x)])]]
+                x = 0 if first or row < 0 else stop
+                while x < width:
+                    out[u(to + x * out_pixel)] = fill
+                    x = stop if x + 1 == first and row >= 0 and stop else x + 1
 
 
 #: By the size of an output element, whose bits are all that matters.
@@ -62,7 +68,7 @@ emit = {
     bits // 8: Kernel(
         _emit,
         *(reads("uint8"), reads("int64", 2), reads("int64")),
-        *(reads(f"uint{bits}"), reads(f"uint{bits}"), writes("int64"), writes(f"uint{bits}")),
+        *(reads(f"uint{bits}", 2), writes("int64"), writes(f"uint{bits}")),
         *(INT, INT),
     )
     for bits in (8, 16, 32, 64)
@@ -71,18 +77,28 @@ emit = {
 
 @kernel(reads("uint8"), reads("int64", 2), INT, writes("uint32", 3))
 def pack(source, walks, channel_stride, out):
-    """Copy to four bytes a pixel. A walk is a first offset and the two strides, of any sign."""
+    """Copy to four bytes a pixel, of which the last means nothing.
+
+    A walk is a first offset and the two strides, of any sign.
+    """
     count, height, width = out.shape
-    second = u(channel_stride)
     for n in range(count):
         first, down, across = walks[n, 0], walks[n, 1], walks[n, 2]
         # In strips, so that a transposing walk comes back to lines that are still in the cache.
-        for left in range(0, width, 128):
-            right = left + 128 if left + 128 < width else width
+        for left in range(0, width, 64):
+            right = left + 64 if left + 64 < width else width
             for y in range(height):
-                at = first + y * down + left * across
-                for x in range(left, right):
-                    red = u(at)
-                    green, blue = source[red + second], source[red + second + second]
-                    out[u(n), u(y), u(x)] = source[red] | green << 8 | blue << 16
-                    at += across
+                at = first + y * down
+                last = at + (right - 1 if across > 0 else left) * across
+                if channel_stride == 1 and last + 3 < len(source):
+                    for x in range(left, right):
+                        red = u(at + x * across)
+                        # The compiler makes one load of the four.
+                        low = source[red] | source[red + u(1)] << 8
+                        high = source[red + u(2)] << 16 | source[red + u(3)] << 24
+                        out[u(n), u(y), u(x)] = low | high
+                else:
+                    for x in range(left, right):
+                        red, gap = u(at + x * across), u(channel_stride)
+                        green, blue = source[red + gap], source[red + gap + gap]
+                        out[u(n), u(y), u(x)] = source[red] | green << 8 | blue << 16

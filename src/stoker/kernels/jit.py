@@ -54,6 +54,7 @@ class Kernel:
                     # With nowhere to write, every process compiles for itself.
                     with contextlib.suppress(RuntimeError):
                         dispatcher.enable_caching()
+                    _load_without_the_compiler(dispatcher)
                 with _one_process_at_a_time(dispatcher.stats.cache_path):
                     dispatcher.compile(self._signature)
                 dispatcher.disable_compile()
@@ -63,6 +64,21 @@ class Kernel:
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., None]], Kernel]:
     return lambda function: Kernel(function, *arguments)
+
+
+def _load_without_the_compiler(dispatcher: Any) -> None:
+    """Numba imports its whole library to load a cached function, which takes 0.3 s.
+
+    Kernels call none of it. If Numba's private names have moved, this is only slower.
+    """
+    cache = getattr(dispatcher, "_cache", None)
+    if cache is not None and hasattr(cache, "_load_overload"):
+
+        def load(signature: Any, context: Any) -> Any:
+            with contextlib.suppress(Exception):
+                return cache._load_overload(signature, context)
+
+        cache.load_overload = load
 
 
 @contextlib.contextmanager

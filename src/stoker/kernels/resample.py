@@ -37,14 +37,14 @@ def weigh(size, method, taps):
     for row in range(len(taps)):
         if method == NEAREST:
             # Pillow accumulates this, and the rounding shows.
-            first = np.int64(nearest)
+            first = int(nearest)
             taps[row, 0] = first if first < size else 0
             taps[row, 1] = 1
             taps[row, 2] = 1 << _BITS if first < size else 0
             nearest += scale
             continue
         centre = (row + 0.5) * scale
-        first, stop = np.int64(centre - support + 0.5), np.int64(centre + support + 0.5)
+        first, stop = int(centre - support + 0.5), int(centre + support + 0.5)
         first, stop = first if first > 0 else 0, stop if stop < size else size
         total = 0.0
         for x in range(first, stop):
@@ -62,16 +62,18 @@ def convolve(source, taps, sums, out):
     for n in range(count):
         for row in range(height):
             first, used = taps[row, 0], taps[row, 1]
-            for x in range(width):
-                sums[u(x)] = 1 << (_BITS - 1)
             # Two rows a sweep; an odd last one is paired with itself, at no weight.
             for tap in range(0, used, 2):
                 paired = tap + 1 < used
                 upper, lower = u(first + tap), u(first + tap + paired)
                 a, b = taps[row, 2 + tap], taps[row, 2 + tap + paired] * paired
+                is_last = tap + 2 >= used
                 for x in range(width):
-                    sums[u(x)] += a * source[u(n), upper, u(x)] + b * source[u(n), lower, u(x)]
-            for x in range(width):
-                value = sums[u(x)] >> _BITS
-                value = value if value > 0 else 0
-                out[u(n), u(row), u(x)] = value if value < 255 else 255
+                    total = a * source[u(n), upper, u(x)] + b * source[u(n), lower, u(x)]
+                    total = np.int32(total + (sums[u(x)] if tap else 1 << (_BITS - 1)))
+                    if is_last:
+                        value = np.int32(total >> _BITS)
+                        value = value if value > 0 else np.int32(0)
+                        out[u(n), u(row), u(x)] = value if value < 255 else np.int32(255)
+                    else:
+                        sums[u(x)] = total

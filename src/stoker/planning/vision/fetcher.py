@@ -1,12 +1,13 @@
 """Running an image plan: a batch at once where every sample takes the same draws, else in turn."""
 
-import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.fetching import collation
+from stoker.fetching.collation import Collator, bind
 from stoker.fetching.fetchers import Recipe, stop_iteration_error
 from stoker.planning.source import GiveWay, as_block, within
 from stoker.planning.vision.dice import OneAtATime, WholeBatch
@@ -24,27 +25,52 @@ class ImageFetcher:
     """One worker's. `generator` is the one that torchvision would draw from there."""
 
     def __init__(
-        self, recipe: Recipe, root: Node, pool: Pool, generator: torch.Generator, *, collated: bool
+        self,
+        recipe: Recipe,
+        root: Node,
+        pool: Pool,
+        generator: torch.Generator,
+        *,
+        collated: bool,
+        baton: AbstractContextManager[Any],
     ) -> None:
         self._recipe, self._root, self._pool, self._collated = recipe, root, pool, collated
-        self._collate = (
-            collation.Collator(pool) if collated else collation.bind(recipe.collate_fn, pool)
-        )
-        self._dice = OneAtATime(generator)
+        self._collate = Collator(pool) if collated else bind(recipe.collate_fn, pool)
+        self._dice, self._baton = OneAtATime(generator), baton
         self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
 
     def fetch(self, indices: Any) -> Any:
         try:
-            try:
-                leaf, images, labels, draws = self._prepare_batch(indices)
-            except Exception:
-                # Nothing has been drawn. In turn, a bad index fails after the samples before it.
-                return self._in_turn(as_torch_gives(indices))
-            return self._at_once(leaf, images, labels, draws)
+            with self._baton:
+                started = self._at_once(indices)
+            return self._in_turn(as_torch_gives(indices)) if started is None else started()
         except StopIteration as error:
             raise stop_iteration_error(self._recipe.dataset) from error
 
-    def _prepare_batch(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
+    def _at_once(self, indices: Any) -> Callable[[], Any] | None:
+        """Do all but the last step, and return that. None if the samples must go in turn."""
+        try:
+            leaf, images, labels, draws = self._read(indices)
+        except Exception:
+            return None  # Nothing has been drawn. In turn, a bad index fails where it stands.
+        (run,) = leaf.pipeline.steps
+        assert isinstance(run, Fused)
+        pending = run.apply(images, WholeBatch(self._dice.generator, images.count, draws))
+        assert isinstance(pending, Pending)
+        if not self._collated:
+            samples = list(zip(pending.lookup.samples(images), labels, strict=True))
+            return lambda: self._collate(samples)
+        shape = images.count, images.channels, images.height, images.width
+        batch = [self._pool.tensor(shape, pending.lookup.dtype), self._collate(tuple(labels))]
+        write = pending.lookup.writer(images, batch[0])
+
+        def finish() -> Any:
+            write()
+            return batch
+
+        return finish
+
+    def _read(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
         leaf, block = self._root.locate_all(as_block(indices))
         if leaf.reader is not None or len(block) < 2:
             raise GiveWay
@@ -55,18 +81,6 @@ class ImageFetcher:
             raise GiveWay
         labels = leaf.source.labels(block)
         return leaf, Images.of_array(pixels, within(block, len(pixels))), labels, draws
-
-    def _at_once(self, leaf: Leaf, images: Images, labels: list[Any], draws: int) -> Any:
-        (run,) = leaf.pipeline.steps
-        assert isinstance(run, Fused)
-        pending = run.apply(images, WholeBatch(self._dice.generator, images.count, draws))
-        assert isinstance(pending, Pending)
-        if not self._collated:
-            return self._collate(list(zip(pending.lookup.samples(images), labels, strict=True)))
-        shape = images.count, images.channels, images.height, images.width
-        batch = self._pool.tensor(shape, pending.lookup.dtype)
-        pending.lookup.write(images, batch)
-        return [batch, self._collate(tuple(labels))]
 
     def _in_turn(self, indices: Any) -> Any:
         node = self._root
@@ -79,7 +93,7 @@ class ImageFetcher:
         for index in indices:
             leaf, place = node.locate(index)
             finish = rows.write if self._collated else for_user
-            samples.append(leaf.sample(operator.index(place), self._dice, finish))
+            samples.append(leaf.sample(place, self._dice, finish))
         if rows.batch is not None and rows.written == len(samples):
             return [rows.batch, self._collate(tuple([label for _, label in samples]))]
         return self._collate([(rows.image(image), label) for image, label in samples])
@@ -102,7 +116,7 @@ class _Rows:
             self.batch, self._form = self._pool.tensor((self._size, *form[1]), form[0]), form
         if form != self._form:
             return for_user(value)
-        value.lookup.write(images, self.batch, self.written)
+        value.lookup.writer(images, self.batch, self.written)()
         self.written += 1
         return _Row(self.written - 1)
 

@@ -5,6 +5,7 @@ more to write the batch. A field that differs between the images of a batch is a
 image it is a plain number, so the same arithmetic serves both.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,17 @@ _SAME_BYTES = np.tile(np.arange(256, dtype=np.uint8), 3)
 
 class Images:
     """`count` images of one size, with one or three channels of bytes."""
+
+    # The frame is a rectangle of `_pixels`. The window starts at (`_y`, `_x`) in it, and runs in
+    # the directions `_dy` and `_dx`. With a border, it may reach outside the frame.
+    _offset: Ints
+    _strides: tuple[int, int, int]
+    _y: Ints
+    _x: Ints
+    _dy: Ints
+    _dx: Ints
+    _border: int | None
+    _fill: tuple[int, ...]
 
     def __init__(
         self,
@@ -109,24 +121,23 @@ class Images:
         else:
             self._show(flat, offset, (height, width), (width * 4, 4, 1))
 
-    def write(self, table: NDArray[Any], out: NDArray[Any], *, planar: bool) -> None:
-        """Write every byte's entry in `table`, 256 a channel, to the flat array `out`."""
+    def writer(self, table: NDArray[Any], out: NDArray[Any], *, planar: bool) -> Callable[[], None]:
+        """What writes every byte's entry in `table`, 256 a channel, to the flat array `out`."""
         if len(out) != self.count * self.height * self.width * self.channels:
             raise ValueError("the output does not fit the images")
         windows = self._table(self._offset, self._y, self._x, self._dy, self._dx)
         border = gather.EDGE if self._border is None else self._border
-        form = np.array(
-            (*self._strides, *self._frame, border, self.height, self.width, self.channels)
-        )
-        fill = table.take([value + 256 * place for place, value in enumerate(self._fill)])
+        shape = self.height, self.width, self.channels
+        form = np.array((*self._strides, *self._frame, border, *shape, *self._fill))
         steps = (1, self.height * self.width) if planar else (self.channels, 1)
-        columns = np.empty(self.width, np.int64)
-        gather.emit[out.itemsize](self._decoded(), windows, form, table, fill, columns, out, *steps)
+        table, columns = table.reshape(-1, 256), np.empty(self.width, np.int64)
+        arguments = self._decoded(), windows, form, table, columns, out, *steps
+        return functools.partial(gather.emit[out.itemsize], *arguments)
 
     def to_array(self) -> Bytes:
         """count×H×W×C."""
         out = np.empty((self.count, self.height, self.width, self.channels), np.uint8)
-        self.write(_SAME_BYTES, out.reshape(-1), planar=False)
+        self.writer(_SAME_BYTES, out.reshape(-1), planar=False)()
         return out
 
     def flatten(self) -> Bytes:
@@ -149,12 +160,8 @@ class Images:
         self._pixels, self._offset = pixels, offset
         self._strides = strides[0], strides[1], strides[2] if self.channels == 3 else 0
         self.height, self.width = self._frame = size[0], size[1]
-        self._y: Ints = 0
-        self._x: Ints = 0
-        self._dy: Ints = 1
-        self._dx: Ints = 1
-        self._border: int | None = None
-        self._fill: tuple[int, ...] = ()
+        self._y, self._x, self._dy, self._dx = 0, 0, 1, 1
+        self._border, self._fill = None, ()
 
     def _drop_border(self) -> None:
         if self._border is not None:
@@ -170,6 +177,8 @@ class Images:
         return pixels
 
     def _table(self, *columns: Ints) -> NDArray[np.int64]:
+        if self.count == 1 and type(columns[0]) is int:
+            return np.array((columns,), np.int64)
         table = np.empty((self.count, len(columns)), np.int64)
         for place, column in enumerate(columns):
             table[:, place] = column

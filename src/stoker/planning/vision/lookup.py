@@ -3,7 +3,7 @@
 The user's own transforms fill the table, so it is exact whatever arithmetic they use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,18 +86,18 @@ class Lookup:
         self._planar = result.is_contiguous()
         self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
 
-    def write(self, images: Images, batch: torch.Tensor, first: int = 0) -> None:
-        """Fill rows of a contiguous batch, from row `first` on."""
+    def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], None]:
+        """What fills rows of a contiguous batch, from row `first` on."""
         size = images.channels * images.height * images.width
         out = _bits(batch)[first * size : (first + images.count) * size]
-        images.write(self._table, out, planar=True)
+        return images.writer(self._table, out, planar=True)
 
     def samples(self, images: Images) -> list[torch.Tensor]:
         """Tensors for the user's code, with the class and the strides that it would have got."""
         count, channels, size = images.count, images.channels, (images.height, images.width)
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
-        images.write(self._table, _bits(out), planar=self._planar)
+        images.writer(self._table, _bits(out), planar=self._planar)()
         made = [row.clone() for row in out] if count > 1 else [out]
         if not self._planar:
             made = [tensor.permute(2, 0, 1) for tensor in made]

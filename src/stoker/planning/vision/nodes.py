@@ -63,8 +63,10 @@ class Leaf(_Node):
     def sample(self, index: Any, dice: OneAtATime, finish: Any) -> tuple[Any, Any]:
         """`dataset[index]`, where `finish` turns the last step's value into the sample's image."""
         if self.reader is None:
-            image, label = Images.of_array(self.source.pixels()[index]), self.source.label(index)
-            image = finish(self._transform(image, dice))
+            pixels, label = self.source.pixels()[index], self.source.label(index)
+            if pixels.ndim != 3:
+                raise TypeError(f"index {index!r} does not pick one image of {self.source.name}")
+            image = finish(self._transform(Images.of_array(pixels), dice))
         else:
             path, label = self.dataset.samples[index]
             image = self._load(path, dice, finish)

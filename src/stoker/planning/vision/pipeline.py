@@ -93,6 +93,8 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
         raise NoPlan("it has a hook, or a method that was replaced")
     if run.takes is Form.TENSOR:
         raise NoPlan("its input is no longer bytes")
+    if run.takes is Form.BYTE_TENSOR and not unseen:
+        raise NoPlan("the code around it may depend on the tensor's strides")
     transform = copy.deepcopy(transform)
     if type(transform) in lookup.POINTWISE:
         run.gives = lookup.form_after(transform, run.gives)

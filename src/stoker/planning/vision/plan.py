@@ -1,7 +1,9 @@
 """The plan for a torchvision dataset."""
 
+import contextlib
 import copy
 import dataclasses
+import threading
 from typing import Any
 
 import torch
@@ -51,6 +53,10 @@ class ImagePlan:
         self._root = recognise(recipe.dataset, cache, collated=self._collated)
         self._leaves = list(self._root.leaves())
         steps = [step for leaf in self._leaves for step in leaf.pipeline.steps]
+        # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
+        # spend more time handing it over than working, so they take turns up to the one kernel.
+        computes = any(s.computes for run in steps if isinstance(run, Fused) for s, _ in run.stages)
+        self._baton = contextlib.nullcontext() if computes else threading.Lock()
         if cache is None and not any(isinstance(step, Fused) for step in steps):
             reasons = [
                 f"{name_of(s.transform)}: {s.why}" for s in steps if not isinstance(s, Fused)
@@ -69,7 +75,7 @@ class ImagePlan:
         return tuple(leaf.source.name for leaf in self._leaves)
 
     def agrees(self) -> bool:
-        """Whether each dataset's first, middle and last image and label are read as it reads them."""
+        """Whether the first, middle and last samples are read as each dataset reads them."""
         for leaf in self._leaves:
             if leaf.reader is None:
                 bare = copy.copy(leaf.dataset)
@@ -120,7 +126,7 @@ class ImagePlan:
 
     def _fetcher(self, pool: Pool, generator: torch.Generator) -> Fetcher:
         return ImageFetcher(
-            self._recipe, self._root, pool, generator, collated=self._collated
+            self._recipe, self._root, pool, generator, collated=self._collated, baton=self._baton
         ).fetch
 
     def _is_current(self) -> bool:

@@ -1,7 +1,6 @@
 """Comparing a stage with the installed torchvision and Pillow, once for each set of options."""
 
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from stoker.planning.vision.stage import Form, Refused, Stage
 from stoker.planning.vision.watch import options_of
 from stoker.transport.segments import Bytes
 
-_verdicts: dict[Hashable, bool] = {}
+_verdicts: dict[tuple[Any, ...], bool] = {}
 
 
 def agrees(stage: Stage, transform: Any, form: Form, channels: int) -> bool:
