@@ -1,5 +1,6 @@
 """Memory over a thousand epochs, and time over ten times the samples."""
 
+import itertools
 import statistics
 
 import psutil
@@ -54,13 +55,16 @@ def growth(rounds: int) -> Table:
         box=box.MARKDOWN,
         title_justify="left",
     )
-    for optimize, size in ((True, 20_000), (True, 200_000), (True, 2_000_000), (False, 20_000)):
-        loaders = [
-            stoker.DataLoader(table(rows), 256, shuffle=True, num_workers=2, optimize=optimize)
-            for rows in (size, 10 * size)
-        ]
+    paths = {
+        "plan, shuffled": ({"shuffle": True}, (20_000, 200_000, 2_000_000)),
+        "plan, in order": ({}, (20_000, 200_000, 2_000_000)),
+        "optimize=False, shuffled": ({"shuffle": True, "optimize": False}, (20_000, 200_000)),
+    }
+    for name, (options, sizes) in paths.items():
+        loaders = [stoker.DataLoader(table(rows), 256, num_workers=2, **options) for rows in sizes]
         turns = [[seconds(loader) for loader in loaders] for _ in range(rounds)]
-        small, large = map(statistics.median, zip(*turns, strict=True))
-        figures = f"{size:,}", f"{small * 1000:.1f}", f"{large * 1000:.1f}", f"{large / small:.1f}"
-        report.add_row("plan" if optimize else "optimize=False", *figures)
+        medians = list(map(statistics.median, zip(*turns, strict=True)))
+        for size, (small, large) in zip(sizes, itertools.pairwise(medians), strict=False):
+            figures = f"{small * 1000:.1f}", f"{large * 1000:.1f}", f"{large / small:.1f}"
+            report.add_row(name, f"{size:,}", *figures)
     return report

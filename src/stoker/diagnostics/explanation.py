@@ -27,7 +27,7 @@ class Explanation:
     _steps: tuple[Step, ...]
 
     def __repr__(self) -> str:
-        width = max(len(step.what) for step in self._steps)
+        width = min(max(len(step.what) for step in self._steps), 56)
         lines = [f"{self._subject}: {_VERDICTS[self.level]}, {self._place}"]
         lines += [f"  {step.what:<{width}}   {step.how}" for step in self._steps]
         return "\n".join(lines)

@@ -18,12 +18,13 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from stoker import _torch
 from stoker.execution.protocol import Job
 from stoker.transport import definitions
-from stoker.transport.pickling import reduce_storage
+from stoker.transport.pickling import reduce_array, reduce_storage
 
 # Each shared storage costs a descriptor, and a fork server passes at most 256.
 _MOST_SHARED = 64
@@ -68,7 +69,7 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         reducers = ForkingPickler(file).dispatch_table
         self.dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
-        super().__init__(file, pickle.DEFAULT_PROTOCOL)  # As in torch, arrays arrive writable.
+        super().__init__(file)
         self.origins: dict[type, int] = {}
         self._shared = 0
 
@@ -85,6 +86,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._shared += 1
             if not obj.is_shared() and (self._shared > _MOST_SHARED or not _fits_in_shm(obj)):
                 return reduce_storage(obj)
+        if type(obj) is np.ndarray:
+            return reduce_array(obj)
         return _torch.reduce_datapipe_wrapper(obj) or NotImplemented
 
 

@@ -40,6 +40,13 @@ def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     return _rebuild_storage, (_memory(storage.data_ptr(), storage.nbytes(), storage),)
 
 
+def reduce_array(array: np.typing.NDArray[Any]) -> Any:
+    """The newest protocol keeps odd arrays as they are. torch's makes writable, plain copies."""
+    if array.flags.behaved and array.flags.forc and array.dtype.isnative:
+        return NotImplemented
+    return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
 class _Pickler(pickle.Pickler):
     dispatch_table: Any = _REDUCERS
 
@@ -49,9 +56,8 @@ class _Pickler(pickle.Pickler):
             return _reduce_tensor(obj)
         if kind is types.FunctionType or isinstance(obj, type):
             return NotImplemented if obj is _rebuild_tensor else reduce_definition(obj)
-        if kind is np.ndarray and not (obj.flags.behaved and obj.flags.forc and obj.dtype.isnative):
-            # The older protocol, as in torch, delivers a writable, contiguous copy.
-            return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if kind is np.ndarray:
+            return reduce_array(obj)
         if kind is torch.UntypedStorage and obj.device.type == "cpu":
             return reduce_storage(obj)
         if isinstance(obj, torch.Tensor) and kind not in self.dispatch_table:

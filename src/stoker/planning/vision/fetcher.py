@@ -84,8 +84,8 @@ class ImageFetcher:
 
     def _in_turn(self, indices: Any) -> Any:
         node = self._root
-        while isinstance(node, Chosen):
-            # A Subset looks all of a batch's indices up before it reads a sample.
+        while isinstance(node, Chosen) and isinstance(node.inner, Chosen):
+            # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
             indices, node = [node.dataset.indices[index] for index in indices], node.inner
         indices = list(indices)
         rows = _Rows(len(indices), self._pool)
