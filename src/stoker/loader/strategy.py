@@ -73,7 +73,7 @@ def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
         steps.insert(0, Step("worker_init_fn", "as written (it needs a process of its own)"))
         level = "partial" if level == "full" else level
     if strategy.cache_bytes:
-        use = "images as they are before the first random step"
+        use = "images before the first random or unfused step"
         use = use if strategy.caches else f"unused ({NOTHING_TO_CACHE})"
         steps.append(Step(f"cache of {format_size(strategy.cache_bytes)}", use))
     return Explanation(level, _subject(loader, recipe), _place(strategy), tuple(steps))

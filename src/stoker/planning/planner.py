@@ -87,7 +87,10 @@ class Planner:
         if not files:
             self.cache = None
         elif self.cache is None or self.cache.budget != cache_bytes:
-            self.cache = Cache(cache_bytes, files)
+            try:
+                self.cache = Cache(cache_bytes, files)
+            except (OSError, OverflowError) as error:
+                raise ValueError(f"cannot map cache={cache_bytes:,} bytes: {error}") from error
         return ImagePlan(recipe, self.cache)
 
 

@@ -114,3 +114,14 @@ def test_a_crowded_table_still_answers(budget):
     assert found == {key: key * 5 for key in keys[: len(found)]}
     assert bool(found) == (budget > 1)
     assert cache.get(keys[0], b"v2") is None
+
+
+def test_paths_as_bytes(tmp_path):
+    dataset = photos(tmp_path)
+    dataset.samples = [(os.fsencode(path), label) for path, label in dataset.samples]
+    assert_parity(lambda: dict(dataset=dataset, batch_size=2), cache="1MB")
+
+
+def test_a_budget_beyond_the_address_space_is_named(tmp_path):
+    with pytest.raises(ValueError, match="cannot map cache="):
+        iter(stoker.DataLoader(photos(tmp_path), cache="1000TB"))

@@ -22,6 +22,7 @@ PIPELINES = {
     "evaluation": [transforms.Resize(30), transforms.CenterCrop(24)],
     "crop": [transforms.RandomVerticalFlip(), transforms.RandomCrop(24, pad_if_needed=True)],
     "exif": [transforms.Resize((24, 24)), ImageOps.exif_transpose],
+    "alpha": [transforms.Pad(1), transforms.Resize((24, 24)), lambda image: image.convert("RGBA")],
 }
 
 
@@ -69,6 +70,7 @@ def assorted(tmp_path_factory):
         **{f"{m}.png": encoded(photo.convert(m), "PNG") for m in ("1", "L", "LA", "P", "RGBA")},
         **{f"{n} bits.png": encoded(photo.quantize(2**n), "PNG", bits=n) for n in (1, 2, 4)},
         **{f"deep {t}.png": deep_png(t, c) for t, c in ((0, 1), (2, 3), (4, 2), (6, 4))},
+        "see-through.png": encoded(photo, "PNG", transparency=(0, 0, 0)),
         "lossy.webp": encoded(photo, "WEBP"),
         "plain.bmp": encoded(photo, "BMP"),
     }
@@ -128,6 +130,9 @@ DAMAGE = {
     "cut in the header": lambda path: path.write_bytes(path.read_bytes()[:200]),
     "cut in half": lambda path: path.write_bytes(path.read_bytes()[:1500]),
     "cut below any crop": lambda path: path.write_bytes(path.read_bytes()[:-30]),
+    "short header": lambda path: path.write_bytes(
+        b"\xff\xd8\xff\xe0\0\6JFIF" + path.read_bytes()[2:]
+    ),
     "oversized": lambda path: picture(300, 300).save(path),
 }
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import InterpolationMode, v2
 
 import stoker
-from stoker.planning.vision import fetcher, probes, resizing, windows
+from stoker.planning.vision import fetcher, nodes, probes, resizing, windows
 from stoker.planning.vision.stage import STAGES
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import cifar, in_memory, write_photos
@@ -283,3 +284,43 @@ def test_without_the_extra_explain_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     assert "install Stoker's [vision] extra" in str(stoker.DataLoader(cifar(training())).explain())
     check(cifar(training()), level="none")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_under_inference_mode(workers):
+    with torch.inference_mode():
+        check(cifar(training(transforms.RandomResizedCrop(6))), workers, "full")
+
+
+def test_a_step_may_change_the_steps_around_it():
+    def arguments():
+        before, after = transforms.Resize(9), transforms.Resize(9)
+
+        def choose(image):
+            before.size, after.size = (int(torch.randint(5, 20, ())) for _ in range(2))
+            return image
+
+        steps = [before, choose, after, transforms.CenterCrop(8), transforms.ToTensor()]
+        return dict(dataset=cifar(transforms.Compose(steps)), batch_size=2)
+
+    assert_parity(arguments, level="partial")
+
+
+def test_a_conversion_that_is_not_pointwise_runs_as_written(monkeypatch):
+    to_tensor = transforms.functional.to_tensor
+    monkeypatch.setattr(transforms.functional, "to_tensor", lambda image: to_tensor(image).flip(2))
+    check(cifar(training()), level="partial")
+
+
+def test_a_transform_that_cannot_be_copied_runs_as_written():
+    (flip := transforms.RandomVerticalFlip()).lock = threading.Lock()
+    check(cifar(training(flip)), level="partial")
+
+
+def test_a_dataset_used_in_many_parts_is_compiled_once(monkeypatch):
+    base, made = cifar(training()), []
+    pipeline = nodes.Pipeline
+    monkeypatch.setattr(nodes, "Pipeline", lambda *a, **k: made.append(1) or pipeline(*a, **k))
+    dataset = data.ConcatDataset([data.Subset(base, [n % 10]) for n in range(50)])
+    assert stoker.DataLoader(dataset).explain().level == "full"
+    assert len(made) == 1

@@ -20,8 +20,9 @@ class Dice(Protocol):
 class OneAtATime:
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
-        self._int = torch.empty(1, dtype=torch.int64, device="cpu")
-        self._float = torch.empty(1, dtype=torch.float32, device="cpu")
+        with torch.inference_mode(False):  # They are written to outside the caller's mode too.
+            self._int = torch.empty(1, dtype=torch.int64, device="cpu")
+            self._float = torch.empty(1, dtype=torch.float32, device="cpu")
         #: How many draws have been taken.
         self.taken = 0
 

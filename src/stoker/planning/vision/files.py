@@ -26,50 +26,43 @@ _SHAPE = struct.Struct("=III")
 
 
 class FileReader:
-    """Reads a file and applies the first steps of `pipeline`. The others are left in `rest`."""
+    """Reads a file and applies the first steps of `pipeline`."""
 
     def __init__(self, pipeline: Pipeline, cache: Cache | None) -> None:
         self._cache = cache
         self._keeps_info = pipeline.shows_info
         self._quick = not self._keeps_info and jpeg.agrees_with_pillow()
-        self.rest: list[Fused | AsWritten] = list(pipeline.steps)
+        self._steps, self._rest = pipeline.steps, list(pipeline.steps)
         #: The stages before the first random step, whose result is cached.
-        self.fixed: list[Any] = []
-        first = self.rest[0] if self.rest else None
+        self._fixed: list[Any] = []
+        first = self._rest[0] if self._rest else None
         if cache is not None and isinstance(first, Fused):
             for stage, transform in first.stages:
                 if stage.random:
                     break
-                self.fixed.append((stage, transform))
-            self.rest[0] = dataclasses.replace(first, stages=first.stages[len(self.fixed) :])
-        self._recipe = repr([self._keeps_info, [(type(t), options_of(t)) for _, t in self.fixed]])
+                self._fixed.append((stage, transform))
+            self._rest[0] = dataclasses.replace(first, stages=first.stages[len(self._fixed) :])
+        self._recipe = repr([self._keeps_info, [(type(t), options_of(t)) for _, t in self._fixed]])
 
-    def read(self, path: Any, dice: OneAtATime) -> Images | Image.Image:
-        cache = self._cache
-        if cache is None or not isinstance(path, str | os.PathLike):
-            return self._open(path)
+    def read(self, path: Any, dice: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
+        """The image, and the steps that it has yet to go through."""
+        cache, version = self._cache, None if self._cache is None else _version(path)
+        if cache is None or version is None:
+            return self._open(path), self._steps
         key = os.fsencode(path) + self._recipe.encode()
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return self._open(path)
-        version = repr(
-            (
-                *(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns),
-                *(ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS),
-            )
-        ).encode()
         if (entry := cache.get(key, version)) is not None:
-            return _from_entry(entry)
+            return _from_entry(entry), self._rest
         opened = self._open(path)
+        if not isinstance(opened, Images) and "transparency" in opened.info:
+            return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
-        apply_stages(self.fixed, images, dice)
+        apply_stages(self._fixed, images, dice)
         if cache.has_room(images.height * images.width * images.channels):
             pixels = images.flatten()
             info = pickle.dumps(images.info) if self._keeps_info else b""
             shape = _SHAPE.pack(images.height, images.width, images.channels)
             cache.put(key, version, shape, pixels.data, info)
-        return images
+        return images, self._rest
 
     def _open(self, path: Any) -> Images | Image.Image:
         if self._quick:
@@ -80,8 +73,21 @@ class FileReader:
                 shape, strides = (header.height, header.width, 3), (header.width * 3, 3, 1)
                 return Images(functools.partial(_decode, raw, header), 0, shape, strides)
         image: Image.Image = pil_loader(path)
-        is_fused = bool(self.rest) and isinstance(self.rest[0], Fused)
+        is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
+        if self._keeps_info and "transparency" in image.info:
+            return image
         return Images.of_pillow(image) if is_fused else image
+
+
+def _version(path: Any) -> bytes | None:
+    """Changes when the file does, or what Pillow would make of it."""
+    try:
+        status = os.stat(os.fspath(path))
+    except (OSError, ValueError, TypeError):
+        return None
+    times = status.st_mtime_ns, status.st_ctime_ns
+    settings = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
+    return repr((status.st_ino, status.st_size, times, settings)).encode()
 
 
 class Undecodable(Exception):

@@ -17,6 +17,8 @@ from stoker.transport.segments import Bytes
 _BASELINE, _SCAN, _RESTARTS = 0xC0, 0xDA, 0xDD
 # Tables, comments and application data.
 _HARMLESS = {0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0)}
+# Pillow refuses a JFIF, ICC or Adobe segment that is shorter, and libjpeg does not.
+_SHORTEST = {0xE0: 16, 0xE2: 16, 0xEE: 14}
 # Each component's sampling factors: grey, 4:4:4, 4:2:2 and 4:2:0.
 _SAMPLINGS = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
 # Upsampling colour reads a little below the row that it makes.
@@ -48,7 +50,7 @@ def read_header(raw: bytes) -> Header | None:
             header = Header(height, width, at + 5) if height and width else None
         elif marker == _RESTARTS:
             restarts = True
-        elif marker not in _HARMLESS:
+        elif marker not in _HARMLESS or length < _SHORTEST.get(marker, 0):
             return None
         at += 2 + length
     return None

@@ -26,6 +26,7 @@ _CONVERSIONS = {
 }
 _CASTS = (transforms.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
 _NORMALISERS = (transforms.Normalize, v2.Normalize)
+_NOISE = np.random.default_rng(0).integers(20, 200, (5, 7, 3), np.uint8)
 POINTWISE = {*_CONVERSIONS, *_CASTS, *_NORMALISERS, v2.ToPureTensor}
 
 
@@ -68,16 +69,7 @@ class Lookup:
 
     def __init__(self, pointwise: Sequence[Any], channels: int, kind: type) -> None:
         ramp = np.arange(256, dtype=np.uint8).reshape(16, 16, 1).repeat(channels, 2)
-        result: Any
-        if kind is Image.Image:
-            result = Image.fromarray(ramp if channels == 3 else ramp[..., 0])
-        else:
-            result = torch.from_numpy(ramp).permute(2, 0, 1).as_subclass(kind)
-        try:
-            for transform in pointwise:
-                result = transform(result)
-        except Exception as error:
-            raise NoPlan(f"it fails on a {channels}-channel image: {error}") from error
+        result = _run(pointwise, ramp, kind)
         usual = type(result) in (torch.Tensor, tv_tensors.Image) and result.itemsize <= 8
         if not usual or result.shape != (channels, 16, 16):
             raise NoPlan("it does not give an image of its input's shape")
@@ -85,6 +77,10 @@ class Lookup:
         self._kind = type(result)
         self._planar = result.is_contiguous()
         self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
+        noise = _NOISE[..., :channels].copy()
+        (ours,), theirs = self.samples(Images.of_array(noise)), _run(pointwise, noise, kind)
+        if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
+            raise NoPlan("it does not work pixel by pixel")
 
     def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], None]:
         """What fills rows of a contiguous batch, from row `first` on."""
@@ -102,6 +98,20 @@ class Lookup:
         if not self._planar:
             made = [tensor.permute(2, 0, 1) for tensor in made]
         return made if self._kind is torch.Tensor else [t.as_subclass(self._kind) for t in made]
+
+
+def _run(pointwise: Sequence[Any], pixels: np.typing.NDArray[np.uint8], kind: type) -> Any:
+    result: Any
+    if kind is Image.Image:
+        result = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
+    else:
+        result = torch.from_numpy(pixels).permute(2, 0, 1).as_subclass(kind)
+    try:
+        for transform in pointwise:
+            result = transform(result)
+    except Exception as error:
+        raise NoPlan(f"it fails on a {pixels.shape[2]}-channel image: {error}") from error
+    return result
 
 
 def _bits(contiguous: torch.Tensor) -> np.typing.NDArray[Any]:

@@ -2,7 +2,7 @@
 
 import bisect
 import copy
-from collections.abc import Iterator
+from operator import is_
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
@@ -15,6 +15,7 @@ from stoker.planning.vision.files import FileReader, Undecodable
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.sources import KINDS, ImageSource
+from stoker.planning.vision.steps import AsWritten, Fused
 from stoker.planning.wrappers import bound_indices, check_indices, select
 from stoker.sampling.orders import Block
 
@@ -35,21 +36,16 @@ class _Node:
 
 
 class Leaf(_Node):
-    def __init__(self, dataset: Any, cache: Cache | None, *, collated: bool) -> None:
-        self.source = source = ImageSource(dataset)
+    def __init__(self, source: ImageSource, pipeline: Pipeline, cache: Cache | None) -> None:
+        self.source, dataset = source, source.dataset
         super().__init__(
             dataset, "transform", "target_transform", "loader", "data", source.kind.labels
         )
-        self.pipeline = Pipeline(dataset.transform, source.kind.channels, collated=collated)
+        self.pipeline = pipeline
         self.target_transform = dataset.target_transform
         self.reader = None if source.kind.pixels else FileReader(self.pipeline, cache)
-        self._steps = self.pipeline.steps if self.reader is None else self.reader.rest
-
-    def is_unchanged(self) -> bool:
-        return super().is_unchanged() and self.pipeline.watch.is_unchanged()
-
-    def leaves(self) -> Iterator["Leaf"]:
-        yield self
+        # The user's code can change a transform between two samples, or two steps of one.
+        self._is_exposed = not pipeline.is_fused or self.target_transform is not None
 
     def locate(self, index: Any) -> tuple["Leaf", Any]:
         return self, index
@@ -57,24 +53,30 @@ class Leaf(_Node):
     def locate_all(self, indices: Block) -> tuple["Leaf", Block]:
         return self, indices
 
-    def snapshot(self) -> Any:
+    def snapshot(self, twins: dict[int, Any]) -> Any:
         return self.source.snapshot()
 
     def sample(self, index: Any, dice: OneAtATime, finish: Any) -> tuple[Any, Any]:
         """`dataset[index]`, where `finish` turns the last step's value into the sample's image."""
+        if self._is_exposed and not self.pipeline.watch.is_unchanged():
+            sample: tuple[Any, Any] = self.dataset[index]
+            return sample
         if self.reader is None:
             pixels, label = self.source.pixels()[index], self.source.label(index)
             if pixels.ndim != 3:
                 raise TypeError(f"index {index!r} does not pick one image of {self.source.name}")
-            image = finish(self._transform(Images.of_array(pixels), dice))
+            image = finish(self._transform(Images.of_array(pixels), self.pipeline.steps, dice))
         else:
             path, label = self.dataset.samples[index]
             image = self._load(path, dice, finish)
         return image, label if self.target_transform is None else self.target_transform(label)
 
-    def _transform(self, value: Any, dice: OneAtATime) -> Any:
-        for step in self._steps:
-            value = step(value, dice)
+    def _transform(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
+        for place, step in enumerate(steps):
+            if place and isinstance(step, Fused) and not self.pipeline.watch.is_unchanged():
+                value = step.as_written(value)
+            else:
+                value = step(value, dice)
         return value
 
     def _load(self, path: Any, dice: OneAtATime, finish: Any) -> Any:
@@ -82,7 +84,7 @@ class Leaf(_Node):
         state = dice.generator.get_state()
         try:
             try:
-                return finish(self._transform(self.reader.read(path, dice), dice))
+                return finish(self._transform(*self.reader.read(path, dice), dice))
             except Undecodable as failure:
                 dice.generator.set_state(state)  # torch fails before it draws.
                 raise failure.args[0] from None
@@ -99,21 +101,15 @@ class Chosen(_Node):
         super().__init__(dataset, "dataset", "indices")
         self.inner = inner
 
-    def is_unchanged(self) -> bool:
-        return super().is_unchanged() and self.inner.is_unchanged()
-
-    def leaves(self) -> Iterator[Leaf]:
-        return self.inner.leaves()
-
     def locate(self, index: Any) -> tuple[Leaf, Any]:
         return self.inner.locate(self.dataset.indices[index])
 
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         return self.inner.locate_all(select(self.dataset.indices, indices))
 
-    def snapshot(self) -> Any:
+    def snapshot(self, twins: dict[int, Any]) -> Any:
         twin = copy.copy(self.dataset)
-        twin.dataset, twin.indices = self.inner.snapshot(), bound_indices(twin.indices)
+        twin.dataset, twin.indices = twins[id(self.inner)], bound_indices(twin.indices)
         return twin
 
 
@@ -122,19 +118,12 @@ class Joined(_Node):
 
     def __init__(self, dataset: ConcatDataset[Any], parts: list["Node"]) -> None:
         super().__init__(dataset, "datasets")
-        self._parts = parts
+        self._parts, self._held = parts, list(dataset.datasets)
 
     def is_unchanged(self) -> bool:
         held = self.dataset.datasets
-        if not super().is_unchanged() or len(held) != len(self._parts):
-            return False
-        return all(
-            p.dataset is d and p.is_unchanged() for p, d in zip(self._parts, held, strict=True)
-        )
-
-    def leaves(self) -> Iterator[Leaf]:
-        for part in self._parts:
-            yield from part.leaves()
+        parts = self._held
+        return super().is_unchanged() and len(held) == len(parts) and all(map(is_, held, parts))
 
     def locate(self, index: Any) -> tuple[Leaf, Any]:
         ends = self.dataset.cumulative_sizes
@@ -147,9 +136,9 @@ class Joined(_Node):
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         raise GiveWay
 
-    def snapshot(self) -> Any:
+    def snapshot(self, twins: dict[int, Any]) -> Any:
         twin = copy.copy(self.dataset)
-        twin.datasets = [part.snapshot() for part in self._parts]
+        twin.datasets = [twins[id(part)] for part in self._parts]
         twin.cumulative_sizes = list(twin.cumulative_sizes)
         return twin
 
@@ -157,13 +146,42 @@ class Joined(_Node):
 Node = Leaf | Chosen | Joined
 
 
-def recognise(dataset: Any, cache: Cache | None, *, collated: bool) -> Node:
-    kind = type(dataset)
-    if kind in KINDS:
-        return Leaf(dataset, cache, collated=collated)
-    if kind not in (Subset, ConcatDataset):
-        raise NoPlan(f"{kind.__name__} is not a known dataset of images")
-    check_methods(dataset)
-    if kind is Subset:
-        return Chosen(dataset, recognise(dataset.dataset, cache, collated=collated))
-    return Joined(dataset, [recognise(part, cache, collated=collated) for part in dataset.datasets])
+class Tree:
+    """A dataset's nodes. One dataset or transform that is used in many places is compiled once."""
+
+    def __init__(self, dataset: Any, cache: Cache | None, *, collated: bool) -> None:
+        self._cache, self._collated = cache, collated
+        #: By their datasets, inner ones first.
+        self._nodes: dict[int, Node] = {}
+        self._pipelines: dict[tuple[int, int], Pipeline] = {}
+        self.root = self._node(dataset)
+        self.leaves = [node for node in self._nodes.values() if isinstance(node, Leaf)]
+
+    def is_unchanged(self) -> bool:
+        watched: list[Any] = [*self._nodes.values(), *(p.watch for p in self._pipelines.values())]
+        return all([each.is_unchanged() for each in watched])
+
+    def snapshot(self) -> Any:
+        twins: dict[int, Any] = {}
+        for node in self._nodes.values():
+            twins[id(node)] = node.snapshot(twins)
+        return twins[id(self.root)]
+
+    def _node(self, dataset: Any) -> Node:
+        if id(dataset) not in self._nodes:
+            self._nodes[id(dataset)] = self._recognise(dataset)
+        return self._nodes[id(dataset)]
+
+    def _recognise(self, dataset: Any) -> Node:
+        kind = type(dataset)
+        if kind in KINDS:
+            source = ImageSource(dataset)
+            if (key := (id(dataset.transform), source.kind.channels)) not in self._pipelines:
+                self._pipelines[key] = Pipeline(dataset.transform, key[1], collated=self._collated)
+            return Leaf(source, self._pipelines[key], self._cache)
+        if kind not in (Subset, ConcatDataset):
+            raise NoPlan(f"{kind.__name__} is not a known dataset of images")
+        check_methods(dataset)
+        if kind is Subset:
+            return Chosen(dataset, self._node(dataset.dataset))
+        return Joined(dataset, [self._node(part) for part in dataset.datasets])

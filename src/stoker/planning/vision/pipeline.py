@@ -95,7 +95,11 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
         raise NoPlan("its input is no longer bytes")
     if run.takes is Form.BYTE_TENSOR and not unseen:
         raise NoPlan("the code around it may depend on the tensor's strides")
-    transform = copy.deepcopy(transform)
+    run.transforms.append(transform)
+    try:
+        transform = copy.deepcopy(transform)
+    except Exception as error:
+        raise NoPlan("it holds something that cannot be copied") from error
     if type(transform) in lookup.POINTWISE:
         run.gives = lookup.form_after(transform, run.gives)
         run.pointwise.append(transform)
@@ -113,7 +117,6 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
             run.lookups = {
                 k: lookup.Lookup([], channels, k) for k in (torch.Tensor, tv_tensors.Image)
             }
-    run.transforms.append(transform)
 
 
 def _check_worthwhile(steps: list[Fused | AsWritten], place: int) -> None:

@@ -19,11 +19,14 @@ from stoker.planning.source import NoPlan
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.fetcher import ImageFetcher
 from stoker.planning.vision.images import Images
-from stoker.planning.vision.nodes import Leaf, recognise
+from stoker.planning.vision.nodes import Leaf, Tree
 from stoker.planning.vision.pipeline import name_of
 from stoker.planning.vision.sources import KINDS
 from stoker.planning.vision.steps import Fused
 from stoker.transport.pool import Pool
+
+# A pipeline that changes more often in an epoch would spend longer on probes than it gains.
+_MOST_REPLANS = 2
 
 
 def _circumstances() -> tuple[Any, ...]:
@@ -50,8 +53,8 @@ class ImagePlan:
         self._recipe, self._cache = recipe, cache
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
         self._collated = collation.is_default(recipe.collate_fn) and is_stock
-        self._root = recognise(recipe.dataset, cache, collated=self._collated)
-        self._leaves = list(self._root.leaves())
+        self._tree = Tree(recipe.dataset, cache, collated=self._collated)
+        self._leaves = self._tree.leaves
         steps = [step for leaf in self._leaves for step in leaf.pipeline.steps]
         # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
         # spend more time handing it over than working, so they take turns up to the one kernel.
@@ -100,37 +103,39 @@ class ImagePlan:
     def bound(self) -> "ImagePlan":
         """The stages are copies already, so only the datasets need binding."""
         return ImagePlan(
-            dataclasses.replace(self._recipe, dataset=self._root.snapshot()), self._cache
+            dataclasses.replace(self._recipe, dataset=self._tree.snapshot()), self._cache
         )
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
         if generator is not None:
             return self._fetcher(pool, generator)
         plan: ImagePlan | None = self
-        fetch = self._fetcher(pool, torch.default_generator)
+        fetch, replans = self._fetcher(pool, torch.default_generator), 0
 
         def guarded(indices: Any) -> Any:
-            nonlocal plan, fetch
+            nonlocal plan, fetch, replans
             if plan is not None and not plan._is_current():
-                try:
-                    plan = None if _torch.function_modes() else ImagePlan(self._recipe, self._cache)
-                except NoPlan:
-                    plan = None
-                generator = torch.default_generator
-                fetch = (
-                    plan._fetcher(pool, generator) if plan else plain_fetcher(self._recipe, pool)
-                )
+                plan, fetch, replans = None, plain_fetcher(self._recipe, pool), replans + 1
+                if replans <= _MOST_REPLANS and not _torch.function_modes():
+                    with contextlib.suppress(NoPlan):
+                        plan = ImagePlan(self._recipe, self._cache)
+                        fetch = plan._fetcher(pool, torch.default_generator)
             return fetch(indices)
 
         return guarded
 
     def _fetcher(self, pool: Pool, generator: torch.Generator) -> Fetcher:
         return ImageFetcher(
-            self._recipe, self._root, pool, generator, collated=self._collated, baton=self._baton
+            self._recipe,
+            self._tree.root,
+            pool,
+            generator,
+            collated=self._collated,
+            baton=self._baton,
         ).fetch
 
     def _is_current(self) -> bool:
-        return self._root.is_unchanged() and self._circumstances == _circumstances()
+        return self._tree.is_unchanged() and self._circumstances == _circumstances()
 
     def _describe(self, leaf: Leaf) -> list[Step]:
         source = leaf.source.name if len(self._leaves) > 1 else ""

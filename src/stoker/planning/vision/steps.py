@@ -39,7 +39,7 @@ class Fused:
     gives: Form
     #: Of the images that it takes.
     channels: int
-    #: Copies of them all, which later changes by the user do not reach.
+    #: The user's own objects. Stages and tables are made from copies.
     transforms: list[Any] = field(default_factory=list)
     #: The stages, with their transforms. Those that may follow a pointwise one commute with it.
     stages: list[tuple[Stage, Any]] = field(default_factory=list)
@@ -55,6 +55,9 @@ class Fused:
             return self.apply(
                 images, dice, Image.Image if self.takes is Form.PILLOW else type(value)
             )
+        return self.as_written(value)
+
+    def as_written(self, value: Any) -> Any:
         for transform in self.transforms:
             value = transform(value)
         return value
@@ -70,7 +73,9 @@ class Fused:
         if self.takes is Form.PILLOW:
             if type(value) is not Image.Image or value.mode not in ("RGB", "L"):
                 return None
-            fits = len(value.mode) == self.channels and all(value.size)
+            # Each of Pillow's operations has its own way with a transparent colour.
+            fits = len(value.mode) == self.channels and "transparency" not in value.info
+            fits = fits and all(value.size)
             return Images.of_pillow(value) if fits else None
         if type(value) not in (torch.Tensor, tv_tensors.Image):
             return None

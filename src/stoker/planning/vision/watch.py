@@ -55,6 +55,11 @@ class Watch:
             self._hooks += [fields[name] for name in _HOOKS if name in fields]
             self._fields.append((fields, {k: _shallow(k, v) for k, v in fields.items()}))
             self._arrays += [(v, _copied(v)) for v in fields.values() if _holds_arrays(v)]
+        self._methods = [
+            (vars(kind), name, vars(kind).get(name))
+            for kind in {type(watched) for watched in fused}
+            for name in ("__call__", "forward", "transform")
+        ]
         self._hooked = list(map(len, self._hooks))
 
     def is_unchanged(self) -> bool:
@@ -63,6 +68,7 @@ class Watch:
                 all([fields == before for fields, before in self._fields])
                 and all([list(members) == before for _, members, before in self._lists])
                 and all([_copied(value) == before for value, before in self._arrays])
+                and all([fields.get(name) is was for fields, name, was in self._methods])
                 and list(map(len, self._hooks)) == self._hooked
             )
         except (RuntimeError, ValueError):  # An array was replaced, and would not be compared.

@@ -119,6 +119,8 @@ class RandomCrop(Stage):
         for sides in pads:
             if any(sides):
                 self._padding.add(images, *sides)
+        if self._sides and not self._v2:
+            images.info = {}  # Even padding by nothing makes a new image.
         spare = images.height - self._height, images.width - self._width
         draws = any(spare) and not self._v2
         top, left = (dice.below(room + 1) if room or draws else 0 for room in spare)
