@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks import scaling, startup
+from benchmarks import own_classes, scaling, sequences, startup
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, Workload
 
-console = Console(width=120)
+console = Console(width=120, markup=False)
 
 
 def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -48,11 +48,12 @@ def run(workload: Workload, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser, options = parse()
-    workloads = {workload.name: workload for workload in WORKLOADS}
+    workloads = {workload.name: workload for workload in (*WORKLOADS, *own_classes.WORKLOADS)}
     others = {
         "memory": scaling.memory,
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
+        "sequences": lambda: sequences.measure(options.data, options.rounds),
     }
     # Importing torchvision makes every fork slower, so only its own workloads do.
     if len(options.names) != 1 or options.names[0] not in workloads | others:

@@ -1,6 +1,7 @@
 """Who loads. Each contender turns a workload into something that yields an epoch's batches."""
 
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,7 @@ def stoker_loader(workers: int) -> Contender:
 def _torchdata(workload: Workload, dataset: Any) -> Iterable[Any]:
     from torchdata.stateful_dataloader import StatefulDataLoader
 
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")
     return StatefulDataLoader(dataset, num_workers=WORKERS, **workload.arguments)
 
 

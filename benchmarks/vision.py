@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
+from PIL import Image
+from torch.utils.data import Dataset
 from torchvision import transforms as T
 
 from benchmarks import vision_data
@@ -76,6 +78,22 @@ DECODE = Contender("limit: decoding whole files", _decode, checked=False)
 DALI = Contender(f"DALI, {WORKERS} threads", _dali, package="nvidia.dali", checked=False)
 
 
+class OwnPhotos(Dataset):
+    def __init__(self, folder: Callable[[], Any]) -> None:
+        made = folder()
+        self.samples, self.transform = made.samples, made.transform
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, i: int) -> Any:
+        path, label = self.samples[i]
+        image = Image.open(path).convert("RGB")
+        if self.transform:
+            image = self.transform(image)
+        return image, label
+
+
 def workloads(folder: Path | None) -> list[Workload]:
     def workload(
         name: str, title: str, make: Any, size: int, steps: list[Any], **more: Any
@@ -103,6 +121,16 @@ def workloads(folder: Path | None) -> list[Workload]:
             target=6,
             options={"cache": "8GB"},
             extras=(COPY,),
+        ),
+        dataclasses.replace(
+            training,
+            name="opens",
+            title="own class: opens photos; RandomResizedCrop, flip",
+            dataset=functools.partial(
+                OwnPhotos, functools.partial(photos, folder, 2048, *training.dataset.args[2:])
+            ),
+            arguments={"batch_size": 256, "shuffle": True},
+            target=1.8,
         ),
         workload("mnist", "MNIST", mnist, 25_600, []),
         workload(

@@ -19,7 +19,9 @@ from torch.utils.data import (
 from stoker.diagnostics.errors import DataWarning, WorkerError
 from stoker.diagnostics.explanation import Explanation
 from stoker.fetching.collation import default_collate, default_convert
+from stoker.fetching.padding import PadCollate
 from stoker.loader.dataloader import DataLoader
+from stoker.sampling.by_length import LengthBatchSampler
 from stoker.sampling.samplers import (
     BatchSampler,
     DistributedSampler,
@@ -28,6 +30,7 @@ from stoker.sampling.samplers import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from stoker.transport.packed_list import PackedList
 
 __all__ = [
     "BatchSampler",
@@ -39,6 +42,9 @@ __all__ = [
     "DistributedSampler",
     "Explanation",
     "IterableDataset",
+    "LengthBatchSampler",
+    "PackedList",
+    "PadCollate",
     "RandomSampler",
     "Sampler",
     "SequentialSampler",

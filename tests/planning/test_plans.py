@@ -159,7 +159,7 @@ def test_a_change_to_collation_is_seen_without_workers(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (lambda: {"dataset": Doubling(torch.rand(6))}, "Doubling is not a known dataset"),
+        (lambda: {"dataset": Doubling(torch.rand(6))}, "test_plans.py:"),
         (lambda: {"dataset": torch.rand(6, requires_grad=True)}, "needs gradients"),
         (lambda: {"dataset": np.array(list("abcd"))}, "array of <U1"),
         (lambda: {"dataset": data.ConcatDataset([torch.rand(3), torch.arange(3)])}, "parts differ"),

@@ -28,8 +28,8 @@ _STOCK: Table = {
 class Collator:
     """`default_collate`, writing large leaves into `pool`."""
 
-    def __init__(self, pool: Pool | None) -> None:
-        self.stacker = Stacker(pool)
+    def __init__(self, pool: Pool | None, *, as_worker: bool = False) -> None:
+        self.stacker = Stacker(pool, as_worker=as_worker)
         self._tables: tuple[list[Any], Table] = ([], {})
 
     def __call__(self, batch: Any) -> Any:
@@ -64,8 +64,8 @@ def is_default(collate_fn: Collate) -> bool:
     return collate_fn is data.default_collate or collate_fn is default_collate
 
 
-def bind(collate_fn: Collate, pool: Pool) -> Collate:
-    return Collator(pool) if is_default(collate_fn) else collate_fn
+def bind(collate_fn: Collate, pool: Pool, *, as_worker: bool = False) -> Collate:
+    return Collator(pool, as_worker=as_worker) if is_default(collate_fn) else collate_fn
 
 
 def redirect_torch_collation(pool: Pool) -> None:

@@ -24,6 +24,8 @@ class Recipe:
     collate_fn: Collate
     batched: bool
     drop_last: bool
+    #: Collate as torch does in a worker, although this is the training process.
+    as_worker: bool = False
 
     @property
     def is_stream(self) -> bool:
@@ -46,7 +48,7 @@ class MapFetcher:
     def __init__(self, recipe: Recipe, pool: Pool) -> None:
         self._dataset = recipe.dataset
         self._batched = recipe.batched
-        self._collate = bind(recipe.collate_fn, pool)
+        self._collate = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
         self._pool = pool
         #: Batches to go before samples are looked at again for leaves worth staging.
         self._unstaged = 0

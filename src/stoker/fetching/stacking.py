@@ -36,8 +36,8 @@ _array_kind = attrgetter("__class__", "dtype", "shape", "strides")
 class Stacker:
     """Stacks into `pool`, if there is one."""
 
-    def __init__(self, pool: Pool | None) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool | None, *, as_worker: bool = False) -> None:
+        self._pool, self._as_worker = pool, as_worker
         #: Batches that are already stacked, each with its rows.
         self.ready: list[tuple[torch.Tensor, list[Any]]] = []
         self.replacements: Table = {
@@ -55,7 +55,8 @@ class Stacker:
             return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
         # In a worker torch too stacks into a contiguous tensor of the first sample's dtype.
         # Elsewhere it promotes dtypes, tracks gradients and keeps a channels-last layout.
-        if get_worker_info() is None and (
+        in_worker = self._as_worker or get_worker_info() is not None
+        if not in_worker and (
             first.nbytes * len(batch) < SMALL
             or (first.ndim > 3 and not first.is_contiguous())
             or not _all_alike(batch, _tensor_kind)
@@ -117,10 +118,11 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
     return True
 
 
-def copy_to_tensor(contiguous: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
-    """A small array in torch's own memory, which is aligned and can be resized."""
-    tensor = torch.empty(contiguous.shape, dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), contiguous.tobytes(), contiguous.nbytes)
+def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    """An array in torch's own memory, which is aligned and can be resized."""
+    tensor = torch.empty(rows.shape, dtype=dtype, device="cpu")
+    is_large = rows.nbytes >= SMALL and rows.flags.c_contiguous
+    ctypes.memmove(tensor.data_ptr(), rows.ctypes.data if is_large else rows.tobytes(), rows.nbytes)
     return tensor
 
 

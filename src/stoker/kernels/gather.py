@@ -25,7 +25,7 @@ def _fold(place, size, border):
     return place if place < size else period - repeats_edge - place
 
 
-def _emit(source, windows, form, table, columns, out, out_pixel, out_channel):
+def _emit(source, windows, form, table, rows, columns, out, out_pixel, out_channel):
     """Look each byte up in its channel's 256 entries of `table`, and write it to `out`.
 
     `form` has the source's strides, the frame's size, the border, the window's shape and the fill.
@@ -42,25 +42,30 @@ def _emit(source, windows, form, table, columns, out, out_pixel, out_channel):
             columns[u(x)] = column * pixel_stride if column >= 0 else 0
             if column >= 0:
                 first, stop = x if x < first else first, x + 1
+        for y in range(height):
+            row = _fold(top + y * down, frame_height, border)
+            rows[u(y)] = windows[n, 0] + row * row_stride if row >= 0 else -1
         # A plane at a time: one stream of stores is quicker than three.
         for channel in range(channels):
             entries = table[channel]
             fill = entries[form[9 + channel]] if border == CONSTANT else entries[0]
+            plane = n * height * width * channels + channel * out_channel
             for y in range(height):
-                row = _fold(top + y * down, frame_height, border)
-                to = n * height * width * channels + channel * out_channel + y * width * out_pixel
-                if row >= 0:
-                    start = windows[n, 0] + row * row_stride + channel * channel_stride
-                    if out_pixel == 1:
-                        for x in range(width):
-                            out[u(to + x)] = entries[source[u(start + columns[u(x)])]]
-                    else:
-                        for x in range(width):
-                            out[u(to + x * out_pixel)] = entries[source[u(start + columns[u(x)])]]
-                x = 0 if first or row < 0 else stop
-                while x < width:
-                    out[u(to + x * out_pixel)] = fill
-                    x = stop if x + 1 == first and row >= 0 and stop else x + 1
+                to, start = plane + y * width * out_pixel, rows[u(y)] + channel * channel_stride
+                if rows[u(y)] < 0:
+                    for x in range(width):
+                        out[u(to + x * out_pixel)] = fill
+                elif out_pixel == 1:
+                    for x in range(width):
+                        out[u(to + x)] = entries[source[u(start + columns[u(x)])]]
+                else:
+                    for x in range(width):
+                        out[u(to + x * out_pixel)] = entries[source[u(start + columns[u(x)])]]
+            x = 0 if first else stop
+            while x < width:
+                for y in range(height):
+                    out[u(plane + (y * width + x) * out_pixel)] = fill
+                x = stop if x + 1 == first and stop else x + 1
 
 
 #: By the size of an output element, whose bits are all that matters.
@@ -68,7 +73,7 @@ emit = {
     bits // 8: Kernel(
         _emit,
         *(reads("uint8"), reads("int64", 2), reads("int64")),
-        *(reads(f"uint{bits}", 2), writes("int64"), writes(f"uint{bits}")),
+        *(reads(f"uint{bits}", 2), writes("int64"), writes("int64"), writes(f"uint{bits}")),
         *(INT, INT),
     )
     for bits in (8, 16, 32, 64)

@@ -12,15 +12,14 @@ import os
 import re
 import struct
 import sys
-import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
 from stoker.forking.hooks import no_fork
-from stoker.transport.segments import has_memfd
+from stoker.transport.segments import new_file
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
@@ -53,7 +52,7 @@ class Cache:
         self._slots = max(min(4 * entries, budget // 128), 2)
         self._start = 8 * (_FIRST_SLOT + self._slots)
         self._size = max(budget, self._start)
-        self._descriptor: int = _new_file(self._size) if shared is None else shared.detach()
+        self._descriptor: int = new_file(self._size) if shared is None else shared.detach()
         weakref.finalize(self, os.close, self._descriptor)
         self._memory = memoryview(mmap.mmap(self._descriptor, self._size))
         self._words = self._memory[: self._start].cast("Q")
@@ -122,19 +121,16 @@ class Cache:
                 fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
 
+#: Gives the loader's cache, if it has one, to a plan that decodes this many files.
+CacheSource = Callable[[int], Cache | None]
+
+
+def new_cache(budget: int, entries: int) -> Cache:
+    try:
+        return Cache(budget, entries)
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"cannot map cache={budget:,} bytes: {error}") from error
+
+
 def _hash(value: bytes) -> bytes:
     return hashlib.blake2b(value, digest_size=16).digest()
-
-
-def _new_file(size: int) -> int:
-    if has_memfd():
-        descriptor = os.memfd_create("stoker-cache")
-    else:
-        descriptor, path = tempfile.mkstemp(prefix="stoker-cache")
-        os.unlink(path)
-    try:
-        os.ftruncate(descriptor, size)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return descriptor

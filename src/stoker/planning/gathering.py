@@ -12,6 +12,7 @@ from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.planning.checks import identical
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import recognise
 from stoker.planning.source import NoPlan, as_block
@@ -37,7 +38,7 @@ class GatherPlan:
         dataset, source, pool = self._recipe.dataset, self._source, Pool()
         for index in {0, len(dataset) // 2, len(dataset) - 1}:
             planned = assemble(source.layout, iter(source.gather(np.array([index]), pool)))
-            if not _identical(planned, default_collate([dataset[index]])):
+            if not identical(planned, default_collate([dataset[index]])):
                 return False
         return True
 
@@ -63,15 +64,3 @@ class GatherPlan:
             return plain_fetcher(self._recipe, pool)(indices)
 
         return fetch
-
-
-def _identical(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, dict):
-        return list(ours) == list(theirs) and _identical([*ours.values()], [*theirs.values()])
-    if isinstance(ours, list):
-        return len(ours) == len(theirs) and all(map(_identical, ours, theirs))
-    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
-        return False
-    return not ours.numel() or torch.equal(*(t.flatten().view(torch.uint8) for t in (ours, theirs)))

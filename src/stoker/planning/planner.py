@@ -1,6 +1,5 @@
 """Choosing a plan for a dataset, and checking it before it is trusted."""
 
-import importlib
 import warnings
 from collections.abc import Hashable
 from typing import Protocol
@@ -11,9 +10,11 @@ from stoker import _torch
 from stoker.diagnostics.errors import DataWarning
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching.fetchers import Fetcher, Recipe
-from stoker.planning.cache import Cache
+from stoker.planning.cache import Cache, new_cache
+from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
-from stoker.planning.recognisers import innermost
+from stoker.planning.programs.plan import ProgramPlan
+from stoker.planning.recognisers import innermost, is_gathered
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
@@ -70,28 +71,23 @@ class Planner:
             raise NoPlan("batch_size=None leaves batching to the dataset")
         if _torch.function_modes():
             raise NoPlan("a default device or another torch function mode is active")
-        first = next(innermost(recipe.dataset), None)
-        if not type(first).__module__.startswith("torchvision."):
-            self.cache = None
-            return GatherPlan(recipe)
-        try:
-            for package in ("numba", "simplejpeg"):
-                importlib.import_module(package)
-        except ImportError as error:
-            raise NoPlan(
-                f"{package} is needed: install Stoker's [vision] extra ({error})"
-            ) from None
-        from stoker.planning.vision.plan import ImagePlan, count_files
+        kept, self.cache = self.cache, None
 
-        files = count_files(recipe.dataset) if cache_bytes and Cache.supported else 0
-        if not files:
-            self.cache = None
-        elif self.cache is None or self.cache.budget != cache_bytes:
-            try:
-                self.cache = Cache(cache_bytes, files)
-            except (OSError, OverflowError) as error:
-                raise ValueError(f"cannot map cache={cache_bytes:,} bytes: {error}") from error
-        return ImagePlan(recipe, self.cache)
+        def cache_for(files: int) -> Cache | None:
+            if self.cache is None and files and cache_bytes and Cache.supported:
+                fits = kept is not None and kept.budget == cache_bytes
+                self.cache = kept if fits else new_cache(cache_bytes, files)
+            return self.cache
+
+        kind = type(next(innermost(recipe.dataset), None))
+        if kind.__module__.startswith("torchvision."):
+            require_vision()
+            from stoker.planning.vision.plan import ImagePlan, count_files
+
+            return ImagePlan(recipe, cache_for(count_files(recipe.dataset)))
+        if kind.__module__ == "builtins" or is_gathered(kind):
+            return GatherPlan(recipe)
+        return ProgramPlan(recipe, cache_for)
 
 
 def _check(plan: Plan) -> bool:

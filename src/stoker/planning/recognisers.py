@@ -31,6 +31,10 @@ def recognise(dataset: Any) -> Source:
     return _WRAPPERS[kind](dataset, recognise)
 
 
+def is_gathered(kind: type) -> bool:
+    return kind in _ROWS or kind in _WRAPPERS
+
+
 def check_methods(dataset: Any) -> None:
     """Raise `NoPlan` unless one of torch's own datasets still has torch's methods."""
     for name in ("__getitem__", "__getitems__", "__len__"):

@@ -1,5 +1,7 @@
 """Sources that are one tensor or one array."""
 
+import contextlib
+import math
 from typing import Any
 
 import numpy as np
@@ -22,19 +24,13 @@ class TensorRows:
         if tensor.ndim > 4 and not tensor.is_contiguous():
             raise NoPlan("torch may keep the memory format of a tensor's rows")
         self._tensor = tensor
-        self._leaf = Leaf(torch.Tensor, tensor.dtype, (*tensor.shape[1:],))
-        self._row_bytes = sample_bytes(self._leaf)
         self._form = self._current_form()
-        self.layout: Layout = self._leaf
+        self.layout: Layout = Leaf(torch.Tensor, tensor.dtype, (*tensor.shape[1:],))
 
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
         if self._current_form() != self._form:
             raise GiveWay
-        try:
-            return [self._select(indices, pool)]
-        except (IndexError, RuntimeError):
-            # index_select takes no negative index. Looking for one first would cost as much as it.
-            return [self._select(within(indices, len(self._tensor)), pool)]
+        return [select_rows(self._tensor, indices, pool)]
 
     def snapshot(self) -> torch.Tensor:
         return self._tensor.detach()
@@ -46,14 +42,24 @@ class TensorRows:
         tensor = self._tensor
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
 
-    def _select(self, indices: Block, pool: Pool) -> torch.Tensor:
-        if not self._row_bytes:
-            indices = within(indices, len(self._tensor))  # torch checks none for empty rows.
+
+def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
+    shape = tensor.shape
+    row_bytes = math.prod(shape[1:]) * tensor.itemsize
+
+    def select(indices: Block) -> torch.Tensor:
         rows = torch.from_numpy(indices)
-        if len(indices) * self._row_bytes < SMALL:
-            return self._tensor.index_select(0, rows)
-        out = pool.tensor((len(indices), *self._leaf.shape), self._leaf.dtype)
-        return torch.index_select(self._tensor, 0, rows, out=out)
+        if len(indices) * row_bytes < SMALL:
+            return tensor.index_select(0, rows)
+        return torch.index_select(
+            tensor, 0, rows, out=pool.tensor((len(rows), *shape[1:]), tensor.dtype)
+        )
+
+    if row_bytes:  # torch checks no index for empty rows.
+        # It takes no negative one either. Looking for one first would cost as much as the rest.
+        with contextlib.suppress(IndexError, RuntimeError):
+            return select(indices)
+    return select(within(indices, shape[0]))
 
 
 class ArrayRows:

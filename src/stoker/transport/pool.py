@@ -20,6 +20,7 @@ SMALL = 32 << 10
 PATIENCE = 8
 
 _SIZES_PER_DOUBLING = 8
+_NUMPY_DTYPES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8", torch.uint8: "u1"}
 
 
 class Lease(View):
@@ -100,9 +101,15 @@ def tensor_over(
     memory: Bytes, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] = ()
 ) -> torch.Tensor:
     """A tensor whose storage is exactly `memory`, so that saving it saves nothing else."""
-    storage = torch.from_numpy(memory).untyped_storage()
+    is_usual = not strides and dtype in _NUMPY_DTYPES
+    tensor = torch.from_numpy(
+        memory.view(_NUMPY_DTYPES[dtype]).reshape(shape) if is_usual else memory
+    )
+    storage = tensor.untyped_storage()
     # Sharing a tensor moves its storage elsewhere, while NumPy aliases still point here.
     vars(storage)["_stoker_memory"] = memory
+    if is_usual:
+        return tensor
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 

@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import sys
+import tempfile
 import weakref
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
@@ -81,6 +82,21 @@ def create_anonymous(size: int) -> tuple[Segment, int]:
     except BaseException:
         os.close(descriptor)
         raise
+
+
+def new_file(size: int) -> int:
+    """The descriptor of a sparse file with no name: in memory, or else in the temporary folder."""
+    if has_memfd():
+        descriptor = os.memfd_create("stoker-shared")
+    else:
+        descriptor, path = tempfile.mkstemp(prefix="stoker-shared")
+        os.unlink(path)
+    try:
+        os.ftruncate(descriptor, size)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def prepare_names() -> None:

@@ -51,21 +51,22 @@ class WholeBatch:
         self._shape = count, draws
         self._start = generator.get_state() if draws > 1 else None
         self._column = -1
+        self._tables: dict[tuple[float, ...], Any] = {}
 
     def below(self, limit: int) -> Any:
-        self._rewind()
-        return torch.randint(limit, self._shape, generator=self._generator).numpy()[:, self._column]
+        return self._next(torch.Tensor.random_, torch.int64, limit)
 
     def uniform(self, low: float, high: float) -> Any:
-        self._rewind()
-        table = torch.empty(self._shape, dtype=torch.float32)
-        table.uniform_(low, high, generator=self._generator)
-        return table.numpy()[:, self._column].astype(float)
+        return self._next(torch.Tensor.uniform_, torch.float32, low, high).astype(float)
 
-    def _rewind(self) -> None:
+    def _next(self, fill: Callable[..., Any], dtype: torch.dtype, *limits: float) -> Any:
         self._column += 1
-        if self._column and self._start is not None:
-            self._generator.set_state(self._start)
+        if limits not in self._tables:
+            if self._tables and self._start is not None:
+                self._generator.set_state(self._start)
+            table = torch.empty(self._shape, dtype=dtype, device="cpu")
+            self._tables[limits] = fill(table, *limits, generator=self._generator).numpy()
+        return self._tables[limits][:, self._column]
 
 
 class DrawingFrom(TorchFunctionMode):

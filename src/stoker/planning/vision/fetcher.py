@@ -13,6 +13,7 @@ from stoker.planning.source import GiveWay, as_block, within
 from stoker.planning.vision.dice import OneAtATime, WholeBatch
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Chosen, Leaf, Node
+from stoker.planning.vision.runner import Rows
 from stoker.planning.vision.steps import Fused, Pending, for_user
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
@@ -72,7 +73,7 @@ class ImageFetcher:
 
     def _read(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
         leaf, block = self._root.locate_all(as_block(indices))
-        if leaf.reader is not None or len(block) < 2:
+        if leaf.runner.reader is not None or len(block) < 2:
             raise GiveWay
         pixels = leaf.source.pixels()
         if (key := (leaf, pixels.shape)) not in self._draws:
@@ -88,7 +89,7 @@ class ImageFetcher:
             # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
             indices, node = [node.dataset.indices[index] for index in indices], node.inner
         indices = list(indices)
-        rows = _Rows(len(indices), self._pool)
+        rows = Rows(len(indices), self._pool)
         samples = []
         for index in indices:
             leaf, place = node.locate(index)
@@ -97,35 +98,6 @@ class ImageFetcher:
         if rows.batch is not None and rows.written == len(samples):
             return [rows.batch, self._collate(tuple([label for _, label in samples]))]
         return self._collate([(rows.image(image), label) for image, label in samples])
-
-
-class _Rows:
-    """The batch that samples are written into, for as long as they match the first."""
-
-    def __init__(self, size: int, pool: Pool) -> None:
-        self._size, self._pool = size, pool
-        self.batch: torch.Tensor | None = None
-        self.written = 0
-
-    def write(self, value: Any) -> Any:
-        if type(value) is not Pending:
-            return for_user(value)
-        images = value.images
-        form = value.lookup.dtype, (images.channels, images.height, images.width)
-        if self.batch is None:
-            self.batch, self._form = self._pool.tensor((self._size, *form[1]), form[0]), form
-        if form != self._form:
-            return for_user(value)
-        value.lookup.writer(images, self.batch, self.written)()
-        self.written += 1
-        return _Row(self.written - 1)
-
-    def image(self, value: Any) -> Any:
-        return self.batch[int(value)] if type(value) is _Row and self.batch is not None else value
-
-
-class _Row(int):
-    """Stands for a sample's image, by its place in the batch."""
 
 
 def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:

@@ -130,8 +130,8 @@ class Images:
         shape = self.height, self.width, self.channels
         form = np.array((*self._strides, *self._frame, border, *shape, *self._fill))
         steps = (1, self.height * self.width) if planar else (self.channels, 1)
-        table, columns = table.reshape(-1, 256), np.empty(self.width, np.int64)
-        arguments = self._decoded(), windows, form, table, columns, out, *steps
+        scratch = np.empty(self.height, np.int64), np.empty(self.width, np.int64)
+        arguments = self._decoded(), windows, form, table.reshape(-1, 256), *scratch, out, *steps
         return functools.partial(gather.emit[out.itemsize], *arguments)
 
     def to_array(self) -> Bytes:

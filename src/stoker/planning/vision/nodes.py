@@ -11,11 +11,9 @@ from stoker.planning.cache import Cache
 from stoker.planning.recognisers import check_methods
 from stoker.planning.source import GiveWay, NoPlan
 from stoker.planning.vision.dice import OneAtATime
-from stoker.planning.vision.files import FileReader, Undecodable
-from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.runner import Runner
 from stoker.planning.vision.sources import KINDS, ImageSource
-from stoker.planning.vision.steps import AsWritten, Fused
 from stoker.planning.wrappers import bound_indices, check_indices, select
 from stoker.sampling.orders import Block
 
@@ -43,7 +41,7 @@ class Leaf(_Node):
         )
         self.pipeline = pipeline
         self.target_transform = dataset.target_transform
-        self.reader = None if source.kind.pixels else FileReader(self.pipeline, cache)
+        self.runner = Runner(pipeline, cache, files=source.kind.pixels is None)
         # The user's code can change a transform between two samples, or two steps of one.
         self._is_exposed = not pipeline.is_fused or self.target_transform is not None
 
@@ -61,36 +59,15 @@ class Leaf(_Node):
         if self._is_exposed and not self.pipeline.watch.is_unchanged():
             sample: tuple[Any, Any] = self.dataset[index]
             return sample
-        if self.reader is None:
+        if self.runner.reader is None:
             pixels, label = self.source.pixels()[index], self.source.label(index)
             if pixels.ndim != 3:
                 raise TypeError(f"index {index!r} does not pick one image of {self.source.name}")
-            image = finish(self._transform(Images.of_array(pixels), self.pipeline.steps, dice))
+            image = self.runner.from_pixels(pixels, dice, finish)
         else:
             path, label = self.dataset.samples[index]
-            image = self._load(path, dice, finish)
+            image = self.runner.from_file(path, dice, finish)
         return image, label if self.target_transform is None else self.target_transform(label)
-
-    def _transform(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
-        for place, step in enumerate(steps):
-            if place and isinstance(step, Fused) and not self.pipeline.watch.is_unchanged():
-                value = step.as_written(value)
-            else:
-                value = step(value, dice)
-        return value
-
-    def _load(self, path: Any, dice: OneAtATime, finish: Any) -> Any:
-        assert self.reader is not None
-        state = dice.generator.get_state()
-        try:
-            try:
-                return finish(self._transform(*self.reader.read(path, dice), dice))
-            except Undecodable as failure:
-                dice.generator.set_state(state)  # torch fails before it draws.
-                raise failure.args[0] from None
-        except Exception as error:
-            error.add_note(f"The sample's file is {path}.")
-            raise
 
 
 class Chosen(_Node):

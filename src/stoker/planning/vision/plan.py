@@ -16,23 +16,18 @@ from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
 from stoker.planning.cache import Cache
 from stoker.planning.recognisers import innermost
 from stoker.planning.source import NoPlan
-from stoker.planning.vision import jpeg
 from stoker.planning.vision.fetcher import ImageFetcher
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Leaf, Tree
 from stoker.planning.vision.pipeline import name_of
+from stoker.planning.vision.runner import describe
 from stoker.planning.vision.sources import KINDS
 from stoker.planning.vision.steps import Fused
+from stoker.planning.vision.watch import check_circumstances, circumstances
 from stoker.transport.pool import Pool
 
 # A pipeline that changes more often in an epoch would spend longer on probes than it gains.
 _MOST_REPLANS = 2
-
-
-def _circumstances() -> tuple[Any, ...]:
-    """What decides, beside the dataset, what torchvision and collation give."""
-    table = _torch.collate_fn_map.copy()
-    return torch.get_default_dtype(), _torch.function_modes(), _torch.keeps_tv_tensors(), table
 
 
 def count_files(dataset: Any) -> int:
@@ -45,11 +40,8 @@ class ImagePlan:
     sample_bytes = 1 << 20
 
     def __init__(self, recipe: Recipe, cache: Cache | None) -> None:
-        self._circumstances = _circumstances()
-        if torch.get_default_dtype() is not torch.float32:
-            raise NoPlan("with a default dtype other than float32, torchvision draws differently")
-        if _torch.keeps_tv_tensors():
-            raise NoPlan("tv_tensors.set_return_type is in use")
+        self._circumstances = circumstances()
+        check_circumstances()
         self._recipe, self._cache = recipe, cache
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
         self._collated = collation.is_default(recipe.collate_fn) and is_stock
@@ -80,7 +72,7 @@ class ImagePlan:
     def agrees(self) -> bool:
         """Whether the first, middle and last samples are read as each dataset reads them."""
         for leaf in self._leaves:
-            if leaf.reader is None:
+            if leaf.runner.reader is None:
                 bare = copy.copy(leaf.dataset)
                 bare.transform = bare.target_transform = None
                 pixels = leaf.source.pixels()
@@ -135,19 +127,10 @@ class ImagePlan:
         ).fetch
 
     def _is_current(self) -> bool:
-        return self._tree.is_unchanged() and self._circumstances == _circumstances()
+        return self._tree.is_unchanged() and self._circumstances == circumstances()
 
     def _describe(self, leaf: Leaf) -> list[Step]:
-        source = leaf.source.name if len(self._leaves) > 1 else ""
-        steps = [Step(f"{'decode' if leaf.reader else 'read'} {source}".strip(), "fused")]
-        if leaf.reader and not jpeg.agrees_with_pillow():
-            steps = [Step(steps[0].what, "by Pillow (the installed simplejpeg disagrees with it)")]
-        for step in leaf.pipeline.steps:
-            if not isinstance(step, Fused):
-                steps.append(Step(name_of(step.transform), f"as written ({step.why})"))
-                continue
-            names = [steps.pop().what] if steps[-1].how == "fused" else []
-            steps.append(Step(" + ".join([*names, *map(name_of, step.transforms)]), "fused"))
+        steps = describe(leaf.runner, leaf.source.name if len(self._leaves) > 1 else "")
         if leaf.target_transform is not None:
             steps.append(Step("target_transform", "as written"))
         return steps

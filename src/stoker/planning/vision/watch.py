@@ -9,9 +9,25 @@ from torch.nn.modules import module
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from stoker import _torch
+from stoker.planning.source import NoPlan
+
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _METHODS = ("__call__", "forward", "transform", "make_params", "get_params", "check_inputs")
+
+
+def circumstances() -> tuple[Any, ...]:
+    """What decides, beside the dataset, what torchvision and collation give."""
+    table = _torch.collate_fn_map.copy()
+    return torch.get_default_dtype(), _torch.function_modes(), _torch.keeps_tv_tensors(), table
+
+
+def check_circumstances() -> None:
+    if torch.get_default_dtype() is not torch.float32:
+        raise NoPlan("with a default dtype other than float32, torchvision draws differently")
+    if _torch.keeps_tv_tensors():
+        raise NoPlan("tv_tensors.set_return_type is in use")
 
 
 def is_untouched(transform: Any) -> bool:

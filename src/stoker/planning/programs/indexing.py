@@ -1,0 +1,135 @@
+"""`container[key]`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.fetching.stacking import TORCH_DTYPES, is_plain
+from stoker.planning.programs.conversions import to_torch
+from stoker.planning.programs.values import (
+    ATOMS,
+    Arrays,
+    Ints,
+    Local,
+    Objects,
+    Tensors,
+    Varying,
+    Window,
+    atoms,
+    each,
+    refusal,
+)
+from stoker.planning.rows import select_rows
+from stoker.planning.source import NoPlan
+from stoker.transport.pool import Pool
+
+CONTAINERS = frozenset({list, tuple, dict, range, str})
+ARRAYS = (np.ndarray, np.memmap)
+_NUMPY_DTYPES = frozenset(TORCH_DTYPES.values())
+
+
+def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
+    kind = type(container)
+    if kind is Local:
+        if not is_fixed(key):
+            raise refusal(key)
+        found = container.members[key]
+        return Local(found) if type(key) is slice else found
+    if kind in (Tensors, Arrays):
+        return _inside(container, key.members if type(key) is Local else (key,))
+    if kind is torch.Tensor or kind in ARRAYS:
+        first, *rest = key.members if type(key) is Local and type(key.members) is tuple else (key,)
+        rows = _rows(container, first, pool)
+        return _inside(rows, rest) if rest else rows
+    if kind in CONTAINERS and is_fixed(key):
+        return container[key]
+    if kind in CONTAINERS:
+        return Objects(list(map(container.__getitem__, _keys(key, count))))
+    if kind is Objects and CONTAINERS.issuperset(map(type, container.items)):
+        return Objects(list(map(operator.getitem, container.items, _keys(key, count))))
+    raise refusal(container)
+
+
+def is_fixed(key: Any) -> bool:
+    if type(key) is slice:
+        return all(type(end) in (int, type(None)) for end in (key.start, key.stop, key.step))
+    return type(key) in ATOMS
+
+
+def positions(key: Any) -> NDArray[np.int64]:
+    """One integer for each sample, which picks one row."""
+    if type(key) is Ints:
+        return key.array
+    if type(key) is Arrays and key.stack.ndim == 1 and key.stack.dtype.kind == "i":
+        return key.stack.astype(np.int64)
+    if type(key) is Objects and set(map(type, key.items)) == {int}:
+        return np.array(key.items, np.int64)
+    raise NoPlan("its index is not one integer for each sample")
+
+
+def _keys(key: Any, count: int) -> list[Any]:
+    if type(key) is Window:
+        return list(map(slice, key.start.array.tolist(), key.stop.array.tolist()))
+    return each(key, count) if is_fixed(key) else atoms(key, count)
+
+
+def _rows(data: Any, key: Any, pool: Pool) -> Varying:
+    is_tensor = type(data) is torch.Tensor
+    if is_tensor and not is_plain(data):
+        raise NoPlan("a tensor needs gradients, or is not plain CPU memory")
+    if not is_tensor and data.dtype not in TORCH_DTYPES:
+        if data.ndim == 1 and data.dtype.kind in "OU" and type(key) is not Window:
+            return Objects(list(data[positions(key)]))
+        raise NoPlan(f"an array of {data.dtype} is not gathered")
+    dense = data.is_contiguous() if is_tensor else data.flags.c_contiguous
+    if not dense and (
+        data.ndim > (3 if type(key) is Window else 4) or (not is_tensor and not _suits_torch(data))
+    ):
+        raise NoPlan("the strides of its data are not gathered")
+    if type(key) is not Window:
+        if is_tensor:
+            return Tensors(select_rows(data, positions(key), pool), dense)
+        array, places = np.asarray(data), positions(key)
+        # `take` is quicker, but would first copy the whole of any other array.
+        return Arrays(array.take(places, 0) if array.flags.carray else array[places], dense)
+    starts, length = key.start.array, key.stop.shift - key.start.shift
+    if key.start.base is not key.stop.base:
+        lengths = key.stop.array - starts
+        length = int(lengths[0]) if (lengths == lengths[0]).all() else 0
+    if not 0 < length <= len(data) or starts[starts.argmin()] < 0:
+        raise NoPlan("its windows differ in length, or count from the end")
+    # A window that would be cut short by the end is out of range here.
+    shape = (len(data) - length + 1, length, *data.shape[1:])
+    if is_tensor and not (dense and data.dtype in _NUMPY_DTYPES):
+        windows = data.as_strided(shape, (data.stride(0), *data.stride()))
+        return Tensors(select_rows(windows, starts, pool), dense)
+    array = np.from_dlpack(data) if is_tensor else data
+    strides = (array.strides[0], *array.strides)
+    if dense:
+        rows = np.ndarray(shape, array.dtype, array, 0, strides)[starts]
+    else:
+        rows = np.lib.stride_tricks.as_strided(array, shape, strides, writeable=False)[starts]
+    return Tensors(to_torch(rows)) if is_tensor else Arrays(rows, dense)
+
+
+def _suits_torch(array: NDArray[Any]) -> bool:
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+
+
+def _inside(value: Any, keys: Any) -> Varying:
+    """The same ints and slices in every sample's tensor or array."""
+    if type(value) not in (Tensors, Arrays) or type(keys) is dict:
+        raise refusal(value)
+    for key in keys:
+        if not is_fixed(key) or type(key) not in (int, slice):
+            raise NoPlan("only a fixed int or slice is compiled after the first index")
+        if type(key) is slice and (key.step or 1) < 0:
+            raise NoPlan("a slice runs backwards")
+    if value.stack.ndim > 4 or len(keys) >= value.stack.ndim:
+        raise NoPlan("a sample has too many dimensions, or too few")
+    stack = value.stack[(slice(None), *keys)]
+    result: Varying = type(value)(stack, dense=stack.ndim == 1)
+    return result

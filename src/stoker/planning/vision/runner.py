@@ -1,0 +1,92 @@
+"""Taking images through a pipeline one at a time, and into their batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker.diagnostics.explanation import Step
+from stoker.planning.cache import Cache
+from stoker.planning.vision import jpeg
+from stoker.planning.vision.dice import OneAtATime
+from stoker.planning.vision.files import FileReader, Undecodable
+from stoker.planning.vision.images import Images
+from stoker.planning.vision.pipeline import Pipeline, name_of
+from stoker.planning.vision.steps import AsWritten, Fused, Pending, for_user
+from stoker.transport.pool import Pool
+from stoker.transport.segments import Bytes
+
+#: Turns the last step's value into the sample's image.
+Finish = Callable[[Any], Any]
+
+
+class Runner:
+    def __init__(self, pipeline: Pipeline, cache: Cache | None, *, files: bool) -> None:
+        self.pipeline = pipeline
+        self.reader = FileReader(pipeline, cache) if files else None
+
+    def from_pixels(self, pixels: Bytes, dice: OneAtATime, finish: Finish) -> Any:
+        return finish(self._transform(Images.of_array(pixels), self.pipeline.steps, dice))
+
+    def _transform(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
+        for place, step in enumerate(steps):
+            if place and isinstance(step, Fused) and not self.pipeline.watch.is_unchanged():
+                value = step.as_written(value)
+            else:
+                value = step(value, dice)
+        return value
+
+    def from_file(self, path: Any, dice: OneAtATime, finish: Finish) -> Any:
+        assert self.reader is not None
+        state = dice.generator.get_state()
+        try:
+            try:
+                return finish(self._transform(*self.reader.read(path, dice), dice))
+            except Undecodable as failure:
+                dice.generator.set_state(state)  # torch fails before it draws.
+                raise failure.args[0] from None
+        except Exception as error:
+            error.add_note(f"The sample's file is {path}.")
+            raise
+
+
+def describe(runner: Runner, source: str = "") -> list[Step]:
+    steps = [Step(f"{'decode' if runner.reader else 'read'} {source}".strip(), "fused")]
+    if runner.reader and not jpeg.agrees_with_pillow():
+        steps = [Step(steps[0].what, "by Pillow (the installed simplejpeg disagrees with it)")]
+    for step in runner.pipeline.steps:
+        if not isinstance(step, Fused):
+            steps.append(Step(name_of(step.transform), f"as written ({step.why})"))
+            continue
+        names = [steps.pop().what] if steps[-1].how == "fused" else []
+        steps.append(Step(" + ".join([*names, *map(name_of, step.transforms)]), "fused"))
+    return steps
+
+
+class Rows:
+    """The batch that samples are written into, for as long as they match the first."""
+
+    def __init__(self, size: int, pool: Pool) -> None:
+        self._size, self._pool = size, pool
+        self.batch: torch.Tensor | None = None
+        self.written = 0
+
+    def write(self, value: Any) -> Any:
+        if type(value) is not Pending:
+            return for_user(value)
+        images = value.images
+        form = value.lookup.dtype, (images.channels, images.height, images.width)
+        if self.batch is None:
+            self.batch, self._form = self._pool.tensor((self._size, *form[1]), form[0]), form
+        if form != self._form:
+            return for_user(value)
+        value.lookup.writer(images, self.batch, self.written)()
+        self.written += 1
+        return _Row(self.written - 1)
+
+    def image(self, value: Any) -> Any:
+        return self.batch[int(value)] if type(value) is _Row and self.batch is not None else value
+
+
+class _Row(int):
+    """Stands for a sample's image, by its place in the batch."""

@@ -1,0 +1,94 @@
+"""`PackedList`."""
+
+import array
+import multiprocessing.context
+import operator
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from multiprocessing import reduction
+from typing import Any, TypeVar, overload
+
+from stoker.transport import segments
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class PackedList(Sequence[T_co]):
+    """A read-only sequence whose items lie pickled in one shared buffer.
+
+    Reading a Python list changes its items' reference counts, so each worker ends up with a copy
+    of it. Workers copy nothing of this, however they are started. Each read gives a new object.
+    """
+
+    __module__ = "stoker"
+
+    def __init__(self, items: Iterable[T_co] = ()) -> None:
+        # The buffer has the items, then where each begins and the last ends, then their number.
+        data, edges = bytearray(), array.array("Q", [0])
+        for place, item in enumerate(items):
+            try:
+                data += pickle.dumps(item, pickle.DEFAULT_PROTOCOL)
+            except Exception as error:
+                error.add_note(f"Item {place} cannot be pickled into a PackedList.")
+                raise
+            edges.append(len(data))
+        edges.append(len(edges) - 1)
+        data += bytes(-len(data) % edges.itemsize)
+        data += edges
+        self._hold(data)
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> T_co: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T_co]: ...
+
+    def __getitem__(self, index: int | slice) -> Any:
+        places = range(len(self))
+        if isinstance(index, slice):
+            return [self[place] for place in places[index]]
+        try:
+            place = places[operator.index(index)]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for {len(self)} items") from None
+        return pickle.loads(self._memory[self._edges[place] : self._edges[place + 1]])
+
+    def __repr__(self) -> str:
+        return f"<PackedList of {len(self):,} items in {len(self._memory):,} bytes>"
+
+    def __getstate__(self) -> Any:
+        if self._descriptor is not None and multiprocessing.context.get_spawning_popen():
+            return reduction.DupFd(self._descriptor), len(self._memory)
+        return bytes(self._memory)
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, bytes):
+            self._hold(state)
+        else:
+            self._map(state[0].detach(), state[1])
+
+    def _hold(self, data: bytes | bytearray) -> None:
+        self._descriptor: int | None = None
+        if sys.platform == "win32":
+            self._read(memoryview(data))
+            return
+        descriptor = segments.new_file(len(data))
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(data)
+        self._map(descriptor, len(data))
+
+    def _map(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        segment = segments.map_descriptor(descriptor, size)
+        self._read(segments.View(segment.address, size, segment).bytes().data)
+
+    def _read(self, memory: memoryview) -> None:
+        words = memory.cast("Q")
+        self._memory, self._edges = memory, words[-words[-1] - 2 : -1]
