@@ -11,6 +11,7 @@ from benchmarks.contenders import WORKERS, stoker_loader
 SHOWN = {
     "cifar": "CIFAR-10, augmented",
     "table": "TensorDataset",
+    "arrays": "Own class, arrays",
     "cached": "Photos, with cache=",
     "images": "Large float tensors",
     "photos": "Photos, augmented",

@@ -15,6 +15,8 @@ from rich.table import Table
 from benchmarks.contenders import WORKERS, Contender, stoker_loader, torch_loader
 from benchmarks.workloads import Workload
 
+#: torchdata, SPDL and Grain take most of the time, and no target rests on them.
+PEER_ROUNDS = 2
 #: A table, a verdict, and each contender's ratio to torch.
 Report = tuple[Table, str, dict[str, float]]
 
@@ -65,6 +67,7 @@ def race(workload: Workload, contenders: list[Contender], rounds: int) -> Report
     loaders = {contender.name: contender.build(workload, dataset) for contender in contenders}
     times: dict[str, list[float]] = {name: [] for name in loaders}
     names = list(loaders)
+    main = {c.name for c in contenders if c.package == "torch" or not c.checked}
     if "cache" in workload.options:
         for name in names:
             if name.startswith("Stoker"):
@@ -72,7 +75,8 @@ def race(workload: Workload, contenders: list[Contender], rounds: int) -> Report
     for turn in range(rounds):
         # Each round starts one further on, so that nobody always follows the same neighbour.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(seconds(loaders[name], workload.epochs))
+            if name in main or turn < PEER_ROUNDS:
+                times[name].append(seconds(loaders[name], workload.epochs))
     return _report(workload, contenders, times)
 
 

@@ -112,7 +112,7 @@ def workloads(folder: Path | None) -> list[Workload]:
     cifar, mnist, photos = vision_data.cifar, vision_data.mnist, vision_data.photos
     training = workload("photos", "photos: RandomResizedCrop, flip", photos, 1024, resized)
     return [
-        workload("cifar", "CIFAR-10: pad and crop, flip", cifar, 25_600, crop, target=50),
+        workload("cifar", "CIFAR-10: pad and crop, flip", cifar, 20_480, crop, target=50),
         dataclasses.replace(training, target=2, extras=(DALI, DECODE), rival=(DALI.name, 1.3)),
         dataclasses.replace(
             training,
@@ -132,7 +132,7 @@ def workloads(folder: Path | None) -> list[Workload]:
             arguments={"batch_size": 256, "shuffle": True},
             target=1.8,
         ),
-        workload("mnist", "MNIST", mnist, 25_600, []),
+        workload("mnist", "MNIST", mnist, 10_240, []),
         workload(
             "centre", "photos: Resize, CenterCrop", photos, 512, [T.Resize(256), T.CenterCrop(224)]
         ),

@@ -98,7 +98,8 @@ def _tolerant(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
     bands = (np.log1p(lengths) / np.log(_TOLERANCE)).astype(np.int64)
     longest = np.zeros(bands.max(initial=0) + 1, np.int64)
     np.maximum.at(longest, bands, lengths)
-    return longest.take(bands)
+    raised: NDArray[np.int64] = longest[bands]
+    return raised
 
 
 def _batch_sizes(

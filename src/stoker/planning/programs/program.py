@@ -20,6 +20,8 @@ from stoker.planning.source import NoPlan
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool
 
+_PLAIN_LOOKUP: Any = object.__getattribute__
+
 
 class Program:
     def __init__(self, dataset: Any) -> None:
@@ -95,7 +97,7 @@ class Program:
             type(self.dataset) is kind
             and kind.__getitem__ is self._function
             and self._function.__code__ is self.code
-            and kind.__getattribute__ is object.__getattribute__
+            and kind.__getattribute__ is _PLAIN_LOOKUP
             and not hasattr(kind, "__getattr__")
             and not (hasattr(kind, "__getitems__") or "__getitems__" in vars(self.dataset))
         )
