@@ -20,6 +20,7 @@ SEQUENCES = [
     lambda n: torch.rand(3, n).T,
     lambda n: torch.rand(n, 3000),
     lambda n: torch.rand(n, requires_grad=True),
+    lambda n: torch.rand(n, 3000, requires_grad=True),
     lambda n: np.arange(n, dtype=np.int16),
     lambda n: list(range(n)),
     lambda n: [2**40] * n,
@@ -55,6 +56,11 @@ def test_fields_anywhere_with_their_own_values():
     assert result["words"] == [["a"], ["a"] * 3, []]
 
 
+@pytest.mark.parametrize("make", [torch.tensor, np.array, list])
+def test_an_empty_sample_does_not_choose_the_dtype(make):
+    assert_same(PadCollate()([make([]), make([2**24 + 1])]), torch.tensor([[0], [2**24 + 1]]))
+
+
 def test_in_a_loader_ready_for_packing():
     dataset = [(torch.ones(3, 2, 2), torch.arange(n)) for n in (2, 5, 3)]
     collate = PadCollate(multiple_of=2, fields=[1], lengths=True)
@@ -82,6 +88,7 @@ def test_in_a_loader_ready_for_packing():
             [{"x": torch.ones(1, 2)}, {"x": torch.ones(1, 3)}],
             r"'x'.*sample 1.*\(1, 3\)",
         ),
+        (lambda: PadCollate(-1e9), [torch.ones(1).half()], "float16 with -1000000000"),
         (PadCollate, [{"x": [1]}, {"y": [1]}], "keys differ"),
         (PadCollate, [[[1]], [[1], [2]]], "differ in length"),
     ],

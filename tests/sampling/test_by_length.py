@@ -8,7 +8,7 @@ from stoker import LengthBatchSampler
 
 LIMITS = [
     {"max_tokens": 60},
-    {"max_tokens": 500},
+    {"max_tokens": np.int64(500)},
     {"batch_size": 4},
     {"max_tokens": 90, "batch_size": 3},
 ]

@@ -23,6 +23,15 @@ def test_it_reads_like_a_list_and_survives_copying(items):
         assert_same(each[::-2], items[::-2])
 
 
+def test_a_row_does_not_bring_its_whole_tensor():
+    assert len(pickle.dumps(PackedList(torch.zeros(500, 100)))) < 1_000_000
+
+
+def test_attributes_survive_copying():
+    (packed := PackedList([1])).name = "train"
+    assert copy.deepcopy(packed).name == "train"
+
+
 def test_it_is_read_only():
     packed = PackedList(ITEMS)
     packed[np.int64(-4)]["a"].clear()

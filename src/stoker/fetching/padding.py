@@ -109,16 +109,20 @@ class PadCollate:
         value = self.padding_value
         if isinstance(value, Mapping):
             value = value.get(path, value.get(path[-1], 0) if path else 0)
-        if not (dtype.is_floating_point or dtype.is_complex):
-            low, high = (
-                (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not _fits(value, dtype):
+            raise ValueError(
+                f"cannot pad field {list(path)} of {dtype} with {value}. "
+                "Give padding_value a value for each field."
             )
-            if not low <= value <= high or value != int(value):
-                raise ValueError(
-                    f"cannot pad field {list(path)} of {dtype} with {value}. "
-                    "Give padding_value a value for each field."
-                )
         return value
+
+
+def _fits(value: float, dtype: torch.dtype) -> bool:
+    if dtype.is_floating_point or dtype.is_complex:
+        return not torch.finfo(dtype).max < abs(value) < float("inf")
+    if dtype is torch.bool:
+        return value in (0, 1)
+    return torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max and value == int(value)
 
 
 def _is_called(path: Path, name: Hashable) -> bool:
@@ -132,7 +136,7 @@ def _is_sequence(batch: Sequence[Any]) -> bool:
     if not isinstance(first, list):
         return False
     row = next((row for row in batch if len(row)), [0])
-    return all(isinstance(item, int | float | np.number) for item in (row[0], row[-1]))
+    return all(issubclass(kind, int | float | np.number | np.bool_) for kind in set(map(type, row)))
 
 
 def _is_words(sample: Any) -> bool:
@@ -150,12 +154,15 @@ def _join(batch: Sequence[Any], path: Path) -> tuple[torch.Tensor | list[torch.T
             joined = torch.from_numpy(numbers)
             is_float = joined.is_floating_point()
             return joined.to(torch.get_default_dtype()) if is_float else joined, sizes
-        if isinstance(batch[0], np.ndarray):
-            return torch.from_numpy(np.concatenate(batch)), list(map(len, batch))
         sizes = [sample.shape[0] for sample in batch]
-        if batch[0].nbytes > _LARGE_SAMPLE and len({(s.dtype, s.shape[1:]) for s in batch}) == 1:
+        # An empty sample's dtype is often an accident, as in `torch.tensor([])`.
+        filled = [s for s in batch if len(s)] if 0 in sizes and any(sizes) else list(batch)
+        if isinstance(batch[0], np.ndarray):
+            return torch.from_numpy(np.concatenate(filled)), sizes
+        is_large = batch[0].nbytes > _LARGE_SAMPLE and all(map(is_plain, batch))
+        if is_large and len({(sample.dtype, sample.shape[1:]) for sample in batch}) == 1:
             return list(batch), sizes
-        return torch.cat(list(batch)), sizes
+        return torch.cat(filled), sizes
     except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
         raise RuntimeError(
             f"cannot pad field {list(path)}: {_difference(batch) or error}"

@@ -80,7 +80,7 @@ def _checked(lengths: Any, max_tokens: int | None, batch_size: int | None) -> ND
     if max_tokens is None and batch_size is None:
         raise ValueError("LengthBatchSampler needs max_tokens or batch_size")
     for name, limit in (("max_tokens", max_tokens), ("batch_size", batch_size)):
-        if limit is not None and (type(limit) is not int or limit < 1):
+        if limit is not None and (not isinstance(limit, int | np.integer) or limit < 1):
             raise ValueError(f"{name} should be a positive integer, not {limit!r}")
     array = np.asarray(lengths)
     if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0)):
@@ -109,7 +109,7 @@ def _batch_sizes(
     sizes, left = [], len(ascending)
     while left:
         fits = max_tokens // max(int(ascending[left - 1]), 1) if max_tokens else left
-        sizes.append(min(fits, batch_size or left, left))
+        sizes.append(int(min(fits, batch_size or left, left)))
         left -= sizes[-1]
     return sizes[::-1]
 

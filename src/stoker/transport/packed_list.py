@@ -1,6 +1,7 @@
 """`PackedList`."""
 
 import array
+import io
 import multiprocessing.context
 import operator
 import os
@@ -11,9 +12,27 @@ from collections.abc import Iterable, Sequence
 from multiprocessing import reduction
 from typing import Any, TypeVar, overload
 
+import torch
+
 from stoker.transport import segments
 
 T_co = TypeVar("T_co", covariant=True)
+
+_OWN_FIELDS = ("_descriptor", "_memory", "_edges")
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # A row of a tensor would take the whole tensor along.
+        is_plain = type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested
+        if is_plain and obj.untyped_storage().nbytes() > obj.nbytes and not obj.requires_grad:
+            return obj.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _dumps(item: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(item)
+    return file.getvalue()
 
 
 class PackedList(Sequence[T_co]):
@@ -30,7 +49,7 @@ class PackedList(Sequence[T_co]):
         data, edges = bytearray(), array.array("Q", [0])
         for place, item in enumerate(items):
             try:
-                data += pickle.dumps(item, pickle.DEFAULT_PROTOCOL)
+                data += _dumps(item)
             except Exception as error:
                 error.add_note(f"Item {place} cannot be pickled into a PackedList.")
                 raise
@@ -63,15 +82,18 @@ class PackedList(Sequence[T_co]):
         return f"<PackedList of {len(self):,} items in {len(self._memory):,} bytes>"
 
     def __getstate__(self) -> Any:
+        others = {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
         if self._descriptor is not None and multiprocessing.context.get_spawning_popen():
-            return reduction.DupFd(self._descriptor), len(self._memory)
-        return bytes(self._memory)
+            return (reduction.DupFd(self._descriptor), len(self._memory)), others
+        return bytes(self._memory), others
 
     def __setstate__(self, state: Any) -> None:
-        if isinstance(state, bytes):
-            self._hold(state)
+        buffer, others = state
+        vars(self).update(others)
+        if isinstance(buffer, bytes):
+            self._hold(buffer)
         else:
-            self._map(state[0].detach(), state[1])
+            self._map(buffer[0].detach(), buffer[1])
 
     def _hold(self, data: bytes | bytearray) -> None:
         self._descriptor: int | None = None

@@ -5,7 +5,7 @@ from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
 pd = pytest.importorskip("pandas")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::stoker.DataWarning")
 
 
 def frames():

@@ -14,7 +14,9 @@ from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
 pytestmark = [
     pytest.mark.parity,
-    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning"),
+    pytest.mark.filterwarnings(
+        "ignore::UserWarning", "ignore::RuntimeWarning", "error::stoker.DataWarning"
+    ),
 ]
 
 
@@ -52,6 +54,9 @@ def contents():
         n=4,
         off=None,
         calls=0,
+        gaps=[[] if k == 12 else [k, k] for k in range(n)],
+        records=[{"m": collections.UserDict(a=k)} for k in range(n)],
+        top=np.full(n, 2**31 - 1, np.int32),
     )
 
 
@@ -71,6 +76,7 @@ INSIDE = [
     "return int(self.labels[i]), self.labels[i].item(), float(self.ints[i]), self.named[self.words[i]]",
     "return os.path.join('root', self.words[i] + '.jpg'), f'{i:04d}.png', str(Path('a') / self.words[i])",
     "return np.array(self.rows[i], dtype='float32'), self.t[i].long(), self.t[i].to(torch.bfloat16)",
+    "return self.t[i : i + 2, 0], self.a[i : i + 3, :-1], self.order[i] * 2 + 1",
     "return self.strided[i] if self.n > 3 else None",
 ]
 
@@ -129,6 +135,10 @@ OUTSIDE = [
     ),
     ("return self.t[i]", "def __getitems__(self, indices): return indices", "has __getitems__"),
     ("return self.q[i]", "def __getattr__(self, name): raise AttributeError", "__getattr__"),
+    ("return self.t[i][[0, 1]]", "", "only a fixed int or slice"),
+    ("return self.records[i]", "", "it returns a UserDict"),
+    ("return self.top[i] + 1", "", "an integer may overflow"),
+    ("return self.encoded.keys()", "", "not compiled for a DictView"),
     ("return self.t[i].add_(1)", "", "it is not a known method"),
     ("return self.t[i] ** 2", "", "its operator is not compiled"),
     ("for k in range(2):\n    i += k\nreturn i", "", "it is not a compiled construct"),
@@ -142,6 +152,13 @@ def test_anything_else_runs_as_written_and_explain_names_it(body, members, why):
         lambda: dict(dataset=define(body, members, **contents()), batch_size=12), level="none"
     )
     assert why in str(stoker.DataLoader(define(body, members, **contents())).explain())
+
+
+@pytest.mark.parametrize("name", ["gaps", "ragged", "mixed", "scalars", "pieces"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_one_odd_sample_gives_torchs_batch_or_error(name, workers):
+    dataset = define(f"return torch.as_tensor(self.{name}[i])", **contents())
+    assert_parity(lambda: dict(dataset=dataset, batch_size=12, num_workers=workers), level="full")
 
 
 def test_source_that_is_not_the_running_code_is_not_believed():
@@ -194,6 +211,10 @@ KEYS = st.sampled_from(
         *(
             "i, 0",
             "i, :1",
+            "i : i + 2, 0",
+            "i : i + 2, :-1",
+            "i, [0]",
+            "i, (0, 1)",
             "i / 1",
             "self.ints[i]",
             "self.labels[i]",
@@ -218,7 +239,23 @@ WRAPPERS = (
             *("({}).float()", "({}).long()", "({}).half()", "({}).item()", "({}).view(-1)"),
             *("({}).reshape(-1, 1)", "({}).flatten()", "({}).squeeze()", "({}).unsqueeze(0)"),
             *("({}).permute(1, 0)", "({}).clone()", "({})[0]", "({})[1:]", "({})[::-1]"),
-            *("({})[:, 1]", "int({})", "float({})", "str({})", "len({})", "({}) / 255", "1 - ({})"),
+            *(
+                "({})[:, 1]",
+                "({})[[0]]",
+                "({})[[0, 1]]",
+                "({})[0, 1]",
+                "torch.tensor({}, torch.int64)",
+                "({}).float(dtype=torch.int32)",
+                "({}).permute()",
+                "({}).values()",
+                "({}).keys()",
+                "int({})",
+                "float({})",
+                "str({})",
+                "len({})",
+                "({}) / 255",
+                "1 - ({})",
+            ),
             *(
                 "({}) * 0.1",
                 "3 / ({})",

@@ -20,7 +20,9 @@ from stoker.planning.vision.stage import STAGES
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import cifar, in_memory, write_photos
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torchvision")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:torchvision", "error::stoker.DataWarning"
+)
 
 SIDES = st.integers(1, 20)
 SIZES = SIDES | st.tuples(SIDES, SIDES)

@@ -111,9 +111,21 @@ def _elementwise(apply: Operator, left: Any, right: Any) -> Varying:
             raise refusal(left, right)
     if not dense and stack.ndim > 4:
         raise NoPlan("torch may keep the memory format of the result")
+    if not is_torch and stack.ndim == 1 and stack.dtype.kind in "iu":
+        _check_overflow(apply, operands)
     with np.errstate(all="raise"):  # What NumPy would warn of is left to the dataset's own code.
         result: Varying = type(rows)(apply(*operands), dense)
     return result
+
+
+def _check_overflow(apply: Operator, operands: list[Any]) -> None:
+    """NumPy reports an integer's overflow for a scalar, and not for an array."""
+    with np.errstate(all="raise"):
+        dtype = apply(*operands).dtype
+    if dtype.kind in "iu":
+        wide, limits = apply(*(np.asarray(side, float) for side in operands)), np.iinfo(dtype)
+        if wide.min() < limits.min * 0.999 or wide.max() > limits.max * 0.999:
+            raise NoPlan("an integer may overflow")
 
 
 def _is_fixed_operand(side: Any, stack: Any) -> bool:

@@ -1,8 +1,10 @@
 """From the method's result to the batch that `default_collate` would make of the samples."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.planning.programs.conversions import stacked, to_torch
@@ -11,7 +13,21 @@ from stoker.planning.programs.values import ATOMS, Arrays, Ints, Local, Tensors,
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import SMALL
 
-_COLLATED = ATOMS | {tuple, list, dict, torch.Tensor}
+_CONTAINERS = {tuple, list, dict}
+_DEEPEST = 6
+
+
+def _check_plain(items: list[Any]) -> None:
+    """Collating any other type, at any depth, could run the user's code."""
+    for _ in range(_DEEPEST):
+        kinds = set(map(type, items))
+        if strangers := kinds - ATOMS - _CONTAINERS - {torch.Tensor, np.ndarray}:
+            raise NoPlan(f"it returns a {strangers.pop().__name__}")
+        if kinds.isdisjoint(_CONTAINERS):
+            return
+        holders = (item for item in items if type(item) in _CONTAINERS)
+        items = [*chain.from_iterable([*h, *h.values()] if type(h) is dict else h for h in holders)]
+    raise NoPlan("what it returns is nested too deeply")
 
 
 class Assembly:
@@ -51,8 +67,7 @@ class Assembly:
         if kind is Tensors:
             return self._own(value.stack)
         items = each(value, self._count)
-        if strangers := set(map(type, items)) - _COLLATED:
-            raise NoPlan(f"it returns a {strangers.pop().__name__}")
+        _check_plain(items)
         return self._collate(holder(items))
 
     def _own(self, stack: torch.Tensor) -> torch.Tensor:

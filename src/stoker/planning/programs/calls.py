@@ -1,6 +1,5 @@
 """The table of functions and methods that are compiled. Each takes the batch's size first."""
 
-import functools
 import os.path
 import pathlib
 import sys
@@ -12,7 +11,16 @@ import numpy as np
 import torch
 
 from stoker.planning.programs import arithmetic, conversions, frames, indexing, pictures
-from stoker.planning.programs.values import Arrays, Local, Objects, Tensors, Varying, atoms, refusal
+from stoker.planning.programs.values import (
+    Arrays,
+    DictView,
+    Local,
+    Objects,
+    Tensors,
+    Varying,
+    atoms,
+    refusal,
+)
 from stoker.planning.source import NoPlan
 
 Operation = Callable[..., Any]
@@ -44,12 +52,12 @@ def _is_tensor(count: int, value: Any, /) -> bool:
 
 
 def _view(name: str) -> Operation:
-    def view(count: int, value: Any) -> Local:
+    def view(count: int, value: Any) -> DictView:
         members = value.members if type(value) is Local else value
         if type(members) is not dict:
             raise refusal(value)
         items = getattr(members, name)()
-        return Local([Local(pair) for pair in items] if name == "items" else list(items))
+        return DictView([Local(pair) for pair in items] if name == "items" else list(items))
 
     return view
 
@@ -73,7 +81,7 @@ _TYPED = {
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool")
 
 _FUNCTIONS: list[tuple[Any, Operation]] = [
-    (torch.tensor, conversions.tensor),
+    (torch.tensor, conversions.new_tensor),
     (torch.as_tensor, conversions.tensor),
     (torch.from_numpy, conversions.from_numpy),
     *((getattr(torch, name), conversions.typed_tensor(dtype)) for name, dtype in _TYPED.items()),
@@ -93,10 +101,7 @@ _PILLOW: dict[str, Operation] = {"open": pictures.open_image, "fromarray": pictu
 
 _TENSOR, _ARRAY, _BOTH = (Tensors,), (Arrays,), (Tensors, Arrays)
 METHODS: dict[str, Operation] = {
-    **{
-        name: _only(_TENSOR, functools.partial(conversions.cast, dtype=getattr(torch, name)))
-        for name in _CASTS
-    },
+    **{name: _only(_TENSOR, conversions.cast_to(getattr(torch, name))) for name in _CASTS},
     "to": _only(_TENSOR, conversions.cast),
     "type": _only(_TENSOR, conversions.cast),
     "astype": _only(_ARRAY, conversions.astype),

@@ -60,7 +60,7 @@ def to_torch(stack: np.typing.NDArray[Any]) -> torch.Tensor:
 
 
 def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
-    """`torch.tensor` and `torch.as_tensor`."""
+    """`torch.as_tensor`."""
     data = stacked(data)
     if type(data) is Arrays and data.stack.ndim > 1:
         if dtype is torch.float32 and data.stack.dtype.char == "d":
@@ -79,7 +79,11 @@ def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
         if made.dtype == wanted or (made.dtype in _PLAIN_FLOATS and wanted in _PLAIN_FLOATS):
             return Tensors(made.to(wanted))
     items = each(data, count)
-    flat = [n for row in items for n in row] if {list, tuple} >= set(map(type, items)) else items
+    flat = items
+    if {list, tuple}.issuperset(map(type, items)):
+        if len(set(map(len, items))) > 1:
+            raise NoPlan("its rows differ in length")
+        flat = [number for row in items for number in row]
     if len(kinds := set(map(type, flat))) != 1 or not kinds <= ATOMS:
         raise NoPlan("its numbers are not all of one plain type")
     return Tensors(torch.tensor(items, dtype=dtype, device="cpu"))
@@ -99,6 +103,11 @@ def _numbers(data: Any, count: int) -> tuple[Any, torch.dtype | None]:
         return None, None
     inferred = torch.get_default_dtype() if numbers.dtype.kind == "f" else None
     return numbers.reshape(count, -1) if are_rows else numbers, inferred
+
+
+def new_tensor(count: int, data: Any, /, *, dtype: Any = None) -> Tensors:
+    """`torch.tensor`, which takes its dtype only by name."""
+    return tensor(count, data, dtype)
 
 
 def from_numpy(count: int, data: Any, /) -> Tensors:
@@ -151,6 +160,10 @@ def cast(count: int, value: Any, dtype: Any) -> Tensors:
     elif stack.is_floating_point() and not dtype.is_floating_point and dtype is not torch.bool:
         _check_range(stack, torch.iinfo(dtype))
     return Tensors(stack.to(dtype), value.dense)
+
+
+def cast_to(dtype: torch.dtype) -> Callable[[int, Any], Tensors]:
+    return lambda count, value: cast(count, value, dtype)
 
 
 def astype(count: int, value: Any, dtype: Any) -> Arrays:
@@ -207,7 +220,7 @@ def permute(count: int, value: Any, *order: Any) -> Tensors:
     order = tuple(order[0].members) if len(order) == 1 and type(order[0]) is Local else order
     if (
         type(value) is not Tensors
-        or len(order) > 3
+        or not 0 < len(order) <= 3
         or not all(type(n) is int and n >= 0 for n in order)
     ):
         raise refusal(value)

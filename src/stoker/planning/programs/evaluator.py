@@ -12,7 +12,15 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.planning.programs import arithmetic, calls, frames, indexing, pictures
-from stoker.planning.programs.values import ATOMS, Local, Objects, Varying, Window, refusal
+from stoker.planning.programs.values import (
+    ATOMS,
+    DictView,
+    Local,
+    Objects,
+    Varying,
+    Window,
+    refusal,
+)
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
@@ -107,7 +115,7 @@ class Evaluator:
         if others or loop.ifs or loop.is_async:
             raise NoPlan("only one loop, without a condition, is compiled")
         source = self._visit(loop.iter)
-        items = source.members if type(source) is Local else source
+        items = source.members if type(source) in (Local, DictView) else source
         if type(items) not in (list, tuple, dict):
             raise refusal(source)
         outside, self._locals, made = self._locals, self._locals.copy(), {}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.planning.programs.conversions import astype
-from stoker.planning.programs.indexing import is_fixed, positions
+from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays, Local, Objects, Varying, refusal
 from stoker.planning.source import NoPlan
 
@@ -96,7 +96,7 @@ def subscript(value: Any, key: Any) -> Any:
         return _scalars(table.take(_places(table, key, by_label)))
     if type(value) is not Indexer:
         return table.iloc[:, int(_columns(_names(table), key, True, bare=True))]
-    row, *rest = key.members if type(key) is Local and type(key.members) is tuple else (key,)
+    row, *rest = parts_of(key)
     places, names = _places(table, row, by_label), _names(table)
     if not rest:
         return Rows(Taken(table.take(places)), np.arange(len(names)), names)

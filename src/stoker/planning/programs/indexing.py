@@ -39,11 +39,12 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
         found = container.members[key]
         return Local(found) if type(key) is slice else found
     if kind in (Tensors, Arrays):
-        return _inside(container, key.members if type(key) is Local else (key,))
+        return _inside(container, parts_of(key))
     if kind is torch.Tensor or kind in ARRAYS:
-        first, *rest = key.members if type(key) is Local and type(key.members) is tuple else (key,)
+        first, *rest = parts_of(key)
         rows = _rows(container, first, pool)
-        return _inside(rows, rest) if rest else rows
+        # A window keeps its dimension, so the next index is for the one after it.
+        return _inside(rows, [slice(None)] * (type(first) is Window) + rest) if rest else rows
     if kind in CONTAINERS and is_fixed(key):
         return container[key]
     if kind in CONTAINERS:
@@ -51,6 +52,11 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
     if kind is Objects and CONTAINERS.issuperset(map(type, container.items)):
         return Objects(list(map(operator.getitem, container.items, _keys(key, count))))
     raise refusal(container)
+
+
+def parts_of(key: Any) -> tuple[Any, ...]:
+    """One index for each dimension. A list is one index, and picks several items."""
+    return key.members if type(key) is Local and type(key.members) is tuple else (key,)
 
 
 def is_fixed(key: Any) -> bool:
@@ -121,7 +127,7 @@ def _suits_torch(array: NDArray[Any]) -> bool:
 
 def _inside(value: Any, keys: Any) -> Varying:
     """The same ints and slices in every sample's tensor or array."""
-    if type(value) not in (Tensors, Arrays) or type(keys) is dict:
+    if type(value) not in (Tensors, Arrays):
         raise refusal(value)
     for key in keys:
         if not is_fixed(key) or type(key) not in (int, slice):

@@ -84,6 +84,13 @@ class Local(Varying):
     members: Any
 
 
+@dataclass(slots=True, eq=False)
+class DictView(Varying):
+    """A dict's items, keys or values, which can only be looped over."""
+
+    members: list[Any]
+
+
 def each(value: Any, count: int) -> list[Any]:
     """Every sample's own value."""
     kind = type(value)
