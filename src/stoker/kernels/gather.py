@@ -45,6 +45,8 @@ def _emit(source, windows, form, table, rows, columns, out, out_pixel, out_chann
         for y in range(height):
             row = _fold(top + y * down, frame_height, border)
             rows[u(y)] = windows[n, 0] + row * row_stride if row >= 0 else -1
+        is_inside = 0 <= left < frame_width and 0 <= left + (width - 1) * across < frame_width
+        leftmost, step = left * pixel_stride, across * pixel_stride
         # A plane at a time: one stream of stores is quicker than three.
         for channel in range(channels):
             entries = table[channel]
@@ -55,6 +57,9 @@ def _emit(source, windows, form, table, rows, columns, out, out_pixel, out_chann
                 if rows[u(y)] < 0:
                     for x in range(width):
                         out[u(to + x * out_pixel)] = fill
+                elif out_pixel == 1 and is_inside:
+                    for x in range(width):
+                        out[u(to + x)] = entries[source[u(start + leftmost + x * step)]]
                 elif out_pixel == 1:
                     for x in range(width):
                         out[u(to + x)] = entries[source[u(start + columns[u(x)])]]

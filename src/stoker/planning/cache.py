@@ -30,6 +30,8 @@ _ENTRY = struct.Struct("=16s16sQ")
 
 
 def parse_size(cache: object) -> int:
+    if type(cache) is int and cache >= 0:
+        return cache
     if isinstance(cache, bool) or not isinstance(cache, int | str):
         raise TypeError(f"cache should be a number of bytes or a size like '8GB', not {cache!r}")
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT]I?|)B?", str(cache).strip().upper())

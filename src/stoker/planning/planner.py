@@ -85,7 +85,9 @@ class Planner:
             from stoker.planning.vision.plan import ImagePlan, count_files
 
             return ImagePlan(recipe, cache_for(count_files(recipe.dataset)))
-        if kind.__module__ == "builtins" or is_gathered(kind):
+        if kind.__module__ == "builtins":
+            raise NoPlan(f"{kind.__name__} is not a known dataset")
+        if is_gathered(kind):
             return GatherPlan(recipe)
         return ProgramPlan(recipe, cache_for)
 

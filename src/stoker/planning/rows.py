@@ -1,7 +1,5 @@
 """Sources that are one tensor or one array."""
 
-import contextlib
-import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,9 @@ from stoker.planning.layout import Layout, Leaf, sample_bytes
 from stoker.planning.source import GiveWay, NoPlan, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import SMALL, Pool
+
+# Below this, malloc reuses memory by itself, and sooner than the pool.
+_LEAST_POOLED = 128 << 10
 
 
 class TensorRows:
@@ -44,22 +45,20 @@ class TensorRows:
 
 
 def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
-    shape = tensor.shape
-    row_bytes = math.prod(shape[1:]) * tensor.itemsize
+    if size := tensor.nbytes:  # torch checks no index for empty rows.
+        try:
+            return _select(tensor, size, indices, pool)
+        except (IndexError, RuntimeError):
+            pass  # It takes no negative index, and looking for one first would double the cost.
+    return _select(tensor, size, within(indices, len(tensor)), pool)
 
-    def select(indices: Block) -> torch.Tensor:
-        rows = torch.from_numpy(indices)
-        if len(indices) * row_bytes < SMALL:
-            return tensor.index_select(0, rows)
-        return torch.index_select(
-            tensor, 0, rows, out=pool.tensor((len(rows), *shape[1:]), tensor.dtype)
-        )
 
-    if row_bytes:  # torch checks no index for empty rows.
-        # It takes no negative one either. Looking for one first would cost as much as the rest.
-        with contextlib.suppress(IndexError, RuntimeError):
-            return select(indices)
-    return select(within(indices, shape[0]))
+def _select(tensor: torch.Tensor, size: int, indices: Block, pool: Pool) -> torch.Tensor:
+    rows, shape = torch.from_numpy(indices), tensor.shape
+    if len(indices) * size < _LEAST_POOLED * shape[0]:
+        return tensor.index_select(0, rows)
+    out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
+    return torch.index_select(tensor, 0, rows, out=out)
 
 
 class ArrayRows:
