@@ -15,7 +15,10 @@ from tests.planning.programs.notebook import SIZE, assert_compiled, define
 pytestmark = [
     pytest.mark.parity,
     pytest.mark.filterwarnings(
-        "ignore::UserWarning", "ignore::RuntimeWarning", "error::stoker.DataWarning"
+        "ignore::UserWarning",
+        "ignore::RuntimeWarning",
+        "ignore::DeprecationWarning",
+        "error::stoker.DataWarning",
     ),
 ]
 
