@@ -14,7 +14,7 @@ import psutil
 from stoker.diagnostics.errors import start_error
 
 _DESCRIPTORS_A_WORKER = 4
-# The least private memory that a worker was seen to need.
+# Low estimates of a worker's private memory, so that only a hopeless number is refused.
 _BYTES_A_FORKED_WORKER = 4 << 20
 _BYTES_A_SPAWNED_WORKER = 100 << 20
 

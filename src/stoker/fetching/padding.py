@@ -9,7 +9,7 @@ import torch
 from stoker.fetching.collation import default_collate
 from stoker.fetching.numbers import read_numbers
 from stoker.fetching.stacking import is_plain
-from stoker.transport.segments import View
+from stoker.transport.pool import memory_of
 
 Path = tuple[Hashable, ...]
 
@@ -182,5 +182,4 @@ def _difference(batch: Sequence[Any]) -> str | None:
 
 def _items(contiguous: torch.Tensor, step: int) -> np.typing.NDArray[Any]:
     """Its memory, with each step of a sequence as one item."""
-    memory = View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
-    return memory.view(f"u{step}" if step in (1, 2, 4, 8) else f"V{step}")
+    return memory_of(contiguous).view(f"u{step}" if step in (1, 2, 4, 8) else f"V{step}")

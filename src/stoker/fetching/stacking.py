@@ -29,6 +29,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     )
 }
 
+_CPU = torch.device("cpu")
 _tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
 _array_kind = attrgetter("__class__", "dtype", "shape", "strides")
 
@@ -120,7 +121,7 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
 
 def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     """An array in torch's own memory, which is aligned and can be resized."""
-    tensor = torch.empty(rows.shape, dtype=dtype, device="cpu")
+    tensor = torch.empty(rows.shape, dtype=dtype, device=_CPU)
     is_large = rows.nbytes >= SMALL and rows.flags.c_contiguous
     ctypes.memmove(tensor.data_ptr(), rows.ctypes.data if is_large else rows.tobytes(), rows.nbytes)
     return tensor

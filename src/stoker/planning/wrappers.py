@@ -15,8 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from stoker.planning.layout import Group, Layout, leaves
 from stoker.planning.source import GiveWay, NoPlan, Source, as_block, within
 from stoker.sampling.orders import Block
-from stoker.transport.pool import Pool
-from stoker.transport.segments import View
+from stoker.transport.pool import Pool, memory_of
 
 Recognise = Callable[[Any], Source]
 
@@ -176,5 +175,4 @@ def _same_objects(these: list[Any], those: list[Any]) -> bool:
 
 def _as_bytes(column: torch.Tensor) -> Any:
     """A contiguous column with each row as one item, which NumPy moves whatever the dtype."""
-    memory = View(column.data_ptr(), column.nbytes, column).bytes()
-    return memory.view(f"V{column.nbytes // len(column)}")
+    return memory_of(column).view(f"V{column.nbytes // len(column)}")

@@ -113,6 +113,11 @@ def tensor_over(
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
+def memory_of(contiguous: torch.Tensor) -> Bytes:
+    """A tensor's bytes, of any dtype. `numpy()` would forbid resizing its storage for good."""
+    return View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
+
+
 def _round_up(size: int) -> int:
     step = max((1 << (size.bit_length() - 1)) // _SIZES_PER_DOUBLING, 1)
     return -(-size // step) * step

@@ -15,6 +15,10 @@ def frames():
     return {
         "numbers": numbers,
         "one dtype": numbers.astype("f8"),
+        "one block": pd.DataFrame(rng.normal(0, 9, (SIZE, 3)), columns=[*"abc"], copy=False),
+        "reversed": numbers[::-1],
+        "interleaved": numbers.assign(b=numbers.a, d=numbers.c, e=numbers.a)[[*"aedbc"]],
+        "not finite": numbers.assign(c=[-0.5, 2.0**60, 3.9, np.nan, -7.9, np.inf] * (SIZE // 6)),
         "text": numbers.assign(d=[f"n{k}" for k in range(SIZE)]),
         "flags": numbers.assign(d=numbers.c > 3),
         "shuffled": numbers.sample(frac=1, random_state=0),
@@ -40,7 +44,7 @@ BODIES = [
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("body", BODIES)
 def test_usual_reads_are_compiled(body, workers):
-    for name in ("numbers", "shuffled"):
+    for name in ("numbers", "shuffled", "one block"):
         assert_compiled(define(body, df=frames()[name]), workers, shuffle=True)
 
 

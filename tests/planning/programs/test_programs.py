@@ -80,6 +80,7 @@ INSIDE = [
     "return os.path.join('root', self.words[i] + '.jpg'), f'{i:04d}.png', str(Path('a') / self.words[i])",
     "return np.array(self.rows[i], dtype='float32'), self.t[i].long(), self.t[i].to(torch.bfloat16)",
     "return self.t[i : i + 2, 0], self.a[i : i + 3, :-1], self.order[i] * 2 + 1",
+    "self = self.t\nreturn self[i]",
     "return self.strided[i] if self.n > 3 else None",
 ]
 

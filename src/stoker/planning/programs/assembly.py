@@ -9,7 +9,7 @@ import torch
 
 from stoker.planning.programs.conversions import stacked, to_torch
 from stoker.planning.programs.pictures import Pictures
-from stoker.planning.programs.values import ATOMS, Arrays, Ints, Local, Tensors, each
+from stoker.planning.programs.values import ATOMS, Arrays, Ints, Local, Objects, Tensors, each
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import SMALL
 
@@ -53,7 +53,8 @@ class Assembly:
 
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
-        kind = type(value := stacked(value))
+        if (kind := type(value)) is Objects:
+            kind = type(value := stacked(value))
         if kind is Local and type(value.members) is dict:
             return {key: self._field(member, list) for key, member in value.members.items()}
         if kind is Local:

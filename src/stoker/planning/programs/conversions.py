@@ -65,8 +65,7 @@ def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
     if type(data) is Arrays and data.stack.ndim > 1:
         if dtype is torch.float32 and data.stack.dtype.char == "d":
             # One pass, with the same rounding.
-            rounded = torch.from_numpy(data.stack).to(dtype, memory_format=torch.contiguous_format)
-            return Tensors(rounded, data.dense)
+            return Tensors(torch.from_numpy(data.stack).float(), data.dense)
         data = Tensors(to_torch(data.stack), data.dense)
     if type(data) is Tensors:
         return data if dtype is None else cast(count, data, dtype)
@@ -235,18 +234,22 @@ def python_number(kind: type) -> Callable[[int, Any], Any]:
             return kind(*atoms(value, 1))
         if type(value) is Ints and kind is int:
             return Ints(value.array, value.bound)
-        if type(value) is Tensors and value.stack.ndim == 1 and kind is not str:
-            return Objects(list(map(kind, value.stack.tolist())))
-        if (
-            type(value) is Arrays
-            and value.stack.ndim == 1
-            and value.stack.dtype.kind in "if"
-            and kind is not str
-        ):
-            return Objects(list(map(kind, value.stack.tolist())))
+        if isinstance(value, Tensors | Arrays) and value.stack.ndim == 1 and kind is not str:
+            stack: Any = value.stack
+            if type(value) is Tensors or stack.dtype.kind in "if":
+                ints = _truncated(stack) if kind is int and type(value) is Arrays else None
+                return ints or Objects(list(map(kind, stack.tolist())))
         return Objects(list(map(kind, atoms(value, count))))
 
     return convert
+
+
+def _truncated(numbers: np.typing.NDArray[Any]) -> Ints | None:
+    """`int` of each, unless one is not finite or too large."""
+    low, high = float(numbers[numbers.argmin()]), float(numbers[numbers.argmax()])
+    if not -(2**53) < low <= high < 2**53:
+        return None
+    return Ints(numbers.astype(np.int64), int(max(-low, high)))
 
 
 def item(count: int, value: Any) -> Objects:

@@ -2,7 +2,7 @@
 
 It is sound by construction. Only the constructs that have a method here are accepted, every
 operation checks the exact types that it is given, and none has an effect. So whenever anything is
-refused, the batch can be left to the dataset's own code. Nothing is remembered between batches.
+refused, the batch can be left to the dataset's own code.
 """
 
 import ast
@@ -11,10 +11,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from stoker.planning.programs import arithmetic, calls, frames, indexing, pictures
 from stoker.planning.programs.values import (
     ATOMS,
     DictView,
+    Ints,
     Local,
     Objects,
     Varying,
@@ -33,6 +36,7 @@ _COMPARISONS = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_GATHERED = (torch.Tensor, *indexing.ARRAYS)
 _MISSING = object()
 
 
@@ -44,9 +48,20 @@ class Refused(NoPlan):
 class Evaluator:
     """One batch."""
 
-    def __init__(self, dataset: Any, outer: Callable[[str], Any], count: int, pool: Pool) -> None:
-        """`outer` looks a name up in the closure, the globals and the builtins."""
+    def __init__(
+        self,
+        dataset: Any,
+        outer: Callable[[str], Any],
+        fixed: dict[ast.AST, Any],
+        count: int,
+        pool: Pool,
+    ) -> None:
+        """`outer` looks a name up in the closure, the globals and the builtins.
+
+        `fixed` has the values of expressions that cannot change.
+        """
         self._dataset, self._outer, self._count, self._pool = dataset, outer, count, pool
+        self._fixed = fixed
         self._locals: dict[str, Any] = {}
         #: Each image that was opened or transformed, in order.
         self.pictures: list[pictures.Pictures] = []
@@ -59,6 +74,11 @@ class Evaluator:
         returned = self._block(method.body)
         return returned and returned[0]
 
+    def evaluate(self, node: ast.expr, this: str) -> Any:
+        """An expression that uses no local but `this`, the dataset."""
+        self._locals = {this: self._dataset}
+        return self._visit(node)
+
     def _block(self, statements: list[ast.stmt]) -> tuple[Any] | None:
         """A statement gives None, or in a tuple what the method returns."""
         for statement in statements:
@@ -67,6 +87,8 @@ class Evaluator:
         return None
 
     def _visit(self, node: Any) -> Any:
+        if node in self._fixed:
+            return self._fixed[node]
         if (handle := _HANDLERS.get(type(node))) is None:
             raise Refused(node, "it is not a compiled construct")
         try:
@@ -128,6 +150,8 @@ class Evaluator:
 
     def _on_Slice(self, node: ast.Slice) -> Any:
         ends = [part and self._visit(part) for part in (node.lower, node.upper, node.step)]
+        if type(ends[0]) is Ints and type(ends[1]) is Ints and ends[2] is None:
+            return Window(ends[0], ends[1])
         if indexing.is_fixed(fixed := slice(*ends)):
             return fixed
         if ends[2] is not None:
@@ -136,7 +160,7 @@ class Evaluator:
 
     def _on_Subscript(self, node: ast.Subscript) -> Any:
         container, key = self._visit(node.value), self._visit(node.slice)
-        if frames.handles(container):
+        if type(container) not in _GATHERED and frames.handles(container):
             return frames.subscript(container, key)
         return indexing.subscript(container, key, self._count, self._pool)
 
@@ -185,7 +209,7 @@ class Evaluator:
 
     def _on_Call(self, node: ast.Call) -> Any:
         arguments: list[Any] = []
-        if not isinstance(node.func, ast.Attribute):
+        if node.func in self._fixed or not isinstance(node.func, ast.Attribute):
             operation = calls.operation_for(self._visit(node.func))
         elif (owner := self._visit(node.func.value)) is self._dataset or type(
             owner

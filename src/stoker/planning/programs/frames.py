@@ -25,19 +25,29 @@ class Indexer(Varying):
 class Taken:
     """The samples' rows of a DataFrame."""
 
-    def __init__(self, frame: Any) -> None:
-        self.frame = frame
-
-    @functools.cached_property
-    def numbers(self) -> NDArray[Any] | None:
-        """In the dtype common to a row, which is a row's Series'; None if that is `object`."""
-        dtypes = set(self.frame.dtypes.values)
+    def __init__(self, frame: Any, places: NDArray[Any]) -> None:
+        self.frame, self.places = frame, places
+        #: In the dtype common to a row, which is a row's Series'; None if that is `object`.
+        self.numbers: NDArray[Any] | None = None
+        # pandas' own `take` and `to_numpy` would be three quarters of a batch's cost.
+        blocks = frame._mgr.blocks
+        dtypes = {block.dtype for block in blocks}
         if all(isinstance(dtype, np.dtype) and dtype.kind in "if" for dtype in dtypes):
-            numbers: NDArray[Any] = self.frame.to_numpy(np.result_type(*dtypes))
-            return numbers
-        if len(dtypes) > 1 and all(map(_is_usual, dtypes)):
-            return None
-        raise NoPlan("the dtype of its rows is not compiled")
+            self.numbers = np.empty((len(places), frame.shape[1]), np.result_type(*dtypes))
+            for block in blocks:
+                self.numbers[:, block.mgr_locs.indexer] = _rows_of(block.values, places)
+        elif len(dtypes) < 2 or not all(map(_is_usual, dtypes)):
+            raise NoPlan("the dtype of its rows is not compiled")
+
+    def column(self, column: int) -> Varying:
+        if self.numbers is None:
+            return _scalars(self.frame.iloc[:, column].take(self.places))
+        return Arrays(self.numbers[:, column])
+
+
+def _rows_of(block: NDArray[Any], places: NDArray[Any]) -> NDArray[Any]:
+    """A block has a row for each column. `take` would first copy one that is not contiguous."""
+    return block.take(places, 1).T if block.flags.carray else block.T[places]
 
 
 @dataclass(slots=True, eq=False)
@@ -84,12 +94,7 @@ def subscript(value: Any, key: Any) -> Any:
         chosen = _columns(table.names, key, by_label, bare=type(value) is Rows)
         if chosen.ndim:
             return Rows(table.taken, table.columns[chosen], tuple(table.names[n] for n in chosen))
-        column, numbers = int(table.columns[chosen]), table.taken.numbers
-        return (
-            _scalars(table.taken.frame.iloc[:, column])
-            if numbers is None
-            else Arrays(numbers[:, column])
-        )
+        return table.taken.column(int(table.columns[chosen]))
     if table.ndim == 1:
         if type(value) is not Indexer and table.index.dtype.kind != "i":
             raise NoPlan("a Series is indexed by other labels than integers")
@@ -99,14 +104,15 @@ def subscript(value: Any, key: Any) -> Any:
     row, *rest = parts_of(key)
     places, names = _places(table, row, by_label), _names(table)
     if not rest:
-        return Rows(Taken(table.take(places)), np.arange(len(names)), names)
+        return Rows(Taken(table, places), np.arange(len(names)), names)
     (columns,) = rest
     if not (chosen := _columns(names, columns, by_label)).ndim:
         return _scalars(table.iloc[:, int(chosen)].take(places))
-    frame, names = table.take(places), tuple(names[n] for n in chosen)
+    names = tuple(names[n] for n in chosen)
     if _picks_columns_first(by_label, type(columns) is slice):
-        return Rows(Taken(frame.take(chosen, axis=1)), np.arange(len(chosen)), names)
-    return Rows(Taken(frame), chosen, names)
+        frame = table.take(places).take(chosen, axis=1)
+        return Rows(Taken(frame, np.arange(len(places))), np.arange(len(chosen)), names)
+    return Rows(Taken(table, places), chosen, names)
 
 
 def _names(frame: Any) -> tuple[Any, ...]:
@@ -156,7 +162,8 @@ def _is_usual(dtype: Any) -> bool:
 def _values(rows: Rows) -> Arrays:
     if (numbers := rows.taken.numbers) is None:
         raise NoPlan("its rows are not all numbers")
-    return Arrays(numbers.take(rows.columns, 1))
+    is_whole_row = rows.columns.tolist() == list(range(numbers.shape[1]))
+    return Arrays(numbers if is_whole_row else numbers.take(rows.columns, 1))
 
 
 def _scalars(series: Any) -> Varying:

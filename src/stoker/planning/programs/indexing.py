@@ -24,11 +24,11 @@ from stoker.planning.programs.values import (
 )
 from stoker.planning.rows import select_rows
 from stoker.planning.source import NoPlan
-from stoker.transport.pool import Pool
+from stoker.transport.pool import Pool, memory_of
 
 CONTAINERS = frozenset({list, tuple, dict, range, str})
 ARRAYS = (np.ndarray, np.memmap)
-_NUMPY_DTYPES = frozenset(TORCH_DTYPES.values())
+_INTEGERS = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours.kind in "iu"}
 
 
 def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
@@ -41,6 +41,8 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
     if kind in (Tensors, Arrays):
         return _inside(container, parts_of(key))
     if kind is torch.Tensor or kind in ARRAYS:
+        if type(key) is not Local:
+            return _rows(container, key, pool)
         first, *rest = parts_of(key)
         rows = _rows(container, first, pool)
         # A window keeps its dimension, so the next index is for the one after it.
@@ -105,20 +107,24 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
     if key.start.base is not key.stop.base:
         lengths = key.stop.array - starts
         length = int(lengths[0]) if (lengths == lengths[0]).all() else 0
-    if not 0 < length <= len(data) or starts[starts.argmin()] < 0:
+    size, *rest = data.shape
+    if not 0 < length <= size or starts[starts.argmin()] < 0:
         raise NoPlan("its windows differ in length, or count from the end")
     # A window that would be cut short by the end is out of range here.
-    shape = (len(data) - length + 1, length, *data.shape[1:])
-    if is_tensor and not (dense and data.dtype in _NUMPY_DTYPES):
+    shape = (size - length + 1, length, *rest)
+    if is_tensor and dense and data.dtype in _INTEGERS and data.numel():
+        # NumPy gathers overlapping rows in two thirds of torch's time.
+        array = memory_of(data).view(_INTEGERS[data.dtype]).reshape(size, *rest)
+        windows = np.ndarray(shape, array.dtype, array, 0, (array.strides[0], *array.strides))
+        return Tensors(to_torch(windows[starts]))
+    if is_tensor:
         windows = data.as_strided(shape, (data.stride(0), *data.stride()))
         return Tensors(select_rows(windows, starts, pool), dense)
-    array = np.from_dlpack(data) if is_tensor else data
-    strides = (array.strides[0], *array.strides)
+    strides = (data.strides[0], *data.strides)
     if dense:
-        rows = np.ndarray(shape, array.dtype, array, 0, strides)[starts]
-    else:
-        rows = np.lib.stride_tricks.as_strided(array, shape, strides, writeable=False)[starts]
-    return Tensors(to_torch(rows)) if is_tensor else Arrays(rows, dense)
+        return Arrays(np.ndarray(shape, data.dtype, data, 0, strides)[starts])
+    windows = np.lib.stride_tricks.as_strided(data, shape, strides, writeable=False)
+    return Arrays(windows[starts], dense)
 
 
 def _suits_torch(array: NDArray[Any]) -> bool:

@@ -38,9 +38,7 @@ _MOST_SAMPLE_BYTES = 48 << 10
 
 
 class ProgramPlan:
-    def __init__(
-        self, recipe: Recipe, caches: "CacheSource", program: Program | None = None
-    ) -> None:
+    def __init__(self, recipe: Recipe, caches: "CacheSource") -> None:
         self._recipe, self._caches = recipe, caches
         self._subsets: list[Any] = []
         dataset = recipe.dataset
@@ -49,7 +47,7 @@ class ProgramPlan:
             check_indices(dataset)
             self._subsets.append(dataset)
             dataset = dataset.dataset
-        self._program = program or Program(dataset)
+        self._program = Program(dataset)
         # One sample says whether it is worth trying. Every batch is checked for itself.
         try:
             first = self._evaluate([0], Pool(), default_collate)
@@ -92,13 +90,15 @@ class ProgramPlan:
         return [*steps, Step("collate", "fused")]
 
     def bound(self) -> "ProgramPlan":
-        program = self._program.snapshot()
-        dataset = program.dataset
+        plan = copy.copy(self)
+        plan._program, plan._subsets = self._program.snapshot(), []
+        dataset = plan._program.dataset
         for subset in reversed(self._subsets):
             twin = copy.copy(subset)
             twin.dataset, twin.indices, dataset = dataset, bound_indices(subset.indices), twin
-        recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)
-        return ProgramPlan(recipe, self._caches, program)
+            plan._subsets.insert(0, twin)
+        plan._recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)
+        return plan
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
         collate = collation.Collator(pool, as_worker=self._recipe.as_worker)

@@ -2,7 +2,9 @@
 
 import ast
 import builtins
+import contextlib
 import copy
+import functools
 import types
 from pathlib import Path
 from typing import Any
@@ -34,26 +36,18 @@ class Program:
         if not self._is_current() or hasattr(self._kind, "__del__"):
             raise NoPlan(f"{self.name} has __getitems__, __getattr__, __getattribute__ or __del__")
         self._method = syntax_of(function)
-        arguments, code = self._method.args, self.code
-        others = (
-            arguments.posonlyargs or arguments.kwonlyargs or arguments.vararg or arguments.kwarg
-        )
-        leaves = ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal
-        if (
-            len(arguments.args) != 2
-            or others
-            or any(isinstance(n, leaves) for n in ast.walk(self._method))
-        ):
+        if not _is_plain_method(self._method):
             raise NoPlan(f"{self.name}.__getitem__ is not a plain function of one index")
-        self._own_names = {*code.co_varnames, *code.co_cellvars}
+        self._own_names = {*self.code.co_varnames, *self.code.co_cellvars}
         self._bound: dict[str, Any] | None = None
+        self._fixed: dict[ast.AST, Any] = {}
         self._read: set[str] = set()
 
     def run(self, indices: Block, kind: type, pool: Pool) -> tuple[Any, Pictures | None]:
         """The result, and the images in it that are still to be made."""
-        if not self._is_current():
+        if self._bound is None and not self._is_current():
             raise NoPlan("its class has changed")
-        evaluator = Evaluator(self.dataset, self._outer, len(indices), pool)
+        evaluator = Evaluator(self.dataset, self._outer, self._fixed, len(indices), pool)
         bound = 1 << 31 if indices.itemsize == 4 else max(int(indices.max()), -int(indices.min()))
         try:
             result = evaluator.run(self._method, Ints(indices.astype(np.int64), bound, kind))
@@ -62,7 +56,7 @@ class Program:
             where = f"{Path(self.code.co_filename).name}:{refused.node.lineno}"
             raise NoPlan(f"{where} `{text}`: {refused.why}") from refused
         self._read = evaluator.read
-        return result, _only_picture(evaluator.pictures)
+        return result, _only_picture(evaluator.pictures) if evaluator.pictures else None
 
     def _outer(self, name: str) -> Any:
         """A name from outside the method."""
@@ -81,14 +75,17 @@ class Program:
         twin = object.__new__(self._kind)
         vars(twin).update(vars(self.dataset))
         vars(twin).update({name: _bound(getattr(self.dataset, name)) for name in self._read})
-        program, names = Program(twin), {}
-        for node in ast.walk(self._method):
-            if isinstance(node, ast.Name) and node.id not in names:
-                try:
-                    names[node.id] = _bound(self._outer(node.id))
-                except (NoPlan, KeyError, ValueError):
-                    continue
-        program._bound = names
+        program = copy.copy(self)
+        program.dataset, program._bound, program._fixed = twin, {}, {}
+        names, lookups = _names_and_lookups(self._method)
+        for name in names:
+            with contextlib.suppress(NoPlan, KeyError, ValueError):
+                program._bound[name] = _bound(self._outer(name))
+        # Nothing can rebind the twin's attributes, so they are looked up once.
+        evaluator = Evaluator(twin, program._outer, {}, 1, Pool())
+        for node in lookups:
+            with contextlib.suppress(NoPlan):
+                program._fixed[node] = evaluator.evaluate(node, self._method.args.args[0].arg)
         return program
 
     def _is_current(self) -> bool:
@@ -103,6 +100,26 @@ class Program:
         )
 
 
+@functools.lru_cache(maxsize=256)
+def _is_plain_method(method: ast.FunctionDef) -> bool:
+    arguments = method.args
+    others = arguments.posonlyargs or arguments.kwonlyargs or arguments.vararg or arguments.kwarg
+    leaves = ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal
+    is_simple = not any(isinstance(node, leaves) for node in ast.walk(method))
+    return len(arguments.args) == 2 and not others and is_simple
+
+
+@functools.lru_cache(maxsize=256)
+def _names_and_lookups(method: ast.FunctionDef) -> tuple[set[str], list[ast.Attribute]]:
+    """Every name in the method, and each `self.name` or `module.name` that it never rebinds."""
+    nodes = [node for statement in method.body for node in ast.walk(statement)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    rebound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
+    steady = {name for name in names if name.id not in rebound}
+    lookups = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in steady]
+    return {name.id for name in names}, lookups
+
+
 def _bound(value: Any) -> Any:
     if type(value) is dict:
         return {key: _bound(member) for key, member in value.items()}
@@ -110,18 +127,12 @@ def _bound(value: Any) -> Any:
         return value.detach()
     if frames.is_table(value):
         return value.copy(deep=False)
-    return (
-        value.view()
-        if type(value) in ARRAYS
-        else copy.copy(value)
-        if type(value) is list
-        else value
-    )
+    if type(value) in ARRAYS:
+        return value.view()
+    return value.copy() if type(value) is list else value
 
 
-def _only_picture(steps: list[Pictures]) -> Pictures | None:
-    if not steps:
-        return None
+def _only_picture(steps: list[Pictures]) -> Pictures:
     is_one_chain = all(step.sources is steps[0].sources for step in steps)
     if (
         not is_one_chain

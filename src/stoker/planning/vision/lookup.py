@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stage import Form
-from stoker.transport.segments import View
+from stoker.transport.pool import memory_of
 
 _CONVERSIONS = {
     transforms.ToTensor: Form.TENSOR,
@@ -115,5 +115,4 @@ def _run(pointwise: Sequence[Any], pixels: np.typing.NDArray[np.uint8], kind: ty
 
 
 def _bits(contiguous: torch.Tensor) -> np.typing.NDArray[Any]:
-    memory = View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
-    return memory.view(f"u{contiguous.itemsize}")
+    return memory_of(contiguous).view(f"u{contiguous.itemsize}")
