@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# A command to run the multi-rank tests under, such as one that allows no network but loopback.
+ISOLATED ?=
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-integration soak lint bench
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+test-integration: $(VENV)/.dev
+	$(ISOLATED) $(BIN)/pytest -q tests/integration $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/pytest -q -s tests/soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks import own_classes, scaling, sequences, startup
+from benchmarks import own_classes, scaling, seeded, sequences, startup
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, Workload
@@ -54,6 +54,7 @@ def main() -> None:
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
         "sequences": lambda: sequences.measure(options.data, options.rounds),
+        "seeded": lambda: seeded.measure(options.data, options.rounds),
     }
     # Importing torchvision makes every fork slower, so only its own workloads do.
     if len(options.names) != 1 or options.names[0] not in workloads | others:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,9 @@ import torch
 from torch.utils import data
 
 import stoker
+
+# Where torch's data is doubtful, it must still be torch's.
+_TRAPS = "DistributedSampler|Every worker gives|Each worker draws|.* since the persistent workers"
 
 
 def assert_same(ours, theirs, where="batch"):
@@ -102,7 +106,8 @@ def assert_parity(arguments, stops=(None, None), between=None, *, level=None, **
     seed_everything(7)
     expected = trace(data.DataLoader(**arguments()), stops, between)
     seed_everything(7)
-    with stoker.DataLoader(**arguments(), **options) as loader:
+    with stoker.DataLoader(**arguments(), **options) as loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _TRAPS, stoker.DataWarning)
         if level is not None:
             assert loader.explain().level == level, loader.explain()
         assert_same(trace(loader, stops, between), expected, "trace")
@@ -129,6 +134,9 @@ class Stream(data.IterableDataset):
     def __iter__(self):
         info = data.get_worker_info()
         return iter(self.samples(0 if info is None else info.id))
+
+    def __repr__(self):
+        return "Stream"
 
 
 def image(index):

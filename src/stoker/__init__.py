@@ -16,8 +16,9 @@ from torch.utils.data import (
     random_split,
 )
 
-from stoker.diagnostics.errors import DataWarning, WorkerError
+from stoker.diagnostics.errors import DataWarning, StateError, WorkerError
 from stoker.diagnostics.explanation import Explanation
+from stoker.diagnostics.stats import Stats
 from stoker.fetching.collation import default_collate, default_convert
 from stoker.fetching.padding import PadCollate
 from stoker.loader.dataloader import DataLoader
@@ -49,6 +50,8 @@ __all__ = [
     "Sampler",
     "SequentialSampler",
     "StackDataset",
+    "StateError",
+    "Stats",
     "Subset",
     "SubsetRandomSampler",
     "TensorDataset",

@@ -66,16 +66,31 @@ def _lone_holders() -> tuple[int, ...]:
 _LONE_HOLDERS = _lone_holders()
 
 
+def writes_to(tensor: torch.Tensor) -> int:
+    """Grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def keeps_tv_tensors() -> bool:
     """Whether `tv_tensors.set_return_type` has made operations keep torchvision's subclasses."""
     helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
     return bool(helpers._must_return_subclass())
 
 
-def set_worker_info(worker: int, workers: int, seed: int, dataset: Any) -> None:
-    _worker._worker_info = _worker.WorkerInfo(
-        id=worker, num_workers=workers, seed=seed, dataset=dataset
-    )
+class WorkerInfo(_worker.WorkerInfo):
+    """Notices whether this process has asked which worker it is."""
+
+    consulted = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "seed", "dataset"):
+            WorkerInfo.consulted = True
+        return super().__getattribute__(name)
+
+
+def set_worker_info(worker: int, workers: int, seed: int, dataset: Any, *, watched: bool) -> None:
+    kind = WorkerInfo if watched else _worker.WorkerInfo
+    _worker._worker_info = kind(id=worker, num_workers=workers, seed=seed, dataset=dataset)
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:

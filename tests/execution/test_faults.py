@@ -1,14 +1,11 @@
-"""Errors, deaths and timeouts reach the caller, and workers do not linger."""
+"""Errors and timeouts reach the caller, and workers do not linger."""
 
 import collections
 import dataclasses
 import itertools
 import json
 import multiprocessing
-import os
 import signal
-import subprocess
-import sys
 import threading
 
 import psutil
@@ -85,43 +82,6 @@ def test_a_batch_that_cannot_cross_is_an_error(make, text):
     assert list(batches) == [1]
 
 
-def die_leaving_a_child():
-    if os.fork() == 0:
-        signal.alarm(20)
-        signal.pause()
-    os._exit(4)
-
-
-@pytest.mark.parametrize(
-    ("end", "text"),
-    [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), "killed by SIGTERM"),
-        (lambda: sys.exit(3), "exit code 3"),
-        (die_leaving_a_child, "exit code 4"),
-    ],
-)
-@pytest.mark.timeout(15)
-def test_a_death_is_an_error_after_the_batches_before_it(end, text):
-    dataset = Computed(8, lambda index: end() if index == 2 else index)
-    batches = iter(stoker.DataLoader(dataset, None, num_workers=1))
-    assert [next(batches), next(batches)] == [0, 1]
-    with pytest.raises(stoker.WorkerError, match=f"exited unexpectedly.*{text}"):
-        next(batches)
-    assert not multiprocessing.active_children()
-    with pytest.raises(RuntimeError, match="earlier error"):
-        next(batches)
-
-
-def test_persistent_workers_start_afresh_after_a_death():
-    loader = stoker.DataLoader(range(8), None, num_workers=2, persistent_workers=True)
-    assert list(loader) == list(range(8))
-    multiprocessing.active_children()[0].kill()
-    with pytest.raises(stoker.WorkerError):
-        list(loader)
-    assert list(loader) == list(range(8))
-
-
 def test_a_timeout_is_an_error_and_loses_nothing():
     release = multiprocessing.Event()
     dataset = Computed(2, lambda index: release.wait() and index)
@@ -155,22 +115,6 @@ def test_dropping_the_loader_ends_even_stuck_workers(persistent, monkeypatch):
     workers = [psutil.Process(worker.pid) for worker in multiprocessing.active_children()]
     del loader, batches
     assert [worker.is_running() for worker in workers] == [False, False]
-
-
-@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), signal.SIGKILL)", "sys.exit()"])
-def test_workers_end_with_the_training_process(ending):
-    program = f"""if True:
-        import os, signal, sys, stoker
-        stoker.execution.processes.GRACE = 0.1
-        stuck = lambda samples: samples[0] and signal.pause()
-        batches = iter(stoker.DataLoader(range(9), num_workers=2, collate_fn=stuck))
-        next(batches)
-        print("ready", flush=True)
-        {ending}
-    """
-    # The pipes close only when the workers, which inherit them, are gone too.
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
-    assert (done.stdout, done.stderr) == (b"ready\n", b"")
 
 
 def test_large_tasks_and_results_do_not_deadlock():

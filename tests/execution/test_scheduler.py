@@ -1,6 +1,5 @@
 """The scheduler under every order of results and deaths."""
 
-import itertools
 from collections import deque
 
 from hypothesis import given, settings
@@ -12,25 +11,23 @@ from stoker.execution.scheduler import Scheduler
 class Simulation:
     """Workers with `lengths[w]` batches each, that answer in the order that `choose` picks."""
 
-    def __init__(self, lengths, prefetch, in_order, tasks):
-        self.scheduler = Scheduler(len(lengths), prefetch, in_order=in_order)
-        self.lengths, self.prefetch, self.tasks = lengths, prefetch, tasks
+    def __init__(self, lengths, prefetch, in_order, tasks, **options):
+        self.scheduler = Scheduler(len(lengths), prefetch, in_order=in_order, **options)
+        self.lengths, self.prefetch, self.numbers = lengths, prefetch, iter(range(tasks))
         self.queues = [deque() for _ in lengths]
         self.made = [0] * len(lengths)
-        self.dead = set()
         self.delivered = []
         for _ in range(len(lengths) * prefetch):
             self.dispatch()
 
     def dispatch(self):
-        if self.tasks and (assigned := self.scheduler.assign()):
-            self.tasks -= 1
-            number, worker = assigned
+        number = next(self.numbers, None)
+        if number is not None and (worker := self.scheduler.assign(number)) is not None:
             self.queues[worker].append(number)
             assert sum(map(len, self.queues)) <= self.prefetch * len(self.queues)
 
     def answer(self, choose):
-        busy = [w for w, queue in enumerate(self.queues) if queue and w not in self.dead]
+        busy = [w for w, queue in enumerate(self.queues) if queue]
         assert busy, "the scheduler waits for nobody"
         worker = choose(st.sampled_from(busy))
         number = self.queues[worker].popleft()
@@ -40,17 +37,13 @@ class Simulation:
             self.scheduler.complete(number, (worker, self.made[worker], number))
             self.made[worker] += 1
 
-    def run(self, choose, death=None):
-        for step in itertools.count():
-            if death and step == death[0]:
-                self.dead.add(death[1])
-                self.scheduler.die(death[1])
+    def run(self, choose, before_waiting=lambda: None):
+        while not self.scheduler.finished:
             if (item := self.scheduler.deliver()) is not None:
                 self.delivered.append(item)
                 self.dispatch()
-            elif self.scheduler.finished or self.scheduler.stranded_by() is not None:
-                return
             else:
+                before_waiting()
                 self.answer(choose)
 
 
@@ -84,14 +77,33 @@ def test_streams_take_turns_and_lose_nothing(lengths, prefetch, in_order, data):
     assert (turns if in_order else sorted(turns)) == expected
 
 
+@given(WORKERS, PREFETCH, TASKS, st.data())
+def test_a_dead_workers_tasks_are_known_at_any_moment(workers, prefetch, tasks, data):
+    run = Simulation([MANY] * workers, prefetch, True, tasks, turn=1)
+
+    def check():
+        assert [run.scheduler.owed_by(w) for w in range(workers)] == list(map(list, run.queues))
+
+    run.run(data.draw, check)
+    assert [worker for worker, _, _ in run.delivered] == [(k + 1) % workers for k in range(tasks)]
+
+
 @settings(max_examples=300)
-@given(WORKERS, PREFETCH, TASKS, st.integers(0, 30), st.data())
-def test_a_death_is_reported_exactly_when_it_loses_a_batch(workers, prefetch, tasks, step, data):
-    victim = data.draw(st.integers(0, workers - 1))
-    run = Simulation([MANY] * workers, prefetch, True, tasks)
-    run.run(data.draw, (step, victim))
-    assert [number for _, _, number in run.delivered] == list(range(len(run.delivered)))
-    assert run.scheduler.stranded_by() == (None if len(run.delivered) == tasks else victim)
+@given(WORKERS, PREFETCH, TASKS, st.booleans(), st.data())
+def test_no_task_waits_while_a_free_worker_is_idle(workers, prefetch, tasks, in_order, data):
+    run = Simulation([MANY] * workers, prefetch, in_order, tasks, free=True)
+
+    def rebalance():
+        while pair := run.scheduler.imbalance():
+            number = run.queues[pair[0]][1]
+            run.queues[pair[0]].remove(number)
+            run.queues[pair[1]].append(number)
+            run.scheduler.move(number, pair[1])
+        assert all(run.queues) or max(map(len, run.queues)) <= 1
+
+    run.run(data.draw, rebalance)
+    numbers = [number for _, _, number in run.delivered]
+    assert (numbers if in_order else sorted(numbers)) == list(range(tasks))
 
 
 @given(LENGTHS, PREFETCH, st.data())

@@ -8,10 +8,19 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import stoker
-from stoker.sampling.cursor import IndexArray, as_torch_gives, open_cursor
+from stoker.sampling.cursor import IndexArray, as_torch_gives
+from stoker.sampling.layout import Layout
+from stoker.sampling.opening import as_torch_orders
 from tests.helpers import assert_same, outcome, run_script
 
 pytestmark = pytest.mark.parity
+
+
+def open_cursor(sampler):
+    cursor = as_torch_orders(Layout(sampler), None, batched=isinstance(sampler, data.BatchSampler))
+    cursor.open()
+    return map(lambda _: cursor.pull().indices, itertools.count())
+
 
 SIZES = st.integers(1, 70) | st.sampled_from([16_384, 40_001])
 

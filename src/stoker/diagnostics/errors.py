@@ -1,6 +1,8 @@
 """Stoker's own errors and warnings."""
 
-import signal
+import sys
+import warnings
+from types import FrameType
 
 
 class DataWarning(UserWarning):
@@ -10,22 +12,15 @@ class DataWarning(UserWarning):
 
 
 class WorkerError(RuntimeError):
-    """A worker process could not be started, or died."""
+    """A worker process could not be started, or died and could not be replaced."""
 
     __module__ = "stoker"
 
 
-def death_error(worker: int, pid: int, exit_code: int | None) -> WorkerError:
-    if exit_code is None or exit_code >= 0:
-        how = f"ended with exit code {exit_code}. Its own error, if it had one, is printed above"
-    elif -exit_code == getattr(signal, "SIGKILL", None):
-        how = "was killed by SIGKILL, which often means that the machine ran out of memory"
-    else:
-        how = f"was killed by {_signal_name(-exit_code)}"
-    return WorkerError(
-        f"DataLoader worker (pid(s) {pid}) exited unexpectedly: worker {worker} {how}. "
-        "Rerun with num_workers=0 to see a crash in this process."
-    )
+class StateError(ValueError):
+    """A saved state is damaged, or does not fit the loader."""
+
+    __module__ = "stoker"
 
 
 def start_error(workers: int, cause: object) -> WorkerError:
@@ -35,8 +30,25 @@ def start_error(workers: int, cause: object) -> WorkerError:
     )
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+def add_note(error: BaseException, note: str) -> None:
+    """A frozen dataclass would refuse the method of this name."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
+class Warner:
+    """Gives each kind of `DataWarning` once, at the user's own line."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, str] = {}
+
+    def warn(self, kind: str, message: str) -> None:
+        if kind in self.given:
+            return
+        self.given[kind] = message
+        frame: FrameType | None = sys._getframe()
+        level = 1
+        while frame and frame.f_globals.get("__name__", "").startswith(("stoker.", "torch.")):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(message, DataWarning, stacklevel=level)

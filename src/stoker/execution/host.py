@@ -2,18 +2,15 @@
 
 import contextlib
 import ctypes
-import multiprocessing
-import multiprocessing.connection
 import os
-import signal
 import sys
-import threading
 
 import psutil
 
 from stoker.diagnostics.errors import start_error
 
-_DESCRIPTORS_A_WORKER = 4
+_MOST_WORKERS = 1 << 16
+_DESCRIPTORS_A_WORKER = 6
 # Low estimates of a worker's private memory, so that only a hopeless number is refused.
 _BYTES_A_FORKED_WORKER = 4 << 20
 _BYTES_A_SPAWNED_WORKER = 100 << 20
@@ -23,6 +20,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_number(workers: int) -> None:
+    """Refuse what no machine could run, as threads or as processes."""
+    if workers > _MOST_WORKERS:
+        raise start_error(workers, "they need more than any machine has")
 
 
 def check_capacity(workers: int, *, forked: bool) -> None:
@@ -48,27 +51,12 @@ def exit_descriptor(pid: int) -> int | None:
     return None
 
 
-def exit_with_parent() -> None:
-    """End this process when the training process ends, even in the middle of a sample."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None and parent.pid is not None  # noqa: PT018
-    signs = [sign for sign in (parent.sentinel, exit_descriptor(parent.pid)) if sign is not None]
-
-    def watch() -> None:
-        multiprocessing.connection.wait(signs)
-        os._exit(1)
-
-    threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
-
-
-def reset_signals() -> None:
-    """Leave Ctrl-C to the trainer, and do not run the handlers that a fork copied from it."""
-    signal.set_wakeup_fd(-1)
-    # Not SIG_IGN, which the programs that a dataset starts would inherit.
-    signal.signal(signal.SIGINT, lambda number, frame: None)
-    if sys.platform != "win32":
-        signal.siginterrupt(signal.SIGINT, False)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def private_memory(pid: int) -> int:
+    """The bytes that would be freed if the process ended; 0 if that cannot be told."""
+    try:
+        return int(psutil.Process(pid).memory_full_info().uss)
+    except psutil.Error:
+        return 0
 
 
 def keep_freed_memory() -> None:

@@ -8,10 +8,12 @@ import socket
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from stoker.diagnostics.errors import death_error
-from stoker.execution import host, worker
-from stoker.execution.protocol import Death, Failure, Job, Outcome, Result, Task
+from stoker.diagnostics.errors import add_note
+from stoker.execution import host, lifetime, open_files, worker
+from stoker.execution.board import Board
+from stoker.execution.protocol import Death, Failure, Job, Outcome, Result, Sighting, Task
 from stoker.execution.shipping import Shipment
+from stoker.execution.tokens import Tokens
 from stoker.transport.channel import Channel
 from stoker.transport.pickling import dumps
 from stoker.transport.receiver import Headroom, Receiver
@@ -26,39 +28,65 @@ class Link:
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         self.receiver = Receiver(self.channel, inherited, headroom, prefetch)
+        self.tokens: Tokens | None = None
+        self.pid = 0
         self._inherited = inherited
         self._process: BaseProcess | None = None
+        self._held = contextlib.ExitStack()
 
-    def start(self, context: Any, job: Job, *, forked: bool, named_segments: bool) -> None:
-        shipment = Shipment(job)
+    def start(self, context: Any, job: Job, *, named_segments: bool, withdrawable: bool) -> None:
+        method, shipment = context.get_start_method(), Shipment(job)
         inherited, self._inherited = self._inherited, []
-        start = worker.Start(
-            self.number, self._theirs, job if forked else shipment, inherited, named_segments
-        )
-        process = context.Process(
-            target=worker.main, args=(start,), name=f"stoker-worker-{self.number}", daemon=True
-        )
-        with self._theirs:
-            process.start()
-        self._process = process
-        self.channel.peer_exit = host.exit_descriptor(process.pid)
-        if not forked:
+        # A forked worker closes all that we hold, so it is given handles of its own.
+        with contextlib.ExitStack() as theirs:
+
+            def given(handle: Any) -> Any:
+                return handle and theirs.enter_context(handle)
+
+            end = given(self._theirs)
+            lifeline, ours = multiprocessing.Pipe(duplex=False)
+            given(lifeline), self._held.enter_context(ours)
+            self._board = self._held.enter_context(contextlib.closing(Board()))
+            if withdrawable:
+                self.tokens = self._held.enter_context(contextlib.closing(Tokens()))
+            start = worker.Start(
+                worker=self.number,
+                end=end,
+                lifeline=lifeline,
+                board=given(self._board.handle()),
+                tokens=given(self.tokens and self.tokens.handle()),
+                job=job if method == "fork" else shipment,
+                inherited=inherited,
+                files=open_files.survey() if method == "fork" else [],
+                named_segments=named_segments,
+            )
+            name = f"stoker-worker-{self.number}"
+            self._process = context.Process(
+                target=worker.main, args=(start,), name=name, daemon=True
+            )
+            lifetime.start(self._process, method)
+        self.pid = self._process.pid or 0
+        self.channel.peer_exit = host.exit_descriptor(self.pid)
+        if method != "fork":
             self._send(shipment.pickled)
 
     def submit(self, task: Task) -> None:
         indices = task.indices
         if type(indices) is not list or set(map(type, indices)) != {int}:
             indices = dumps(indices)
-        order: worker.Order = task.number, indices, self.receiver.settle()
+        order: worker.Order = task.number, indices, task.terms, self.receiver.settle()
+        if self.tokens is not None:
+            self.tokens.issue(task.number)
         self._send(pickle.dumps(order))
 
-    def next_epoch(self, shared_seed: int | None) -> None:
-        self._send(pickle.dumps(worker.NextEpoch(shared_seed)))
+    def next_epoch(self, briefing: Any) -> None:
+        self._send(pickle.dumps(worker.NextEpoch(briefing)))
 
     def flush(self) -> None:
         try:
             self.channel.flush()
         except ConnectionError:
+            # `read` reports the death, after the batches that came before it.
             self.channel.backlog.clear()
 
     def read(self, news: list[Result | Death], *, exited: bool) -> bool:
@@ -67,23 +95,29 @@ class Link:
             while (parcel := self.receiver.receive()) is not None:
                 outcome: Outcome
                 try:
-                    outcome = worker.read_answer(self.receiver.open(parcel))
+                    answer, report = self.receiver.open(parcel)
+                    outcome = worker.read_answer(answer)
                 except Exception as error:
-                    error.add_note(f"The batch of worker {self.number} could not be unpickled.")
-                    outcome = Failure(error)
-                news.append(Result(parcel.label, outcome))
+                    add_note(error, f"The batch of worker {self.number} could not be unpickled.")
+                    outcome, report = Failure(error), None
+                news.append(Result(parcel.label, self.number, outcome, report))
         except ConnectionError:
             exited = True
         if exited:
             assert self._process is not None
             self.reap(1)
-            pid, code = self._process.pid or 0, self._process.exitcode
-            news.append(Death(self.number, death_error(self.number, pid, code)))
+            last_seen = self._board.read(self.number, self.pid)
+            news.append(Death(last_seen, self._process.exitcode, self._board.is_exiting()))
         return not exited
+
+    def look(self) -> Sighting:
+        if self._process is not None and self._process.exitcode is None:
+            self._board.ask_for_stack(self.pid)
+        return self._board.read(self.number, self.pid)
 
     def reap(self, grace: float) -> None:
         """Wait for the process to end, and kill it after `grace` seconds."""
-        if (process := self._process) is None or process.exitcode is not None:
+        if (process := self._process) is None or not process.pid or process.exitcode is not None:
             return
         sign = self.channel.peer_exit
         try:
@@ -95,6 +129,7 @@ class Link:
     def close(self) -> None:
         """Free the descriptors. In the process that started the worker, `reap` first."""
         self.channel.socket.close()
+        self._held.close()
         if self.channel.peer_exit is not None:
             os.close(self.channel.peer_exit)
             self.channel.peer_exit = None
@@ -107,8 +142,5 @@ class Link:
             self._process = None
 
     def _send(self, message: bytes) -> None:
-        try:
-            self.channel.send(message)
-        except ConnectionError:
-            # `read` reports the death, after the batches that came before it.
-            self.channel.backlog.clear()
+        self.channel.queue(message)
+        self.flush()

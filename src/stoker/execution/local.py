@@ -1,33 +1,45 @@
-"""Executors in the training process, for fetchers that run none of the user's code."""
+"""Executors in the training process, for shifts that run none of the user's code."""
 
-import copy
+import contextlib
 import functools
+import os
 import queue
 from collections import deque
+from collections.abc import MutableSequence, Sequence
+from typing import Any
 
 import torch
 
-from stoker.execution.protocol import Death, Fetch, Result, Task, attempt
+from stoker.execution.protocol import Death, Job, Result, Shift, Sighting, Task, attempt
 from stoker.forking.lane import Lane
 
 
 class InlineExecutor:
     """Makes each batch as it is submitted: for batches that cost less than waking a thread."""
 
-    def __init__(self, fetchers: list[Fetch]) -> None:
-        self._fetchers = fetchers
+    def __init__(self, shifts: Sequence[Shift]) -> None:
+        self._shifts = shifts
         self._done: deque[Result] = deque()
 
     def submit(self, task: Task) -> None:
-        fetch = self._fetchers[task.worker]
+        shift = self._shifts[task.worker]
         if torch.is_inference_mode_enabled():
             # This is a later batch than the caller's, and may be trained on.
-            fetch = torch.inference_mode(False)(fetch)
-        outcome = attempt(fetch, task.indices)
-        self._done.append(Result(task.number, outcome))
+            with torch.inference_mode(False):
+                outcome = attempt(shift, task.indices, task.terms)
+        else:
+            outcome = attempt(shift, task.indices, task.terms)
+        self._done.append(Result(task.number, task.worker, outcome, shift.report()))
 
-    def next_epoch(self, shared_seed: int | None) -> None:
-        """A plan keeps nothing for the length of an epoch."""
+    def withdraw(self, worker: int) -> int | None:
+        return None
+
+    def next_epoch(self, briefing: Any) -> None:
+        for shift in self._shifts:
+            shift.next_epoch()
+
+    def replace(self, worker: int, job: Job) -> None:
+        raise AssertionError("only a process can die")
 
     def wait(self, timeout: float | None) -> bool:
         return True
@@ -36,6 +48,12 @@ class InlineExecutor:
         done = self._done
         return [done.popleft() for _ in range(len(done))]
 
+    def look(self, worker: int) -> Sighting:
+        return Sighting(worker, os.getpid(), None, None, "")
+
+    def memory(self) -> list[int]:
+        return []
+
     def close(self) -> None:
         self._done.clear()
 
@@ -43,8 +61,13 @@ class InlineExecutor:
 class ThreadExecutor(InlineExecutor):
     """Each worker's tasks run in order on one thread, which several workers may share."""
 
-    def __init__(self, fetchers: list[Fetch], threads: int) -> None:
-        super().__init__(fetchers)
+    def __init__(
+        self, shifts: Sequence[Shift], boards: Sequence[MutableSequence[int]], threads: int
+    ) -> None:
+        super().__init__(shifts)
+        self._boards = boards
+        self._waiting: list[deque[Task]] = [deque() for _ in shifts]
+        self._in_hand: dict[int, int] = {}
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lanes: list[Lane] = []
         self._closed = False
@@ -56,10 +79,13 @@ class ThreadExecutor(InlineExecutor):
             raise
 
     def submit(self, task: Task) -> None:
-        if not isinstance(task.indices, tuple) and hasattr(task.indices, "__setitem__"):
-            # A batch sampler may refill the same list.
-            task.indices = copy.deepcopy(task.indices)
-        self._lanes[task.worker % len(self._lanes)].submit(functools.partial(self._run, task))
+        self._waiting[task.worker].append(task)
+        self._lane_of(task.worker).submit(functools.partial(self._run, task.worker))
+
+    def withdraw(self, worker: int) -> int | None:
+        with contextlib.suppress(IndexError):
+            return self._waiting[worker].popleft().number
+        return None
 
     def wait(self, timeout: float | None) -> bool:
         while not self._bell.empty():
@@ -71,6 +97,11 @@ class ThreadExecutor(InlineExecutor):
                 return False
         return True
 
+    def look(self, worker: int) -> Sighting:
+        task, place = self._in_hand.get(worker), self._boards[worker][0]
+        stack = "" if task is None else self._lane_of(worker).stack()
+        return Sighting(worker, os.getpid(), task, place if place >= 0 else None, stack)
+
     def close(self) -> None:
         self._closed = True
         for lane in self._lanes:
@@ -78,6 +109,15 @@ class ThreadExecutor(InlineExecutor):
         self._bell.put(None)
         super().close()
 
-    def _run(self, task: Task) -> None:
+    def _lane_of(self, worker: int) -> Lane:
+        return self._lanes[worker % len(self._lanes)]
+
+    def _run(self, worker: int) -> None:
+        try:
+            task = self._waiting[worker].popleft()
+        except IndexError:  # It was withdrawn.
+            return
+        self._in_hand[worker] = task.number
         super().submit(task)
+        del self._in_hand[worker]
         self._bell.put(None)

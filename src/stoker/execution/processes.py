@@ -13,11 +13,13 @@ import multiprocessing
 import selectors
 import time
 from multiprocessing.context import BaseContext
+from typing import Any
 
 from stoker.diagnostics.errors import start_error
 from stoker.execution import host
 from stoker.execution.link import Link
-from stoker.execution.protocol import Death, Job, Result, Task
+from stoker.execution.protocol import Death, Job, Result, Sighting, Task
+from stoker.execution.tokens import can_withdraw
 from stoker.forking import thread_pools
 from stoker.forking.hooks import disown_in_children
 from stoker.forking.lane import GRACE
@@ -33,9 +35,17 @@ _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
 class ProcessExecutor:
     def __init__(
-        self, job: Job, workers: int, prefetch: int, context: BaseContext | None, reserve: Reserve
+        self,
+        job: Job,
+        workers: int,
+        prefetch: int,
+        context: BaseContext | None,
+        reserve: Reserve,
+        *,
+        withdrawable: bool,
     ) -> None:
-        context = context or multiprocessing.get_context()
+        self._context = context = context or multiprocessing.get_context()
+        self._prefetch, self._withdrawable = prefetch, withdrawable and can_withdraw(prefetch)
         self._forked = context.get_start_method() == "fork"
         host.check_capacity(workers, forked=self._forked)
         if self._forked:
@@ -51,7 +61,10 @@ class ProcessExecutor:
         disown_in_children(self)
         try:
             for number in range(workers):
-                self._start(number, job, prefetch, context)
+                self._start(number, job)
+                unsent = sum(len(part) for link in self._links for part in link.channel.backlog)
+                if unsent > _MOST_UNSENT:
+                    self._finish_sending()
             self._finish_sending()
         except BaseException as error:
             self._stop(grace=0)
@@ -64,10 +77,32 @@ class ProcessExecutor:
         link.submit(task)
         self._watch_backlog(link)
 
-    def next_epoch(self, shared_seed: int | None) -> None:
+    def withdraw(self, worker: int) -> int | None:
+        tokens = self._links[worker].tokens
+        return None if tokens is None else tokens.withdraw()
+
+    def next_epoch(self, briefing: Any) -> None:
         for link in self._links:
-            link.next_epoch(shared_seed)
+            link.next_epoch(briefing)
             self._watch_backlog(link)
+
+    def replace(self, worker: int, job: Job) -> None:
+        dead = self._links.pop(worker)
+        self._gone.remove(dead)
+        dead.forget_process()
+        dead.receiver.retire()
+        dead.close()
+        try:
+            self._start(worker, job)
+        except (OSError, MemoryError, EOFError) as error:
+            raise start_error(len(self._links), error) from error
+        self._watch_backlog(self._links[worker])
+
+    def look(self, worker: int) -> Sighting:
+        return self._links[worker].look()
+
+    def memory(self) -> list[int]:
+        return [host.private_memory(link.pid) for link in self._links if link not in self._gone]
 
     def wait(self, timeout: float | None) -> bool:
         events = self._selector.select(timeout)
@@ -101,20 +136,17 @@ class ProcessExecutor:
             link.close()
         self._headroom.close()
 
-    def _start(self, number: int, job: Job, prefetch: int, context: BaseContext) -> None:
+    def _start(self, number: int, job: Job) -> None:
         named = not segments.has_memfd()
         if named:
             segments.prepare_names()
         inherited = self._reserve.take(number) if self._forked else []
-        link = Link(number, inherited, self._headroom, prefetch)
-        self._links.append(link)
-        link.start(context, job, forked=self._forked, named_segments=named)
+        link = Link(number, inherited, self._headroom, self._prefetch)
+        self._links.insert(number, link)
+        link.start(self._context, job, named_segments=named, withdrawable=self._withdrawable)
         self._selector.register(link.channel.socket, _READ, link)
         if link.channel.peer_exit is not None:
             self._selector.register(link.channel.peer_exit, _READ, link)
-        unsent = sum(len(part) for link in self._links for part in link.channel.backlog)
-        if unsent > _MOST_UNSENT:
-            self._finish_sending()
 
     def _finish_sending(self) -> None:
         """Block until the jobs are with their workers, which then start while the trainer works."""

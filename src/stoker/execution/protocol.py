@@ -1,13 +1,10 @@
 """What the loader, the scheduler and the executors agree on."""
 
-from collections.abc import Callable
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stoker.transport.sender import Sender
-
-#: Makes a task's batch from its indices. `StopIteration` means that the worker's stream has ended.
-Fetch = Callable[[Any], Any]
 
 
 @dataclass(slots=True)
@@ -15,6 +12,8 @@ class Task:
     number: int
     worker: int
     indices: Any
+    #: Plain data that goes to the shift with them.
+    terms: Any = None
 
 
 @dataclass(slots=True)
@@ -37,24 +36,71 @@ Outcome = Batch | Failure | End
 
 @dataclass(slots=True)
 class Result:
-    """The answer to one task. A living worker answers each of its tasks once, in order."""
+    """The answer to one task. A living worker answers each task that it keeps, in order."""
 
     number: int
+    worker: int
     outcome: Outcome
+    report: Any = None
+
+
+@dataclass(slots=True)
+class Sighting:
+    """What a worker is doing, or was doing when it died."""
+
+    worker: int
+    pid: int
+    #: None between tasks.
+    task: int | None
+    #: Of the sample in hand, in its batch. None if it is at work on the batch as a whole.
+    place: int | None
+    stack: str
 
 
 @dataclass(slots=True)
 class Death:
-    worker: int
-    error: Exception
+    last_seen: Sighting
+    #: Negative for a signal, and None if it is not known.
+    exit_code: int | None
+    #: Whether its own code raised `SystemExit`.
+    deliberate: bool = False
+
+
+class Shift(Protocol):
+    """One worker's part in an epoch."""
+
+    def fetch(self, indices: Any, terms: Any) -> Any:
+        """A task's batch. `StopIteration` means that the worker's stream has ended."""
+
+    def report(self) -> Any:
+        """What goes with the outcome of the last `fetch`."""
+
+    def next_epoch(self) -> None:
+        """Called where one shift serves for several epochs."""
+
+
+class Job(Protocol):
+    """What a worker process is to do. It is inherited by fork, or pickled."""
+
+    def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
+        """Called once, before anything else. `board[0]` is for the place of the sample in hand."""
+
+    def shift(self, briefing: Any) -> Shift:
+        """Called at the start of each epoch; for the first, with None."""
 
 
 class Executor(Protocol):
     def submit(self, task: Task) -> None:
         """Give a task to its worker, without waiting for the worker."""
 
-    def next_epoch(self, shared_seed: int | None) -> None:
+    def withdraw(self, worker: int) -> int | None:
+        """Take back the oldest task that the worker has not begun, and return its number."""
+
+    def next_epoch(self, briefing: Any) -> None:
         """Tell persistent workers, which are idle, that another epoch begins."""
+
+    def replace(self, worker: int, job: Job) -> None:
+        """Start a worker in place of one whose `Death` was collected. It has no tasks."""
 
     def wait(self, timeout: float | None) -> bool:
         """Block until `collect` may have news; False on timeout. Safe to interrupt."""
@@ -62,26 +108,19 @@ class Executor(Protocol):
     def collect(self) -> list[Result | Death]:
         """The news since the last call."""
 
+    def look(self, worker: int) -> Sighting:
+        """See what a living worker is doing, without disturbing it."""
+
+    def memory(self) -> list[int]:
+        """The private bytes of each worker process."""
+
     def close(self) -> None:
         """Stop the workers, and return when they are gone."""
 
 
-class Job(Protocol):
-    """What a worker process is to do. It is inherited by fork, or pickled."""
-
-    def set_up(self, worker: int, pool: Sender) -> None:
-        """Called once, before anything else."""
-
-    def fetcher(self, pool: Sender) -> Fetch:
-        """Called at the start of each epoch."""
-
-    def reseed(self, shared_seed: int | None) -> None:
-        """Called before `fetcher` in each epoch but the first."""
-
-
-def attempt(fetch: Fetch, indices: Any) -> Outcome:
+def attempt(shift: Shift, indices: Any, terms: Any) -> Outcome:
     try:
-        return Batch(fetch(indices))
+        return Batch(shift.fetch(indices, terms))
     except StopIteration:
         return End()
     except Exception as error:

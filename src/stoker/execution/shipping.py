@@ -43,7 +43,8 @@ class Shipment:
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        pickler = _JobPickler(file)
+        # It keeps alive the tensors that a `__reduce__` makes, whose descriptors are passed later.
+        pickler = self._pickler = _JobPickler(file)
         try:
             pickler.dump(self._job)
         except Exception as error:

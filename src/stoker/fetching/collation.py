@@ -64,6 +64,12 @@ def is_default(collate_fn: Collate) -> bool:
     return collate_fn is data.default_collate or collate_fn is default_collate
 
 
+def draws_nothing(collate: Collate) -> bool:
+    """Whether a bound function is known to run none of the user's code."""
+    is_ours = type(collate) is Collator or collate in (data.default_convert, default_convert)
+    return is_ours and not has_additions()
+
+
 def bind(collate_fn: Collate, pool: Pool, *, as_worker: bool = False) -> Collate:
     return Collator(pool, as_worker=as_worker) if is_default(collate_fn) else collate_fn
 

@@ -7,27 +7,19 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
 
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def rank_and_world() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if _is_distributed() else (0, 1)
-
-
 class PipeSeeder:
     """Draws the seed that every rank and worker shuffles an `IterDataPipe` with."""
 
     def __init__(self, dataset: Any) -> None:
         self._pipe = dataset if is_iter_pipe(dataset) else None
-        shared = self._pipe is not None and _is_distributed()
-        self._group: Any = dist.new_group(backend="gloo") if shared else None
+        self._group: Any = None
 
     def reseed(self, generator: torch.Generator | None) -> int | None:
         if self._pipe is None:
             return None
         seed = torch.empty((), dtype=torch.int64).random_(generator=generator)
-        if self._group is not None:
+        if dist.is_available() and dist.is_initialized():
+            self._group = self._group or dist.new_group(backend="gloo")
             dist.broadcast(seed, src=0, group=self._group)
         seed_pipe(self._pipe, int(seed))
         return int(seed)

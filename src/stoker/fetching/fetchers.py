@@ -1,18 +1,20 @@
-"""The plain fetchers, which call a dataset exactly as torch does."""
+"""The plain fetcher, which calls a map-style dataset exactly as torch does."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset, StackDataset, Subset
 
+from stoker.fetching import blame
 from stoker.fetching.collation import Collate, Collator, bind
-from stoker.fetching.staging import Column, fetch_staged
+from stoker.fetching.reader import Calling, NothingLeft, Reader
+from stoker.fetching.staging import Stager
+from stoker.randomness.seeds import Purpose
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
 
-#: Turns a cursor's item into a batch. `StopIteration` means that a stream has ended.
+#: Turns a ticket's indices into a batch. `StopIteration` means that a stream has ended.
 Fetcher = Callable[[Any], Any]
 
 
@@ -32,81 +34,117 @@ class Recipe:
         return isinstance(self.dataset, IterableDataset)
 
 
-def plain_fetcher(recipe: Recipe, pool: Pool) -> Fetcher:
-    """A fetcher for one epoch."""
-    return (StreamFetcher if recipe.is_stream else MapFetcher)(recipe, pool).fetch
+@dataclass
+class _Made:
+    """What a `__getitems__` of the user's returned, for the samples that were not skipped."""
 
-
-def stop_iteration_error(dataset: Any) -> RuntimeError:
-    return RuntimeError(
-        f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would end the "
-        "epoch early and silently. Catch it where next() is called."
-    )
+    samples: Any
+    skipped: frozenset[int]
 
 
 class MapFetcher:
-    def __init__(self, recipe: Recipe, pool: Pool) -> None:
-        self._dataset = recipe.dataset
-        self._batched = recipe.batched
+    """For one epoch."""
+
+    def __init__(self, recipe: Recipe, pool: Pool, reader: Reader) -> None:
+        self._dataset, self._batched = recipe.dataset, recipe.batched
         self._collate = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
-        self._pool = pool
+        self._pool, self._reader = pool, reader
         #: Batches to go before samples are looked at again for leaves worth staging.
         self._unstaged = 0
 
     def fetch(self, indices: Any) -> Any:
-        dataset, indices = self._dataset, as_torch_gives(indices)
+        dataset, indices, reader = self._dataset, as_torch_gives(indices), self._reader
+        if not self._batched:
+            return reader.collate(self._collate, reader.kept(reader.each(dataset, [indices]))[0])
+        if not hasattr(indices, "__len__"):
+            indices = reader.indices = list(indices)
+        found = self._locate(dataset, indices)
+        if type(found) is _Made:
+            return reader.collate(self._collate, found.samples)
+        collate = self._collate
+        if self._unstaged or len(indices) < 2 or not isinstance(collate, Collator):
+            self._unstaged = max(self._unstaged - 1, 0)
+            return self._finish(reader.each(*found))
+        stager = Stager(len(indices), self._pool)
+        samples = reader.each(found[0], found[1], stager.take)
+        self._unstaged = 0 if stager.columns else 16
+        collate.stacker.ready = [(column.batch, column.rows) for column in stager.columns.values()]
         try:
-            if not self._batched:
-                samples = dataset[indices]
-            elif getattr(dataset, "__getitems__", None):
-                samples = dataset.__getitems__(indices)
-            elif self._unstaged or type(indices) is not list or len(indices) < 2:
-                self._unstaged = max(self._unstaged - 1, 0)
-                samples = [dataset[index] for index in indices]
-            else:
-                return self._fetch_staged(indices)
-            return self._collate(samples)
-        except StopIteration as error:
-            raise stop_iteration_error(dataset) from error
-
-    def _fetch_staged(self, indices: list[Any]) -> Any:
-        collate, columns = self._collate, list[Column]()
-        if isinstance(collate, Collator):
-            samples = fetch_staged(self._dataset, indices, self._pool, columns)
-        else:
-            samples = [self._dataset[index] for index in indices]
-        if not columns:
-            self._unstaged = 16
-            return collate(samples)
-        assert isinstance(collate, Collator)
-        collate.stacker.ready = [(column.batch, column.rows) for column in columns]
-        try:
-            return collate(samples)
+            return self._finish(samples)
         finally:
             collate.stacker.ready = []
 
+    def _finish(self, samples: list[Any]) -> Any:
+        reader = self._reader
+        if reader.skips and isinstance(self._collate, Collator):
+            for place, sample in enumerate(samples):
+                if sample is None and place not in reader.failed:
+                    reader.fail(place, TypeError("the dataset returned None"))
+        return reader.collate(self._collate, reader.kept(samples))
 
-class StreamFetcher:
-    def __init__(self, recipe: Recipe, pool: Pool) -> None:
-        self._recipe = recipe
-        self._collate = bind(recipe.collate_fn, pool)
-        self._samples = iter(recipe.dataset)
-        self._ended = False
+    def _locate(self, dataset: Any, indices: Any) -> Any:
+        """Something to index and an index for each sample, or else `_Made`.
 
-    def fetch(self, indices: Any) -> Any:
-        if not self._recipe.batched:
-            return self._finish(next(self._samples))
-        if self._ended:
-            raise StopIteration
-        # Not islice, which calls iter() on the iterator: that restarts one whose __iter__ resets.
-        samples = list(map(next, itertools.repeat(self._samples, len(indices))))
-        self._ended = len(samples) < len(indices)
-        if not samples or (self._ended and self._recipe.drop_last):
-            raise StopIteration
-        return self._finish(samples)
+        torch's wrappers are looked through, as their `__getitems__` would hide the samples.
+        """
+        if not (getitems := getattr(dataset, "__getitems__", None)):
+            return dataset, indices
+        function = getattr(getitems, "__func__", None)
+        is_torchs = getattr(function, "__globals__", {}).get("__name__") == Dataset.__module__
+        if is_torchs and isinstance(dataset, Subset):
+            try:
+                inner = [dataset.indices[index] for index in indices]
+            except (IndexError, KeyError, TypeError):
+                return dataset, indices  # It fails again, at the sample that is to blame.
+            return self._locate(dataset.dataset, inner)
+        if is_torchs and isinstance(dataset, StackDataset):
+            return self._locate_stacked(dataset.datasets, indices)
+        return self._call(getitems, indices)
 
-    def _finish(self, samples: Any) -> Any:
+    def _locate_stacked(self, datasets: Any, indices: Any) -> Any:
+        reader, places, columns = self._reader, range(len(indices)), []
+        for member in datasets.values() if isinstance(datasets, dict) else datasets:
+            if type(found := self._locate(member, indices)) is _Made:
+                kept = [place for place in places if place not in found.skipped]
+                if len(found.samples) != len(kept):
+                    raise ValueError(
+                        "Nested dataset's output size mismatch. "
+                        f"Expected {len(kept)}, got {len(found.samples)}"
+                    )
+                found = dict(zip(kept, found.samples, strict=True)), places
+            elif reader.seeds is None:  # torch reads one member after another, which draws show.
+                found = reader.each(*found), places
+            columns.append((found[0], list(found[1])))
+
+        def sample(place: int) -> Any:
+            fields = [source[items[place]] for source, items in columns]
+            is_keyed = isinstance(datasets, dict)
+            return dict(zip(datasets, fields, strict=True)) if is_keyed else tuple(fields)
+
+        return Calling(sample), places
+
+    def _call(self, getitems: Callable[[Any], Any], indices: Any) -> _Made:
+        reader = self._reader
         try:
-            return self._collate(samples)
+            return self._call_once(getitems, indices)
+        except NothingLeft:
+            raise
+        except Exception:
+            before = len(reader.failed)
+            if before < reader.skips:
+                reader.each(Calling(lambda index: getitems([index])), indices)
+            if len(reader.failed) == before:
+                raise
+        return self._call_once(getitems, indices)
+
+    def _call_once(self, getitems: Callable[[Any], Any], indices: Any) -> _Made:
+        reader = self._reader
+        indices = reader.kept(list(indices)) if reader.failed else indices
+        reader.seed_batch(Purpose.GETITEMS)
+        try:
+            return _Made(getitems(indices), frozenset(reader.failed))
         except StopIteration as error:
-            raise stop_iteration_error(self._recipe.dataset) from error
+            raise blame.stop_iteration_error(self._dataset, error) from error
+        except Exception as error:
+            reader.name_batch(error, "__getitems__")
+            raise

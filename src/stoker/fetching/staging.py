@@ -43,37 +43,46 @@ class Column:
             row[...] = leaf
 
 
-def fetch_staged(dataset: Any, indices: list[Any], pool: Pool, columns: list[Column]) -> list[Any]:
-    """`[dataset[index] for index in indices]`, with large leaves moved into new `columns`."""
-    samples = [dataset[indices[0]]]
-    size, kind = len(indices), type(samples[0])
-    keys = _large_leaves(samples[0], size)
-    if not keys or _torch.function_modes() or customised_type({kind, torch.Tensor, np.ndarray}):
-        return samples + [dataset[index] for index in indices[1:]]
-    staged: dict[Any, Column] = {}
-    for place in range(size):
-        if place:
-            samples.append(dataset[indices[place]])
-        if type(samples[place]) is not kind or not _is_ours(samples, place):
-            continue
-        # A bare leaf is held by the list itself, and a tuple's leaves by a list in its place.
-        bare = kind not in (tuple, list, dict)
-        if kind is tuple:
+class Stager:
+    """Moves the large leaves of one batch's samples into `columns`. The first sample says which."""
+
+    def __init__(self, size: int, pool: Pool) -> None:
+        self._size, self._pool = size, pool
+        self._kind: type = type(None)
+        self._keys: list[Any] = []
+        self.columns: dict[Any, Column] = {}
+
+    def take(self, samples: list[Any]) -> None:
+        """Called after each sample is appended."""
+        place = len(samples) - 1
+        if place == 0:
+            self._kind, self._keys = type(samples[0]), _large_leaves(samples[0], self._size)
+            kinds: set[type] = {self._kind, torch.Tensor, np.ndarray}
+            if not self._keys or _torch.function_modes() or customised_type(kinds):
+                return
+        elif not self.columns:
+            return
+        if type(samples[place]) is not self._kind or not _is_ours(samples, place):
+            return
+        if self._kind is tuple:  # Its leaves are held by a list in its place.
             samples[place] = list(samples[place])
-        holder = samples if bare else samples[place]
-        for name in keys:
-            key = place if bare else name
-            if key not in (holder if kind is dict else range(len(holder))):
-                continue
-            if place == 0 and _is_ours(holder, key) and _is_movable(holder[key]):
-                columns.append(staged.setdefault(name, Column(holder[key], size, pool)))
-            if name in staged:
-                staged[name].adopt(holder, key, place)
-        if kind is tuple:
-            samples[place] = tuple(holder)
-        if not staged:
-            break
-    return samples + [dataset[index] for index in indices[len(samples) :]]
+            self._move_members(samples[place], place)
+            samples[place] = tuple(samples[place])
+        elif self._kind in (list, dict):
+            self._move_members(samples[place], place)
+        else:
+            self._move(samples, place, None, place)
+
+    def _move_members(self, holder: Any, place: int) -> None:
+        for key in self._keys:
+            if key in (holder if self._kind is dict else range(len(holder))):
+                self._move(holder, key, key, place)
+
+    def _move(self, holder: Any, key: Any, name: Any, place: int) -> None:
+        if place == 0 and _is_ours(holder, key) and _is_movable(holder[key]):
+            self.columns[name] = Column(holder[key], self._size, self._pool)
+        if name in self.columns:
+            self.columns[name].adopt(holder, key, place)
 
 
 def _large_leaves(sample: Any, batch_size: int) -> list[Any]:

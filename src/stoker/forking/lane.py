@@ -1,7 +1,9 @@
 """A background thread that is parked whenever the process forks."""
 
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +27,10 @@ class Lane:
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        return "".join(traceback.format_stack(frame)).rstrip() if frame else ""
 
     def close(self) -> None:
         """Finish the running job and drop the rest."""

@@ -1,52 +1,100 @@
 """What each worker process does with the loader's options, in torch's order."""
 
+import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import numpy.random  # NumPy would import it lazily, in each worker anew.
+import numpy.random
 import torch
 
 from stoker import _torch
 from stoker.fetching import datapipes
 from stoker.fetching.collation import redirect_torch_collation
-from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.fetching.fetchers import Recipe
+from stoker.fetching.marks import Mark
+from stoker.fetching.shift import Duty, Post, Shift, all_generators
+from stoker.loader.witnesses import CopiedGenerators, StreamDigest, pack_errors
 from stoker.planning.planner import Planner
+from stoker.randomness.generators import States
+from stoker.sampling.layout import group_rank_and_world
 from stoker.transport.sender import Sender
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What changes from one epoch to the next."""
+
+    duty: Duty
+    base_seed: int
+    shared_seed: int | None
 
 
 @dataclass
 class WorkerJob:
     recipe: Recipe
-    workers: int
-    base_seed: int
-    shared_seed: int | None
+    briefing: Briefing
+    #: Where each worker begins.
+    marks: list[Mark]
+    #: The states of the dataset's generators when the first workers started.
+    inherited: States
     worker_init_fn: Callable[[int], None] | None
     #: If there is a plan. Each worker makes its own, after `worker_init_fn` has had its way.
     planner: Planner | None
     cache_bytes: int
-    rank_and_world: tuple[int, int] = field(default_factory=datapipes.rank_and_world)
+    doubts_stream: bool
+    doubts_generators: bool
+    rank_and_world: tuple[int, int] = field(default_factory=group_rank_and_world)
 
-    def set_up(self, worker: int, pool: Sender) -> None:
-        seed, dataset = self.base_seed + worker, self.recipe.dataset
-        random.seed(seed)
-        torch.manual_seed(seed)
-        entropy = [worker, self.base_seed & 0xFFFFFFFF, self.base_seed >> 32, 0]
+    def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
+        self._worker, self._pool, self._board = worker, pool, board
+        base_seed, dataset = self.briefing.base_seed, self.recipe.dataset
+        if self.inherited:
+            all_generators(self.recipe).write(self.inherited)
+        random.seed(base_seed + worker)
+        torch.manual_seed(base_seed + worker)
+        entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
         numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
-        self.reseed(self.shared_seed)
-        _torch.set_worker_info(worker, self.workers, seed, dataset)
+        self._take(self.briefing)
         _torch.redirect_shared_storage(pool.storage)
         redirect_torch_collation(pool)
         rank, world = self.rank_and_world
-        datapipes.shard_pipe(dataset, worker * world + rank, self.workers * world)
+        datapipes.shard_pipe(dataset, worker * world + rank, len(self.marks) * world)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker)
 
-    def fetcher(self, pool: Sender) -> Fetcher:
+    def shift(self, briefing: Briefing | None) -> Shift:
+        is_first, recipe = briefing is None, self.recipe
+        if briefing is not None:
+            self._take(briefing)
+        generators = functools.cache(functools.partial(all_generators, recipe))
+        post = Post(self._pool, generators, self._worker, board=self._board)
+        mark, duty = self.marks[self._worker] if is_first else {}, self.briefing.duty
+        if is_first and self.inherited and self.doubts_generators and not mark:
+            post.witnesses.append(CopiedGenerators(recipe, generators(), self.inherited))
+        if duty.skips:
+            post.witnesses.append(functools.partial(pack_errors, self._worker))
+        digest = (
+            StreamDigest(recipe.dataset) if self.doubts_stream and is_first and not mark else None
+        )
+        if digest is not None:
+            post.witnesses.append(digest)
+        shift = Shift(recipe, self._planned(post), duty, post, mark)
+        if digest is not None and shift.stream is not None:
+            shift.stream.observer = digest.observe
+        return shift
+
+    def _take(self, briefing: Briefing) -> None:
+        self.briefing, dataset = briefing, self.recipe.dataset
+        datapipes.seed_pipe(dataset, briefing.shared_seed)
+        seed, watched = briefing.base_seed + self._worker, self.recipe.is_stream
+        _torch.set_worker_info(self._worker, len(self.marks), seed, dataset, watched=watched)
+
+    def _planned(self, post: Post) -> Any:
         plan = self.planner.plan(self.recipe, self.cache_bytes) if self.planner else ""
         if isinstance(plan, str):
-            return plain_fetcher(self.recipe, pool)
-        return plan.fetcher(pool, None)
-
-    def reseed(self, shared_seed: int | None) -> None:
-        datapipes.seed_pipe(self.recipe.dataset, shared_seed)
+            return None
+        if self.planner is not None and self.planner.cache is not None:
+            post.witnesses.append(self.planner.cache.witness)
+        return functools.partial(plan.fetcher, self._pool, None)

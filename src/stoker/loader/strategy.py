@@ -11,8 +11,10 @@ from stoker.diagnostics.explanation import Explanation, Level, Step
 from stoker.execution.host import usable_cores
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Recipe
+from stoker.loader.options import option
 from stoker.planning.cache import format_size, parse_size
 from stoker.planning.planner import Plan, Planner
+from stoker.saving.stateful import stateful_datasets
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
 _LEAST_BYTES_FOR_THREADS = 512 << 10
@@ -40,8 +42,8 @@ class Strategy:
 
 def choose(loader: DataLoader[Any], planner: Planner) -> Strategy:
     recipe = Recipe(loader.dataset, loader.collate_fn, _torch.is_batched(loader), loader.drop_last)
-    budget = parse_size(getattr(loader, "cache", 0))
-    plan = planner.plan(recipe, budget) if getattr(loader, "optimize", True) else "optimize=False"
+    budget = parse_size(option(loader, "cache"))
+    plan = planner.plan(recipe, budget) if option(loader, "optimize") else "optimize=False"
     caches = not isinstance(plan, str) and planner.cache is not None
     return Strategy(recipe, plan, *_choose_place(loader, plan), budget, caches)
 
@@ -51,6 +53,8 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
     if workers == 0:
         return Place.INLINE, 0
     if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
+        return Place.PROCESSES, workers
+    for _ in stateful_datasets(loader.dataset):  # Each worker's copy has a state of its own.
         return Place.PROCESSES, workers
     if plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS:
         return Place.INLINE, 0

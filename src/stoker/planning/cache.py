@@ -14,6 +14,7 @@ import struct
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
@@ -59,6 +60,8 @@ class Cache:
         self._memory = memoryview(mmap.mmap(self._descriptor, self._size))
         self._words = self._memory[: self._start].cast("Q")
         self._lock = threading.Lock()
+        #: This process's hits and misses that have yet to be reported.
+        self._counts: deque[bool] = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.budget, self.entries, reduction.DupFd(self._descriptor))
@@ -75,8 +78,18 @@ class Cache:
         if at := self._words[self._find(_hash(key))]:
             _, stored, size = _ENTRY.unpack_from(self._memory, at)
             if stored == _hash(version):
+                self._counts.append(True)
                 return self._memory[at + _ENTRY.size : at + _ENTRY.size + size].toreadonly()
+        self._counts.append(False)
         return None
+
+    def witness(self, report: dict[str, Any]) -> None:
+        """Add the hits and misses to a batch's report."""
+        counts = []
+        with contextlib.suppress(IndexError):  # Other threads take from it too.
+            while True:
+                counts.append(self._counts.popleft())
+        report["cache"] = sum(counts), len(counts) - sum(counts)
 
     def put(self, key: bytes, version: bytes, *parts: bytes | memoryview) -> None:
         """Store the parts end to end, if they fit."""

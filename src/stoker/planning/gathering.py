@@ -11,7 +11,8 @@ from torch.utils.data import default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
+from stoker.fetching.reader import Reader
 from stoker.planning.checks import identical
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import recognise
@@ -21,6 +22,7 @@ from stoker.transport.pool import Pool
 
 class GatherPlan:
     level: Level = "full"
+    draws = False
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -51,7 +53,7 @@ class GatherPlan:
     def bound(self) -> "GatherPlan":
         return GatherPlan(dataclasses.replace(self._recipe, dataset=self._source.snapshot()))
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         gather, layout = self._source.gather, self._source.layout
         table = _torch.collate_fn_map.copy()
 
@@ -61,6 +63,6 @@ class GatherPlan:
                     return assemble(layout, iter(gather(as_block(indices), pool)))
                 except Exception:
                     pass  # The dataset's own code gives the batch, or the usual error.
-            return plain_fetcher(self._recipe, pool)(indices)
+            return MapFetcher(self._recipe, pool, reader).fetch(indices)
 
         return fetch

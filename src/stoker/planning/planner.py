@@ -10,6 +10,7 @@ from stoker import _torch
 from stoker.diagnostics.errors import DataWarning
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching.fetchers import Fetcher, Recipe
+from stoker.fetching.reader import Reader
 from stoker.planning.cache import Cache, new_cache
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
@@ -29,6 +30,10 @@ class Plan(Protocol):
     def level(self) -> Level:
         """`"full"` if its fetchers run no user code, so that threads can stand in for workers."""
 
+    @property
+    def draws(self) -> bool:
+        """Whether it may draw from the generator that it is given."""
+
     def key(self) -> Hashable:
         """Equal for plans that `agrees` need not be asked about again."""
 
@@ -40,7 +45,7 @@ class Plan(Protocol):
     def bound(self) -> "Plan":
         """This plan on the dataset as it is now, which is what a forked worker would see."""
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         """A bound plan is given its worker's generator.
 
         Without one the fetcher draws from torch's, and notices changes between batches.

@@ -1,16 +1,13 @@
-"""One pass over a sampler, by the fastest way that gives torch's indices."""
+"""One pass over a sampler, which can be saved and taken up again."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch.utils import data
-
-from stoker import _torch
-from stoker.sampling import orders, samplers
+from stoker.randomness.generators import Generators, States
 from stoker.sampling.orders import Block
-from stoker.sampling.weighted import weighted
+
+Saved = dict[str, Any]
 
 
 class IndexArray:
@@ -21,89 +18,125 @@ class IndexArray:
     def __init__(self, array: Block) -> None:
         self.array = array
 
+    def __len__(self) -> int:
+        return len(self.array)
+
 
 def as_torch_gives(indices: Any) -> Any:
-    """What user code may see of a cursor's item."""
+    """What user code may see of a ticket's indices."""
     return indices.array.tolist() if type(indices) is IndexArray else indices
 
 
-_ORDERS: dict[type, Callable[[Any], Iterator[Block]]] = {
-    data.SequentialSampler: orders.sequential,
-    samplers.SequentialSampler: orders.sequential,
-    data.RandomSampler: orders.shuffled,
-    samplers.RandomSampler: orders.shuffled,
-    data.WeightedRandomSampler: weighted,
-    samplers.WeightedRandomSampler: weighted,
-    data.DistributedSampler: orders.distributed,
-    samplers.DistributedSampler: orders.distributed,
-}
-_BATCHERS = (data.BatchSampler, samplers.BatchSampler)
-# Where each class's own `__iter__` was written. A program may have patched another in.
-_HOMES = {
-    data.Sampler.__module__,
-    data.DistributedSampler.__module__,
-    samplers.RandomSampler.__module__,
-}
+class Ticket(NamedTuple):
+    """One batch of indices, with the numbers of batches and of samples that came before it."""
+
+    number: int
+    offset: int
+    size: int
+    indices: Any
 
 
-def open_cursor(sampler: Iterable[Any]) -> Iterator[Any]:
-    """Stand in for `iter(sampler)`. A batch of indices may come as an `IndexArray`."""
-    if type(sampler) in _BATCHERS and _is_stock(sampler):
-        return _batches(sampler)
-    return _singles(sampler)
+class Cursor(abc.ABC):
+    """By default it is taken up again by replaying the sampler from the same generator states."""
+
+    #: The position over all ranks of the first sample. Only `seed=` can begin later.
+    start = 0
+    #: Whether it runs none of the user's code.
+    is_stock = True
+
+    def __init__(self, generators: Generators) -> None:
+        #: What the order depends on, which may include the sampler's epoch.
+        self.generators = generators
+        self.batches = self.samples = 0
+        self.ended = False
+        #: Their states at `iter()` and at the first pull. A sampler may draw at either.
+        self.origins: list[States] = []
+
+    def open(self) -> None:
+        """Stand in for `iter(sampler)`."""
+        self.origins = [self.generators.read()]
+        self._open()
+
+    def pull(self) -> Ticket:
+        if len(self.origins) == 1:
+            self.origins.append(self.generators.read())
+        try:
+            indices, size = self._next()
+        except StopIteration:
+            self.ended = True
+            raise
+        ticket = tuple.__new__(Ticket, (self.batches, self.samples, size, indices))
+        self.batches += 1
+        self.samples += size
+        return ticket
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the user's iterator. `save` still works."""
+
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        """`pending` have been pulled, and not delivered."""
+        return {
+            "batches": self.batches,
+            "samples": self.samples,
+            "ended": self.ended,
+            "origins": self.origins,
+            "pending": [ticket[:3] for ticket in pending],
+        }
+
+    def restore(self, saved: Saved) -> list[Ticket]:
+        """In place of `open`. Returns the pending tickets, and leaves no trace in a generator."""
+        first, *second = saved["origins"]
+        with self.generators.kept():
+            self.generators.write(first)
+            self.open()
+            if not second:
+                return []
+            self.generators.write(second[0])
+            self.origins.append(self.generators.read())
+            return self._replay(saved)
+
+    def imitate(self, saved: Saved) -> list[Ticket]:
+        """Like `restore`, for another rank's cursor: pass over as many batches as it delivered."""
+        epoch = {name: state for name, state in saved["origins"][-1].items() if name == "epoch"}
+        with self.generators.kept():
+            self.generators.write(epoch)
+            self.open()
+            try:
+                for _ in range(saved["batches"] - len(saved["pending"])):
+                    self.pull()
+            except StopIteration:
+                pass
+        return []
+
+    @abc.abstractmethod
+    def _open(self) -> None: ...
+
+    @abc.abstractmethod
+    def _next(self) -> tuple[Any, int]:
+        """Indices, and how many samples they are."""
+
+    @abc.abstractmethod
+    def _replay(self, saved: Saved) -> list[Ticket]:
+        """Go on to where `saved` had got."""
 
 
-def _is_stock(sampler: Any) -> bool:
-    home = getattr(type(sampler).__iter__, "__globals__", {}).get("__name__")
-    return home in _HOMES and not _torch.function_modes()
+class EndlessCursor(Cursor):
+    """For a stream, whose tickets only say how many samples to take."""
 
+    def __init__(self, batcher: Any) -> None:
+        super().__init__(Generators())
+        self._batcher = batcher
 
-def _singles(sampler: Iterable[Any]) -> Iterator[Any]:
-    if type(sampler) in _ORDERS and _is_stock(sampler):
-        return orders.flatten(_ORDERS[type(sampler)](sampler))
-    if type(sampler) is data.SubsetRandomSampler and _is_stock(sampler):
-        return samplers.shuffled_subset(sampler)
-    return iter(sampler)
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        return {"batches": 0, "origins": [{}], "pending": []}
 
+    def _open(self) -> None:
+        pass
 
-def _batches(batcher: Any) -> Iterator[Any]:
-    source = batcher.sampler
-    if type(source) in _ORDERS and _is_stock(source):
-        slicer = _Slicer(_ORDERS[type(source)](source))
-        # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
-        fixed = batcher.batch_size if batcher.drop_last else 0
-        while len(batch := slicer.take(fixed or batcher.batch_size)) >= (fixed or 1):
-            yield IndexArray(batch)
-    else:
-        yield from _lists(batcher, _singles(source))
+    def _next(self) -> tuple[Any, int]:
+        if self._batcher is None:
+            return None, 1
+        return range(self._batcher.batch_size), self._batcher.batch_size
 
-
-def _lists(batcher: Any, singles: Iterator[Any]) -> Iterator[list[Any]]:
-    if batcher.drop_last:
-        # Not islice, whose iter() for each batch restarts a sampler that is its own iterator.
-        yield from map(list, zip(*[singles] * batcher.batch_size, strict=False))
-    else:
-        while batch := list(itertools.islice(singles, batcher.batch_size)):
-            yield batch
-
-
-class _Slicer:
-    """Cuts blocks into batches, and pulls a block only when a batch needs it."""
-
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self._blocks = blocks
-        self._rest: Block = np.empty(0, np.int32)
-
-    def take(self, count: int) -> Block:
-        batch, self._rest = self._rest[:count], self._rest[count:]
-        if len(batch) == count:
-            return batch
-        # Copies, so that the spent block is freed before the next is made.
-        self._rest = self._rest.copy()
-        parts = [batch := batch.copy()]
-        missing = count - len(batch)
-        while missing and (block := next(self._blocks, None)) is not None:
-            parts.append(block[:missing])
-            self._rest = block[missing:]
-            missing -= len(parts[-1])
-        return np.concatenate(parts)
+    def _replay(self, saved: Saved) -> list[Ticket]:
+        return []

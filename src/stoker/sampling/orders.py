@@ -19,20 +19,22 @@ BLOCK = 1 << 14
 
 
 def sequential(sampler: data.SequentialSampler) -> Iterator[Block]:
-    return _ranges(0, len(sampler.data_source), 1)
+    return ranges(0, len(sampler.data_source), 1)
 
 
-def shuffled(sampler: data.RandomSampler) -> Iterator[Block]:
+def shuffled(sampler: data.RandomSampler, first: int = 0) -> Iterator[Block]:
+    """From the block with the number `first` on."""
     size, generator = len(sampler.data_source), sampler.generator
     private = generator is None
     if private:
         generator = torch.Generator().manual_seed(draw_seed(None))
     if sampler.replacement:
         # Nobody can see a private generator run ahead of torch's draws of 32.
-        for count in counts(sampler.num_samples, BLOCK if private else 32):
+        step = BLOCK if private else 32
+        for count in counts(sampler.num_samples - first * step, step):
             yield torch.randint(size, (count,), generator=generator).cpu().numpy()
         return
-    for _ in range(sampler.num_samples // size):
+    for _ in range(first, sampler.num_samples // size):
         yield permutation(size, generator)
     if (rest := sampler.num_samples % size) or not private:
         yield permutation(size, generator)[:rest]
@@ -44,7 +46,13 @@ def distributed(sampler: data.DistributedSampler[Any]) -> Iterator[Block]:
     if not fits or len(range(sampler.rank, total, sampler.num_replicas)) != sampler.num_samples:
         # The dataset or the sampler changed after construction: torch decides what that means.
         return iter([np.fromiter(data.DistributedSampler.__iter__(sampler), np.int64)])
-    places = (block % size for block in _ranges(sampler.rank, total, sampler.num_replicas))
+    return dealt(sampler, 0, total)
+
+
+def dealt(sampler: data.DistributedSampler[Any], start: int, stop: int) -> Iterator[Block]:
+    """This rank's share of those positions of the order that all ranks have in common."""
+    size = len(sampler.dataset)  # type: ignore[arg-type]
+    places = (block % size for block in ranges(start + sampler.rank, stop, sampler.num_replicas))
     if not sampler.shuffle:
         return places
     order = permutation(size, torch.Generator().manual_seed(sampler.seed + sampler.epoch))
@@ -74,6 +82,6 @@ def flatten(blocks: Iterable[Block]) -> Iterator[int]:
         del block
 
 
-def _ranges(start: int, stop: int, step: int) -> Iterator[Block]:
+def ranges(start: int, stop: int, step: int) -> Iterator[Block]:
     for first in range(start, stop, step * BLOCK):
         yield np.arange(first, min(first + step * BLOCK, stop), step)

@@ -1,7 +1,7 @@
 """torch's six samplers, with the same orders and draws, held as arrays."""
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.utils import data
 
@@ -41,7 +41,31 @@ class BatchSampler(data.BatchSampler):
 
 
 class DistributedSampler(data.DistributedSampler[T_co]):
-    """Gives each rank its share of the indices. Call `set_epoch` before each epoch."""
+    """Gives each rank its share of the indices.
+
+    Call `set_epoch` before each epoch, unless the loader has `seed=`.
+
+    Args:
+        pad: With `False`, no sample is repeated to make the shares equal, as evaluation needs.
+            Some ranks then get one sample fewer, and so perhaps one batch fewer.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[Any],
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        pad: bool = True,
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
+        self.pad = pad
+        if not pad and not drop_last:
+            self.total_size = len(dataset)  # type: ignore[arg-type]
+            self.num_samples = len(range(self.rank, self.total_size, self.num_replicas))
 
     def __iter__(self) -> Iterator[T_co]:
         return orders.flatten(orders.distributed(self))  # type: ignore[return-value]

@@ -33,8 +33,11 @@ class Channel:
         self.peer_exit: int | None = None
 
     def send(self, message: bytes) -> None:
-        self.backlog.append(memoryview(_LENGTH.pack(len(message)) + message))
+        self.queue(message)
         self.flush()
+
+    def queue(self, message: bytes) -> None:
+        self.backlog.append(memoryview(_LENGTH.pack(len(message)) + message))
 
     def flush(self) -> None:
         backlog = self.backlog

@@ -18,11 +18,13 @@ import numpy as np
 import torch
 
 from stoker import _torch
+from stoker.saving import members
 from stoker.transport.definitions import reduce_definition
 from stoker.transport.pool import SMALL, tensor_over
 from stoker.transport.segments import Bytes, View
 
 _PROTOCOL = 5
+_DEEPEST = 16
 # ForkingPickler's reducers, which it would copy for every message.
 _REDUCERS = ChainMap(vars(ForkingPickler)["_extra_reducers"], copyreg.dispatch_table)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -34,6 +36,29 @@ def dumps(value: object, in_band: Callable[[pickle.PickleBuffer], bool] | None =
     file = io.BytesIO()
     _Pickler(file, _PROTOCOL, buffer_callback=in_band).dump(value)
     return file.getvalue()
+
+
+def unsendable_field(batch: Any) -> str:
+    """The innermost part of `batch` that cannot be pickled, in words."""
+    path, seen = "", {id(batch)}
+    while True:
+        parts = [(f".{name}", part) for name, part in members.attributes(batch)]
+        if members.is_container(batch):
+            parts += [(f"[{key!r}]", part) for key, part in members.items(batch)]
+        failing = (pair for pair in parts if id(pair[1]) not in seen and not _can_pickle(pair[1]))
+        if len(seen) > _DEEPEST or (found := next(failing, None)) is None:
+            what = f"a {type(batch).__name__}"
+            return f"its field {path} is {what}" if path else f"it is {what}"
+        path, batch = path + found[0], found[1]
+        seen.add(id(batch))
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        dumps(value, lambda buffer: False)
+    except Exception:
+        return False
+    return True
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:

@@ -14,14 +14,15 @@ from torch.utils.data import Subset, default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
+from stoker.fetching.reader import Reader
 from stoker.planning.checks import identical, require_vision
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.program import Program
 from stoker.planning.recognisers import check_methods
 from stoker.planning.source import NoPlan, as_block
 from stoker.planning.wrappers import bound_indices, check_indices, select
-from stoker.sampling.cursor import IndexArray
+from stoker.sampling.cursor import IndexArray, as_torch_gives
 from stoker.transport.pool import Pool
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ class ProgramPlan:
     def level(self) -> Level:
         return "full" if self._painter is None or self._painter.is_fused else "partial"
 
+    @property
+    def draws(self) -> bool:
+        return self._painter is not None
+
     def key(self) -> Hashable:
         return self._program.code, self._painter is None
 
@@ -100,9 +105,10 @@ class ProgramPlan:
         plan._recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)
         return plan
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         collate = collation.Collator(pool, as_worker=self._recipe.as_worker)
-        plain, table, misses = plain_fetcher(self._recipe, pool), _torch.collate_fn_map.copy(), 0
+        plain = MapFetcher(self._recipe, pool, reader).fetch
+        table, misses = _torch.collate_fn_map.copy(), 0
         least = _LEAST_BATCH if self._painter is None else 1
 
         def start(indices: Any) -> Assembly | None:
@@ -129,7 +135,10 @@ class ProgramPlan:
             if self._painter is None:
                 return assembly.batch
             stream = generator or torch.default_generator
-            return assembly.fill(self._painter.paint(assembly.pictures[0], pool, stream, collate))
+            images = self._painter.paint(assembly.pictures[0], pool, stream, reader, collate)
+            if reader.failed:
+                assembly = self._evaluate(reader.kept([*as_torch_gives(indices)]), pool, collate)
+            return assembly.fill(images)
 
         return fetch
 

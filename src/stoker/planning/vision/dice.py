@@ -1,10 +1,20 @@
 """Random draws for fused stages. torch makes every one, so its arithmetic is never imitated."""
 
+import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.overrides import TorchFunctionMode
+
+from stoker.kernels import twister
+from stoker.randomness.seeds import Words
+
+# Where the words of a generator's state begin, and how many it gives before it makes new ones.
+_FIRST_WORD, _WORDS_A_STATE = 24, 623
 
 
 class Dice(Protocol):
@@ -62,11 +72,61 @@ class WholeBatch:
     def _next(self, fill: Callable[..., Any], dtype: torch.dtype, *limits: float) -> Any:
         self._column += 1
         if limits not in self._tables:
-            if self._tables and self._start is not None:
-                self._generator.set_state(self._start)
             table = torch.empty(self._shape, dtype=dtype, device="cpu")
-            self._tables[limits] = fill(table, *limits, generator=self._generator).numpy()
+            self._fill(lambda part: fill(part, *limits, generator=self._generator), table)
+            self._tables[limits] = table.numpy()
         return self._tables[limits][:, self._column]
+
+    def _fill(self, fill: Callable[[torch.Tensor], object], table: torch.Tensor) -> None:
+        if self._tables and self._start is not None:
+            self._generator.set_state(self._start)
+        fill(table)
+
+
+class SeededBatch(WholeBatch):
+    """The same for images that each have a seed, and so draw the first words of a new generator.
+
+    A kernel works those words out. They are put into a generator's state, for torch to draw.
+    """
+
+    def __init__(self, seeds: Words, draws: int) -> None:
+        super().__init__(torch.Generator(), len(seeds), draws)
+        words = np.empty((draws, len(seeds)), np.uint32)
+        twister.first_words(seeds.astype(np.uint32), words, np.empty(len(seeds), np.uint32))
+        self._states = []
+        in_turn = words.T.ravel()
+        for start in range(0, len(in_turn), _WORDS_A_STATE):
+            part, state = in_turn[start : start + _WORDS_A_STATE], _unspent_state().copy()
+            state[_FIRST_WORD : _FIRST_WORD + 8 * len(part)].view(np.uint64)[:] = part
+            self._states.append(torch.from_numpy(state))
+
+    @staticmethod
+    @functools.cache
+    def can_take(draws: int) -> bool:
+        """Whether the installed torch's generator is seeded, and keeps its state, as expected."""
+        if draws > twister.MOST_WORDS:
+            return False
+        seeds = np.array([1, 2**63 + 5], np.uint64)
+        batch = SeededBatch(seeds, draws)
+        singles = [OneAtATime(torch.Generator().manual_seed(seed)) for seed in seeds.tolist()]
+        return all(
+            batch.below(1 << 20).tolist() == [single.below(1 << 20) for single in singles]
+            for _ in range(draws)
+        )
+
+    def _fill(self, fill: Callable[[torch.Tensor], object], table: torch.Tensor) -> None:
+        parts = table.view(-1).split(_WORDS_A_STATE) if len(self._states) > 1 else [table]
+        for state, part in zip(self._states, parts, strict=True):
+            self._generator.set_state(state)
+            fill(part)
+
+
+@functools.cache
+def _unspent_state() -> NDArray[np.uint8]:
+    state = torch.Generator().get_state().numpy()
+    # After the seed: how many words are left, whether it is seeded, and which word is next.
+    struct.pack_into("=iiQ", state.data, 8, _WORDS_A_STATE + 1, 1, 0)
+    return state
 
 
 class DrawingFrom(TorchFunctionMode):

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from stoker.fetching.collation import Collator, bind
-from stoker.fetching.fetchers import Recipe, stop_iteration_error
+from stoker.fetching.fetchers import Recipe
+from stoker.fetching.reader import Calling, Reader
 from stoker.planning.source import GiveWay, as_block, within
-from stoker.planning.vision.dice import OneAtATime, WholeBatch
+from stoker.planning.vision.dice import Dice, OneAtATime, SeededBatch, WholeBatch
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Chosen, Leaf, Node
 from stoker.planning.vision.runner import Rows
@@ -31,38 +32,38 @@ class ImageFetcher:
         root: Node,
         pool: Pool,
         generator: torch.Generator,
+        reader: Reader,
         *,
         collated: bool,
         baton: AbstractContextManager[Any],
     ) -> None:
         self._recipe, self._root, self._pool, self._collated = recipe, root, pool, collated
         self._collate = Collator(pool) if collated else bind(recipe.collate_fn, pool)
-        self._dice, self._baton = OneAtATime(generator), baton
+        self._dice, self._baton, self._reader = OneAtATime(generator), baton, reader
         self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
 
     def fetch(self, indices: Any) -> Any:
-        try:
-            with self._baton:
-                started = self._at_once(indices)
-            return self._in_turn(as_torch_gives(indices)) if started is None else started()
-        except StopIteration as error:
-            raise stop_iteration_error(self._recipe.dataset) from error
+        with self._baton:
+            started = self._at_once(indices)
+        return self._in_turn(as_torch_gives(indices)) if started is None else started()
 
     def _at_once(self, indices: Any) -> Callable[[], Any] | None:
         """Do all but the last step, and return that. None if the samples must go in turn."""
         try:
             leaf, images, labels, draws = self._read(indices)
+            dice = self._dice_for(images.count, draws)
         except Exception:
             return None  # Nothing has been drawn. In turn, a bad index fails where it stands.
         (run,) = leaf.pipeline.steps
         assert isinstance(run, Fused)
-        pending = run.apply(images, WholeBatch(self._dice.generator, images.count, draws))
+        pending = run.apply(images, dice)
         assert isinstance(pending, Pending)
         if not self._collated:
             samples = list(zip(pending.lookup.samples(images), labels, strict=True))
-            return lambda: self._collate(samples)
+            return lambda: self._reader.collate(self._collate, samples)
         shape = images.count, images.channels, images.height, images.width
-        batch = [self._pool.tensor(shape, pending.lookup.dtype), self._collate(tuple(labels))]
+        collated = self._reader.collate(self._collate, tuple(labels))
+        batch = [self._pool.tensor(shape, pending.lookup.dtype), collated]
         write = pending.lookup.writer(images, batch[0])
 
         def finish() -> Any:
@@ -70,6 +71,13 @@ class ImageFetcher:
             return batch
 
         return finish
+
+    def _dice_for(self, count: int, draws: int) -> Dice:
+        if (seeds := self._reader.seeds) is None or not draws:
+            return WholeBatch(self._dice.generator, count, draws)
+        if not SeededBatch.can_take(draws):
+            raise GiveWay
+        return SeededBatch(seeds.of_samples(count), draws)
 
     def _read(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
         leaf, block = self._root.locate_all(as_block(indices))
@@ -84,20 +92,23 @@ class ImageFetcher:
         return leaf, Images.of_array(pixels, within(block, len(pixels))), labels, draws
 
     def _in_turn(self, indices: Any) -> Any:
-        node = self._root
-        while isinstance(node, Chosen) and isinstance(node.inner, Chosen):
-            # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
-            indices, node = [node.dataset.indices[index] for index in indices], node.inner
-        indices = list(indices)
+        reader, node = self._reader, self._root
+        indices = reader.indices = list(indices)
+        if not reader.skips:
+            while isinstance(node, Chosen) and isinstance(node.inner, Chosen):
+                # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
+                indices, node = [node.dataset.indices[index] for index in indices], node.inner
         rows = Rows(len(indices), self._pool)
-        samples = []
-        for index in indices:
+        finish = rows.write if self._collated else for_user
+
+        def sample(index: Any) -> tuple[Any, Any]:
             leaf, place = node.locate(index)
-            finish = rows.write if self._collated else for_user
-            samples.append(leaf.sample(place, self._dice, finish))
-        if rows.batch is not None and rows.written == len(samples):
-            return [rows.batch, self._collate(tuple([label for _, label in samples]))]
-        return self._collate([(rows.image(image), label) for image, label in samples])
+            return leaf.sample(place, self._dice, finish)
+
+        samples = reader.kept(reader.each(Calling(sample), indices))
+        if rows.is_full and not reader.failed:
+            return [rows.batch, reader.collate(self._collate, tuple(label for _, label in samples))]
+        return reader.collate(self._collate, [(rows.image(made), label) for made, label in samples])
 
 
 def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from stoker.diagnostics.explanation import Step
-from stoker.fetching.fetchers import stop_iteration_error
+from stoker.fetching.reader import Calling, Reader
 from stoker.planning.cache import Cache
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
@@ -51,14 +51,15 @@ class Painter:
         pictures: Pictures,
         pool: Pool,
         generator: torch.Generator,
+        reader: Reader,
         collate: Callable[[Any], Any],
     ) -> Any:
         rows, dice = Rows(len(pictures.sources), pool), OneAtATime(generator)
-        try:
-            images = [self._one(source, dice, rows) for source in pictures.sources]
-        except StopIteration as error:
-            raise stop_iteration_error(pictures.transform) from error
-        return rows.batch if rows.written == len(images) else collate([*map(rows.image, images)])
+        paint = Calling(lambda source: self._one(source, dice, rows))
+        images = reader.kept(reader.each(paint, pictures.sources))
+        if rows.is_full and not reader.failed:
+            return rows.batch
+        return reader.collate(collate, [*map(rows.image, images)])
 
     def _one(self, source: Any, dice: OneAtATime, rows: Rows) -> Any:
         runner = self._runner

@@ -12,7 +12,8 @@ from torchvision import tv_tensors
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, Recipe, plain_fetcher
+from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
+from stoker.fetching.reader import Reader
 from stoker.planning.cache import Cache
 from stoker.planning.recognisers import innermost
 from stoker.planning.source import NoPlan
@@ -38,6 +39,7 @@ def count_files(dataset: Any) -> int:
 class ImagePlan:
     # Even small images are worth a thread.
     sample_bytes = 1 << 20
+    draws = True
 
     def __init__(self, recipe: Recipe, cache: Cache | None) -> None:
         self._circumstances = circumstances()
@@ -98,30 +100,32 @@ class ImagePlan:
             dataclasses.replace(self._recipe, dataset=self._tree.snapshot()), self._cache
         )
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None) -> Fetcher:
+    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         if generator is not None:
-            return self._fetcher(pool, generator)
+            return self._fetcher(pool, generator, reader)
         plan: ImagePlan | None = self
-        fetch, replans = self._fetcher(pool, torch.default_generator), 0
+        fetch, replans = self._fetcher(pool, torch.default_generator, reader), 0
 
         def guarded(indices: Any) -> Any:
             nonlocal plan, fetch, replans
             if plan is not None and not plan._is_current():
-                plan, fetch, replans = None, plain_fetcher(self._recipe, pool), replans + 1
+                plan, fetch = None, MapFetcher(self._recipe, pool, reader).fetch
+                replans += 1
                 if replans <= _MOST_REPLANS and not _torch.function_modes():
                     with contextlib.suppress(NoPlan):
                         plan = ImagePlan(self._recipe, self._cache)
-                        fetch = plan._fetcher(pool, torch.default_generator)
+                        fetch = plan._fetcher(pool, torch.default_generator, reader)
             return fetch(indices)
 
         return guarded
 
-    def _fetcher(self, pool: Pool, generator: torch.Generator) -> Fetcher:
+    def _fetcher(self, pool: Pool, generator: torch.Generator, reader: Reader) -> Fetcher:
         return ImageFetcher(
             self._recipe,
             self._tree.root,
             pool,
             generator,
+            reader,
             collated=self._collated,
             baton=self._baton,
         ).fetch

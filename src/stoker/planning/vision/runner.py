@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stoker.diagnostics.errors import add_note
 from stoker.diagnostics.explanation import Step
 from stoker.planning.cache import Cache
 from stoker.planning.vision import jpeg
@@ -46,7 +47,7 @@ class Runner:
                 dice.generator.set_state(state)  # torch fails before it draws.
                 raise failure.args[0] from None
         except Exception as error:
-            error.add_note(f"The sample's file is {path}.")
+            add_note(error, f"The sample's file is {path}.")
             raise
 
 
@@ -70,6 +71,10 @@ class Rows:
         self._size, self._pool = size, pool
         self.batch: torch.Tensor | None = None
         self.written = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.batch is not None and self.written == self._size
 
     def write(self, value: Any) -> Any:
         if type(value) is not Pending:

@@ -6,6 +6,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.diagnostics.errors import add_note
 from stoker.transport.pickling import dumps
 
 
@@ -17,11 +18,14 @@ class RemoteError:
 
     @classmethod
     def capture(cls, error: BaseException, worker: int) -> "RemoteError":
+        pickled, original = _pickle(error), traceback.TracebackException.from_exception(error)
+        if pickled is not None:
+            original.__notes__ = []  # They travel with the error.
         note = (
             f"Caught {type(error).__name__} in DataLoader worker process {worker}.\n"
-            f"Original {''.join(traceback.format_exception(error)).rstrip()}"
+            f"Original {''.join(original.format()).rstrip()}"
         )
-        return cls(_pickle(error), traceback.format_exception_only(error)[0].strip(), note)
+        return cls(pickled, traceback.format_exception_only(error)[0].strip(), note)
 
     def rebuild(self) -> BaseException:
         error: BaseException = RuntimeError(self.summary)
@@ -30,8 +34,7 @@ class RemoteError:
                 error = pickle.loads(self.pickled)
         if isinstance(error, StopIteration):  # It would end the training loop silently.
             error = RuntimeError(self.summary)
-        # Not add_note, which a frozen dataclass refuses.
-        vars(error).setdefault("__notes__", []).append(self.note)
+        add_note(error, self.note)
         return error
 
 

@@ -1,0 +1,112 @@
+"""A worker ends when the trainer does, and for no signal that is sent to the whole job."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from typing import Any
+
+from stoker.execution.host import exit_descriptor
+
+
+def _signals(*names: str) -> list[signal.Signals]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+# What terminals and schedulers send to ask a job to stop, or to save.
+_TRAINERS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_HARMLESS = _signals("SIGWINCH", "SIGCONT", "SIGTSTP")
+_F_SETSIG = 10
+
+
+def start(process: Any, method: str) -> None:
+    with _as_if_not_a_daemon(), _signals_held(method):
+        process.start()
+    # multiprocessing ends its children with SIGTERM, and then waits for them.
+    process._popen.terminate = process._popen.kill
+
+
+def leave_signals_to_the_trainer() -> None:
+    """In a worker, which also must not run the handlers that a fork copied."""
+    signal.set_wakeup_fd(-1)
+    for number in _TRAINERS:
+        # Not SIG_IGN, which the programs that a dataset starts would inherit.
+        signal.signal(number, _pass)
+    for number in _HARMLESS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    if sys.platform != "win32":
+        for number in _TRAINERS:
+            signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _TRAINERS)
+        os.register_at_fork(after_in_child=_restore_signals)
+
+
+def exit_with_parent(lifeline: Connection) -> None:
+    """End this process when the training process ends, even in the middle of a sample.
+
+    The kernel kills it when the other end of `lifeline` closes, which needs no GIL. A thread
+    watches too: for other systems, and for a trainer whose C code has forked that end.
+    PR_SET_PDEATHSIG would fire when the thread that started the worker ends.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    parent = multiprocessing.parent_process()
+    assert parent is not None and parent.pid is not None  # noqa: PT018
+    signs: list[Any] = [lifeline, exit_descriptor(parent.pid)]
+
+    def watch() -> None:
+        multiprocessing.connection.wait([sign for sign in signs if sign is not None])
+        os._exit(1)
+
+    threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
+
+
+def _pass(number: int, frame: object) -> None:
+    pass
+
+
+def _restore_signals() -> None:
+    for number in _TRAINERS:
+        if signal.getsignal(number) is _pass:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _as_if_not_a_daemon() -> Iterator[None]:
+    """A daemonic process may have no children, lest they be orphaned. Ours end with it."""
+    ours = multiprocessing.current_process()
+    if not ours.daemon:
+        yield
+        return
+    ours.daemon = False
+    try:
+        yield
+    finally:
+        ours.daemon = True
+
+
+@contextlib.contextmanager
+def _signals_held(method: str) -> Iterator[None]:
+    """The new process holds them back until it is ready. A fork server would do so for good."""
+    if sys.platform == "win32" or method == "forkserver":
+        yield
+        return
+    if method == "spawn":
+        resource_tracker.ensure_running()  # Starting it would let them through again.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,148 @@
+"""The loop over a batch's samples, which every fetcher that goes one by one shares.
+
+It seeds each sample, shows which one is in hand, times it, and names or skips one that fails.
+"""
+
+import heapq
+from collections.abc import Callable, MutableSequence, Sequence
+from time import perf_counter
+from typing import Any
+
+from stoker.diagnostics.errors import add_note
+from stoker.diagnostics.stats import SLOWEST
+from stoker.fetching import blame, collation
+from stoker.randomness.seeding import Seeder
+from stoker.randomness.seeds import Purpose, Seeds
+from stoker.sampling.cursor import as_torch_gives
+
+#: Beside a task's indices: its `Seeds`, and the places of samples that have killed a worker.
+Terms = tuple[tuple[int, int, int] | None, tuple[int, ...]]
+#: On the board in place of a sample's place, while the batch is worked on as a whole.
+WHOLE_BATCH = -1
+
+
+class NothingLeft(Exception):
+    """Every sample of the batch was skipped."""
+
+
+class Calling:
+    """Lets a function stand where a dataset is expected."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._function(index)
+
+
+class Reader:
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        batched: bool = True,
+        skips: int = 0,
+        seeder: Seeder | None = None,
+        board: MutableSequence[int] | None = None,
+    ) -> None:
+        """`board[0]` shows the place in its batch of the sample in hand."""
+        self._dataset, self._batched = dataset, batched
+        self.skips, self.seeder = skips, seeder
+        self.board = [WHOLE_BATCH] if board is None else board
+        self.forget_slowest()
+        self.begin(None, None)
+
+    def forget_slowest(self) -> None:
+        self._longest = [0.0] * SLOWEST
+        #: A sample that takes no longer than this is not among the slowest.
+        self.slow_floor = 0.0
+
+    def begin(self, indices: Any, terms: Terms | None) -> None:
+        self.indices = indices
+        self.seeds: Seeds | None = None
+        #: By place in the batch. A sample that has killed a worker has no error.
+        self.failed: dict[int, Exception | None] = {}
+        #: Places and seconds of samples that are among the slowest so far.
+        self.slow: list[tuple[int, float]] = []
+        self.collating = 0.0
+        if terms is not None:
+            self.seeds = terms[0] and tuple.__new__(Seeds, terms[0])
+            self.failed = dict.fromkeys(terms[1])
+
+    def each(
+        self, source: Any, items: Sequence[Any], after: Callable[[list[Any]], None] | None = None
+    ) -> list[Any]:
+        """`[source[item] for item in items]`, with None for one that is skipped."""
+        samples: list[Any] = []
+        board, failed, floor = self.board, self.failed, self.slow_floor
+        seed = self.seeder.for_samples(self.seeds) if self.seeds and self.seeder else None
+        last = perf_counter()
+        for place, item in enumerate(items):
+            if failed and place in failed:
+                samples.append(None)
+                continue
+            if seed:
+                seed(place)
+            board[0] = place
+            try:
+                samples.append(source[item])
+            except Exception as error:
+                self.fail(place, error)
+                samples.append(None)
+            if after:
+                after(samples)
+            if (now := perf_counter()) - last > floor:
+                floor = self.note_slow(place, now - last)
+            last = now
+        board[0] = WHOLE_BATCH
+        return samples
+
+    def note_slow(self, place: int, seconds: float) -> float:
+        """Returns the new `slow_floor`."""
+        heapq.heapreplace(self._longest, seconds)
+        self.slow.append((place, seconds))
+        self.slow_floor = self._longest[0]
+        return self.slow_floor
+
+    def fail(self, place: int, error: Exception) -> None:
+        """Skip the sample, or raise its error if no more may be skipped."""
+        if isinstance(error, StopIteration):
+            error = blame.stop_iteration_error(self._dataset, error)
+        blame.name_sample(error, self._dataset, self._listed()[place])
+        if len(self.failed) >= self.skips:
+            raise error
+        self.failed[place] = error
+
+    def kept(self, samples: list[Any]) -> list[Any]:
+        """What `each` gave, or any list with an item for each sample, less those skipped."""
+        if not self.failed:
+            return samples
+        if len(self.failed) == len(samples):
+            raise NothingLeft
+        return [sample for place, sample in enumerate(samples) if place not in self.failed]
+
+    def seed_batch(self, purpose: Purpose) -> None:
+        if self.seeds and self.seeder:
+            self.seeder.take().seed(self.seeds.of_batch(purpose))
+
+    def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+        if self.seeds and not collation.draws_nothing(collate):
+            self.seed_batch(Purpose.COLLATE)
+        start = perf_counter()
+        try:
+            return collate(samples)
+        except StopIteration as error:
+            raise blame.stop_iteration_error(self._dataset, error) from error
+        except Exception as error:
+            indices = [i for place, i in enumerate(self._listed()) if place not in self.failed]
+            blame.explain_collation(error, samples if self._batched else [samples], indices)
+            raise
+        finally:
+            self.collating += perf_counter() - start
+
+    def name_batch(self, error: Exception, doing: str) -> None:
+        add_note(error, f"Raised by {doing}, for the indices {blame.some(self._listed())}.")
+
+    def _listed(self) -> list[Any]:
+        indices = as_torch_gives(self.indices)
+        return list(indices) if self._batched else [indices]

@@ -1,0 +1,178 @@
+"""Beginning each epoch: anew, with the draws that torch takes, or from a loaded state."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker import _torch
+from stoker.diagnostics.errors import Warner
+from stoker.fetching import marks
+from stoker.fetching.datapipes import PipeSeeder, is_iter_pipe, seed_pipe
+from stoker.fetching.shift import Duty
+from stoker.loader.epochs import Epochs
+from stoker.loader.options import option
+from stoker.loader.progress import Progress
+from stoker.loader.state_format import State, is_for_trainer
+from stoker.randomness.holdings import Holdings
+from stoker.randomness.seeds import Purpose, derive
+from stoker.sampling import opening
+from stoker.sampling.cursor import Cursor, EndlessCursor
+from stoker.sampling.layout import Layout
+from stoker.sampling.orders import draw_seed
+from stoker.sampling.sliced import PlacedCursor
+
+
+class Ledger:
+    """What one loader remembers of its epochs."""
+
+    def __init__(self, epoch: int = 0) -> None:
+        self.epochs = Epochs(epoch)
+        self.warner = Warner()
+        #: Of the iterator that was made or used last.
+        self.progress: Progress | None = None
+        #: A state whose epoch has delivered nothing yet, and whether it is another rank's.
+        self.loaded: State | None = None
+        self.is_foreign = False
+        self._pipes: PipeSeeder | None = None
+        self._holdings: Holdings | None = None
+
+    def holdings(self, loader: DataLoader[Any], *, anew: bool = False) -> Holdings:
+        """The dataset's generators, looked for at most once an epoch."""
+        if self._holdings is None or anew:
+            self._holdings = Holdings(dataset=loader.dataset, collate_fn=loader.collate_fn)
+        return self._holdings
+
+    def begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
+        """`kept` is the last epoch of workers that go on into this one."""
+        layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
+        self._holdings = None
+        self._reconcile(layout, seeded=seed is not None)
+        loaded = self.loaded
+        position = loaded and loaded["position"]
+        progress = self._new_progress(loader, layout, seed)
+        carried = [] if loaded is None or is_for_trainer(loaded) else loaded["marks"]
+        workers = max(loader.num_workers, 1)
+        progress.marks = (carried + [{}] * workers)[:workers]
+        progress.received = progress.marks.copy()
+        if seed is not None:
+            self._seed(progress, loader, seed)
+        elif position:
+            progress.shared_seed = position["shared_seed"]
+            seed_pipe(loader.dataset, progress.shared_seed)
+        if loaded is not None and position:
+            self._resume(progress, loader, loaded)
+        elif seed is not None:
+            progress.cursor.open()
+        else:
+            base_seed = kept.base_seed if kept else loaded and loaded["base_seed"]
+            self._draw(progress, loader, base_seed)  # type: ignore[arg-type]
+        if not position:
+            self.loaded = None
+        self.progress = progress
+        return progress
+
+    def reopen(self, progress: Progress, loader: DataLoader[Any]) -> None:
+        """Once new workers have started, torch does both of these again, and samplers can tell."""
+        if progress.reopens:
+            progress.cursor.open()
+            self._pipe_seeder(loader).reseed(loader.generator)
+
+    def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
+        layout = Layout(_torch.index_sampler(loader))
+        if self.loaded is not None:
+            position = self.loaded["position"]
+            if position is not None and position["epoch"] != epoch:
+                self._give_up_position(self.loaded)
+            if self.loaded["position"] is None:
+                self.loaded["epoch"] = epoch
+        layout.set_epoch(epoch)
+        self.epochs.set(layout, epoch)
+
+    def _reconcile(self, layout: Layout, *, seeded: bool) -> None:
+        """A sampler that was set to a later epoch than a loaded position's asks for that epoch."""
+        if self.loaded is None or (position := self.loaded["position"]) is None:
+            return
+        if self.progress is None:
+            left = self.loaded["generators"].get("epoch", position["epoch"])
+            if layout.epoch is not None and layout.epoch.read() > left:
+                self._give_up_position(self.loaded)
+                return
+        if seeded or layout.epoch is None:
+            self.epochs.set(layout, position["epoch"])
+
+    def _give_up_position(self, loaded: State) -> None:
+        if loaded["position"]["persistent"]:
+            loaded["marks"] = list(map(marks.for_next_epoch, loaded["marks"]))
+        else:
+            loaded["marks"], loaded["base_seed"] = [], None
+        loaded["position"] = None
+
+    def _new_progress(self, loader: DataLoader[Any], layout: Layout, seed: int | None) -> Progress:
+        epoch = self.epochs.take(layout, seeded=seed is not None)
+        dataset, batched = loader.dataset, _torch.is_batched(loader)
+        keys = None if seed is None else _keys(seed, epoch, layout)
+        cursor: Cursor
+        if isinstance(dataset, IterableDataset):
+            cursor = EndlessCursor(loader.batch_sampler)
+        elif seed is None:
+            cursor = opening.as_torch_orders(layout, dataset, batched=batched)
+        else:
+            key = derive(seed, epoch, Purpose.ORDER)
+            cursor = opening.from_seed(layout, dataset, key, loader.generator, batched=batched)
+        if isinstance(cursor, PlacedCursor):
+            # It has a copy of the sampler. Moving on now lets the user ask for this epoch again.
+            self.epochs.set(layout, epoch + 1)
+        duty = Duty(option(loader, "skip_errors"), loader.batch_size or 1, keys)
+        return Progress(epoch, cursor, layout, duty, self.warner, batched=batched)
+
+    def _draw(self, progress: Progress, loader: DataLoader[Any], base_seed: int | None) -> None:
+        """Take the draws that torch takes, in its order. Workers that go on have a `base_seed`."""
+        pipes = self._pipe_seeder(loader)
+        if base_seed is None:
+            progress.shared_seed = pipes.reseed(loader.generator)
+            progress.cursor.open()
+            progress.base_seed, progress.reopens = draw_seed(loader.generator), True
+        else:
+            progress.cursor.open()
+            progress.base_seed, progress.shared_seed = base_seed, pipes.reseed(loader.generator)
+
+    def _seed(self, progress: Progress, loader: DataLoader[Any], seed: int) -> None:
+        progress.base_seed = (
+            derive(seed, progress.epoch, Purpose.WORKERS, progress.layout.rank) >> 2
+        )
+        if is_iter_pipe(loader.dataset):
+            progress.shared_seed = derive(seed, progress.epoch, Purpose.PIPES) >> 1
+            seed_pipe(loader.dataset, progress.shared_seed)
+
+    def _resume(self, progress: Progress, loader: DataLoader[Any], loaded: State) -> None:
+        position, cursor = loaded["position"], progress.cursor
+        is_seeded = progress.duty.keys is not None
+        tickets = (cursor.imitate if self.is_foreign else cursor.restore)(position["cursor"])
+        progress.backlog += tickets
+        progress.pending = {ticket.number: ticket for ticket in tickets}
+        progress.epoch, progress.drew = position["epoch"], loaded["draws"]
+        progress.turn, progress.delivered = position["turn"], position["delivered"]
+        progress.skipped = 0 if self.is_foreign else position["skipped"]
+        if not is_seeded and self.is_foreign:
+            progress.base_seed = derive(loaded["base_seed"], progress.layout.rank) >> 2
+        elif not is_seeded:
+            progress.base_seed = loaded["base_seed"]
+        if loaded["epoch"] > progress.epoch + 1 and is_seeded:
+            self.epochs.set(progress.layout, loaded["epoch"])
+        if any(marks.needs_replay(mark) and mark["batches"] for mark in progress.marks):
+            self.warner.warn(
+                "replay",
+                f"{type(loader.dataset).__name__} is replayed to its place, which takes as long as "
+                "reading it did, and is right only if it gives the same samples again. Give it, or "
+                "its iterator, state_dict() and load_state_dict(), and each rank its own state.",
+            )
+
+    def _pipe_seeder(self, loader: DataLoader[Any]) -> PipeSeeder:
+        self._pipes = self._pipes or PipeSeeder(loader.dataset)
+        return self._pipes
+
+
+def _keys(seed: int, epoch: int, layout: Layout) -> tuple[int, int]:
+    # A DistributedSampler's positions are over all ranks, which must then have one key.
+    rank = layout.rank if layout.distributed is None else 0
+    return derive(seed, epoch, Purpose.SAMPLES, rank), derive(seed, epoch, Purpose.STREAM)

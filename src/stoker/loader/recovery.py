@@ -1,0 +1,92 @@
+"""Replacing a dead worker, which is resuming that one worker from its latest mark."""
+
+import dataclasses
+from collections import Counter
+
+from stoker.diagnostics.errors import Warner, WorkerError
+from stoker.execution.protocol import Death, Executor
+from stoker.loader import sightings
+from stoker.loader.job import WorkerJob
+from stoker.loader.progress import Progress
+from stoker.loader.staffing import briefing_for
+from stoker.saving.likeness import Likeness
+from stoker.saving.stateful import is_stateful
+
+# A kill from outside can fall twice on one batch, but hardly twice on one sample.
+_MOST_DEATHS_A_SAMPLE, _MOST_DEATHS_A_BATCH = 2, 4
+_MOST_DEATHS_IN_A_ROW = 8
+
+
+class Recovery:
+    def __init__(
+        self, job: WorkerJob, executor: Executor, likeness: Likeness, warner: Warner
+    ) -> None:
+        self._job, self._executor, self._likeness, self._warner = job, executor, likeness, warner
+        #: Deaths by task and place; and by worker, since it last answered.
+        self._strikes: Counter[tuple[int | None, int | None]] = Counter()
+        self.streaks: dict[int, int] = {}
+
+    def next_epoch(self) -> None:
+        self._strikes.clear()
+
+    def replace(self, death: Death, progress: Progress) -> WorkerError | None:
+        """Start a worker in the dead one's place, or return why not."""
+        worker, dataset = death.last_seen.worker, self._job.recipe.dataset
+        activity = sightings.doing(death.last_seen, progress, dataset)
+        if refusal := self._obstacle(death, progress) or self._repetition(
+            death, progress, activity
+        ):
+            return sightings.death_error(death, activity, refusal)
+        job = dataclasses.replace(
+            self._job,
+            briefing=briefing_for(progress),
+            marks=progress.received.copy(),
+            doubts_stream=False,
+        )
+        self._executor.replace(worker, job)
+        progress.tally.restarts += 1
+        return None
+
+    def warn(self, death: Death, progress: Progress) -> None:
+        activity = sightings.doing(death.last_seen, progress, self._job.recipe.dataset)
+        self._warner.warn(
+            "restart",
+            f"DataLoader worker {death.last_seen.worker} {sightings.ending(death)} while "
+            f"{activity}, and was replaced. Its generators and the dataset's own state_dict were "
+            "restored, so the data is unchanged, unless it depends on other state hidden in the "
+            "dataset, which was not. Give such a dataset state_dict() and load_state_dict(). "
+            "stats().restarts counts further restarts.",
+        )
+
+    def _obstacle(self, death: Death, progress: Progress) -> str | None:
+        recipe, mark = self._job.recipe, progress.received[death.last_seen.worker]
+        if death.deliberate:
+            return "A worker that exits on purpose is not replaced."
+        if "unsaved" in mark:
+            return f"It is not replaced, as the dataset's own state_dict failed: {mark['unsaved']}."
+        if recipe.is_stream and not (is_stateful(recipe.dataset) or "iterator" in mark):
+            return (
+                "It is not replaced, as replaying a stream could lose or repeat samples. "
+                "Give the stream state_dict() and load_state_dict()."
+            )
+        if changed := self._likeness.difference(recipe.dataset):
+            return f"It is not replaced, as {changed} has changed since the workers started."
+        return None
+
+    def _repetition(self, death: Death, progress: Progress, activity: str) -> str | None:
+        seen = death.last_seen
+        self._strikes[seen.task, seen.place] += 1
+        strikes = self._strikes[seen.task, seen.place]
+        self.streaks[seen.worker] = streak = self.streaks.get(seen.worker, 0) + 1
+        if seen.task is not None and seen.place is not None and strikes >= _MOST_DEATHS_A_SAMPLE:
+            verdict = "The same sample has killed a worker before."
+            fatal = progress.fatal.get(seen.task, {})
+            if self._job.recipe.is_stream or len(fatal) >= progress.duty.skips:
+                return verdict
+            error = sightings.death_error(death, activity, verdict)
+            progress.fatal[seen.task], self.streaks[seen.worker] = fatal | {seen.place: error}, 0
+        elif seen.task is not None and strikes >= _MOST_DEATHS_A_BATCH:
+            return f"The same batch has killed {strikes} workers."
+        elif streak >= _MOST_DEATHS_IN_A_ROW:
+            return f"It has died {streak} times without finishing a batch."
+        return None

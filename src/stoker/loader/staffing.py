@@ -1,0 +1,72 @@
+"""Making the executor that a strategy asks for."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from stoker.execution.local import InlineExecutor, ThreadExecutor
+from stoker.execution.processes import ProcessExecutor
+from stoker.execution.protocol import Executor
+from stoker.fetching.reader import WHOLE_BATCH
+from stoker.fetching.shift import Post, Shift
+from stoker.loader.job import Briefing, WorkerJob
+from stoker.loader.progress import Progress
+from stoker.loader.strategy import Place, Strategy
+from stoker.loader.supplies import Supplies
+from stoker.randomness.generators import Generators, adapt
+from stoker.transport.pool import PATIENCE
+
+
+def briefing_for(progress: Progress) -> Briefing:
+    return Briefing(progress.duty, progress.base_seed, progress.shared_seed)
+
+
+def in_this_process(
+    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+) -> Executor:
+    """A bound plan plays each worker, with a generator of its own."""
+    assert not isinstance(strategy.plan, str)
+    plan, pool, cache = strategy.plan.bound(), supplies.pool, supplies.planner.cache
+    pool.patience = PATIENCE + len(progress.marks) * (loader.prefetch_factor or 0)
+    shifts, boards = [], [[WHOLE_BATCH] for _ in progress.marks]
+    for worker, mark in enumerate(progress.marks):
+        generator = torch.Generator().manual_seed(progress.base_seed + worker)
+        generators = Generators({"torch": adapt(generator)} if plan.draws else {})
+        post = Post(pool, functools.partial(Generators, generators), worker, board=boards[worker])
+        if cache is not None:
+            post.witnesses.append(cache.witness)
+        planned = functools.partial(plan.fetcher, pool, generator)
+        shifts.append(Shift(strategy.recipe, planned, progress.duty, post, mark))
+    if strategy.place is Place.THREADS:
+        return ThreadExecutor(shifts, boards, strategy.width)
+    return InlineExecutor(shifts)
+
+
+def job_for(
+    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+) -> WorkerJob:
+    traps, is_seeded = supplies.traps, progress.duty.keys is not None
+    inherited = {} if is_seeded else supplies.ledger.holdings(loader).read()
+    traps.note_new_workers(loader, inherited)
+    return WorkerJob(
+        recipe=strategy.recipe,
+        briefing=briefing_for(progress),
+        marks=progress.marks.copy(),
+        inherited=inherited,
+        worker_init_fn=loader.worker_init_fn,
+        planner=None if isinstance(strategy.plan, str) else supplies.planner,
+        cache_bytes=strategy.cache_bytes,
+        doubts_stream=strategy.recipe.is_stream and len(progress.marks) > 1 and traps.doubts_stream,
+        doubts_generators=traps.doubts_generators,
+    )
+
+
+def in_processes(
+    loader: DataLoader[Any], supplies: Supplies, job: WorkerJob, *, free: bool
+) -> Executor:
+    loader.check_worker_number_rationality()
+    workers, prefetch = len(job.marks), loader.prefetch_factor or 0
+    context = loader.multiprocessing_context
+    return ProcessExecutor(job, workers, prefetch, context, supplies.reserve, withdrawable=free)

@@ -1,0 +1,109 @@
+"""Noticing where torch silently gives doubtful data. Each trap gets one warning, with its cure."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from stoker.diagnostics.errors import Warner
+from stoker.fetching import digests
+from stoker.loader.progress import Progress
+from stoker.randomness.generators import States
+
+
+class Traps:
+    """One loader's."""
+
+    def __init__(self, warner: Warner) -> None:
+        self._warner = warner
+        self._order: tuple[int, int] | None = None
+        self._last: Progress | None = None
+        self._inherited: States = {}
+        self._repeating: set[str] = set()
+        self._digests: list[tuple[digests.Digest, bool]] = []
+        #: Whether two workers' streams have yet to be compared.
+        self.doubts_stream = True
+
+    @property
+    def doubts_generators(self) -> bool:
+        return "generator" not in self._warner.given
+
+    def check_sampler(self, progress: Progress) -> None:
+        """At an epoch's first batch, since some frameworks call `set_epoch` after `iter()`."""
+        if (sampler := progress.layout.distributed) is None:
+            return
+        last, self._last = self._last, progress
+        before, self._order = self._order, (sampler.seed, sampler.epoch)
+        shuffles, size = getattr(sampler, "shuffle", False), len(sampler.dataset)  # type: ignore[arg-type]
+        # A look at the first batches, before training begins, is no epoch.
+        was_whole = (
+            last is not None and last.cursor.samples >= sampler.num_samples and not last.pending
+        )
+        was_whole |= last is not None and last.finished
+        is_own_order = type(sampler).__iter__.__module__.startswith(("torch.", "stoker."))
+        if (
+            shuffles
+            and was_whole
+            and before == self._order
+            and is_own_order
+            and not progress.duty.keys
+        ):
+            self._warner.warn(
+                "set_epoch",
+                "DistributedSampler gives the same order as in the last epoch. Call "
+                "loader.set_epoch(epoch) or sampler.set_epoch(epoch) before each one, or pass "
+                "seed=.",
+            )
+        if not shuffles and is_own_order and (extra := sampler.total_size - size) > 0:
+            self._warner.warn(
+                "padding",
+                f"DistributedSampler repeats {extra} of {size:,} samples to give "
+                f"{sampler.num_replicas} ranks equal shares, so an evaluation counts them twice. "
+                "Use stoker.DistributedSampler(..., pad=False).",
+            )
+
+    def note_new_workers(self, loader: DataLoader[Any], inherited: States) -> None:
+        """`inherited` are the states of the dataset's generators, of which workers get copies."""
+        before, self._inherited, self._digests = self._inherited, inherited, []
+        several = loader.num_workers > 1
+        self._repeating = {n for n, state in inherited.items() if several or before.get(n) == state}
+
+    def check_report(self, more: dict[str, Any], dataset: Any) -> None:
+        if more.get("copied") in self._repeating:
+            self._warner.warn(
+                "generator",
+                f"Each worker draws from its own copy of the generator {more['copied']}, so the "
+                "same numbers repeat in every worker and epoch. Pass seed=, or reseed it in "
+                "worker_init_fn.",
+            )
+        if "digest" in more and self.doubts_stream:
+            self._digests.append(more["digest"])
+            if len(self._digests) == 2:
+                self._compare_streams(dataset)
+
+    def check_change(self, changed: str | None) -> None:
+        if changed is not None:
+            self._warner.warn(
+                "stale",
+                f"{changed} has changed since the persistent workers started, and they still use "
+                "their old copy. Pass persistent_workers=False, or call loader.close() after a "
+                "change.",
+            )
+
+    def note_stale_iterator(self) -> None:
+        self._warner.warn(
+            "restarted",
+            "A second iter() on a loader with persistent workers has restarted the epoch that this "
+            "loop was in, so samples repeat. Look at batches through another loader, or pass "
+            "persistent_workers=False.",
+        )
+
+    def _compare_streams(self, dataset: Any) -> None:
+        (one, asked), (other, also_asked) = self._digests
+        self.doubts_stream = False
+        if digests.are_repeats(one, other, may_be_split=asked or also_asked):
+            self._warner.warn(
+                "stream",
+                f"Every worker gives the same samples of {type(dataset).__name__}, so each comes "
+                "once for each worker. Split it by get_worker_info() in __iter__, or use "
+                "num_workers=1.",
+            )

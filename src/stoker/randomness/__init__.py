@@ -1,0 +1,1 @@
+"""Random generators: finding them, reading and restoring their states, and seeding them."""

@@ -1,0 +1,65 @@
+"""What can be told about a loader's sampler without iterating it."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils import data
+
+_DEEPEST = 4
+
+
+def group_rank_and_world() -> tuple[int, int]:
+    is_distributed = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
+
+
+class Epoch:
+    """A sampler's epoch, in the form in which generators are saved and restored."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+
+    def read(self) -> int:
+        return int(self._sampler.epoch)
+
+    def write(self, epoch: int) -> None:
+        if self._sampler.epoch != epoch:
+            self._sampler.set_epoch(epoch)
+
+
+class Layout:
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        #: Those, of the sampler and the ones that it wraps, that have `set_epoch`.
+        self.settable: list[Any] = []
+        self.epoch: Epoch | None = None
+        self.distributed: data.DistributedSampler[Any] | None = None
+        self.rank, self.world = group_rank_and_world()
+        for _ in range(_DEEPEST):
+            if hasattr(sampler, "set_epoch"):
+                self._note(sampler)
+            inner = getattr(sampler, "sampler", None)
+            if (
+                sampler := getattr(sampler, "batch_sampler", None) if inner is None else inner
+            ) is None:
+                break
+
+    @property
+    def stride(self) -> tuple[int, int]:
+        """This rank's first position in an epoch over all ranks, and the step to its next."""
+        return (0, 1) if self.distributed is None else (self.rank, self.world)
+
+    def set_epoch(self, epoch: int) -> None:
+        for sampler in self.settable:
+            sampler.set_epoch(epoch)
+
+    def _note(self, sampler: Any) -> None:
+        self.settable.append(sampler)
+        if self.epoch is None and hasattr(getattr(sampler, "epoch", None), "__index__"):
+            self.epoch = Epoch(sampler)
+        share = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
+        if self.distributed is None and type(share[0]) is int and type(share[1]) is int:
+            if isinstance(sampler, data.DistributedSampler):
+                self.distributed = sampler
+            if self.distributed is not None or share[1] > 1:
+                self.rank, self.world = share[0], share[1]

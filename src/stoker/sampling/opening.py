@@ -1,0 +1,115 @@
+"""Choosing the cursor for a sampler."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from stoker.randomness.generators import Generators, adapt, global_generators
+from stoker.randomness.holdings import Holdings
+from stoker.randomness.seeds import derive
+from stoker.sampling import orders, stock
+from stoker.sampling.cursor import Cursor
+from stoker.sampling.layout import Layout
+from stoker.sampling.orders import Block
+from stoker.sampling.permutation import Permutation
+from stoker.sampling.pulled import SamplerCursor
+from stoker.sampling.sliced import ArrayCursor, DrawingCursor, PlacedCursor, Slicer
+from stoker.sampling.weighted import weighted
+
+
+def generators_of(layout: Layout, dataset: Any, *, seeded: bool) -> Generators:
+    """What a sampler's order depends on. Under `seed=`, that is only what it holds itself."""
+    _, sampler = stock.split(layout.sampler)
+    order, found = stock.order_of(sampler), Generators()
+    if order is None and not stock.is_subset(sampler):
+        found |= Holdings([dataset], sampler=sampler)
+        found |= {} if seeded else global_generators()
+    elif not seeded and order not in (orders.sequential, orders.distributed):
+        if sampler.generator in (None, torch.default_generator):
+            found["torch"] = global_generators()["torch"]
+        else:
+            found["sampler.generator"] = adapt(sampler.generator)
+    if layout.epoch is not None and not seeded:
+        found["epoch"] = layout.epoch
+    return found
+
+
+def as_torch_orders(layout: Layout, dataset: Any, *, batched: bool) -> Cursor:
+    batcher, sampler = stock.split(layout.sampler)
+    generators = generators_of(layout, dataset, seeded=False)
+    if (order := stock.order_of(sampler)) is None or (batched and batcher is None):
+        return SamplerCursor(layout, sampler, generators, batched=batched, seed=None)
+    if order is orders.shuffled and sampler.generator is not None and not _is_one_pass(sampler):
+        return DrawingCursor(batcher, sampler, generators)
+    return ArrayCursor(batcher, functools.partial(order, sampler), generators)
+
+
+def from_seed(
+    layout: Layout, dataset: Any, key: int, given: torch.Generator | None, *, batched: bool
+) -> Cursor:
+    """`given` is the loader's own generator, which `seed=` takes the place of."""
+    batcher, sampler = stock.split(layout.sampler)
+    order = stock.order_of(sampler)
+    if order is not None or stock.is_subset(sampler):
+        sampler = copy.copy(sampler)
+        if (generator := getattr(sampler, "generator", None)) not in (None, given):
+            key = derive(key, generator.initial_seed())  # Ranks may be told apart by it.
+        sampler.generator = torch.Generator().manual_seed(key)
+    if order is None or (batched and batcher is None):
+        generators = generators_of(layout, dataset, seeded=True)
+        return SamplerCursor(layout, sampler, generators, batched=batched, seed=key)
+    if order is orders.distributed:
+        return PlacedCursor(batcher, functools.partial(_share, sampler), sampler.num_replicas)
+    return PlacedCursor(batcher, _blocks_from(order, sampler, key), 1)
+
+
+def name_of(layout: Layout) -> str:
+    """The sampler's class, and for torch's own the options that decide its order."""
+    sampler = stock.split(layout.sampler)[1]
+    names: tuple[str, ...] = ()
+    if (order := stock.order_of(sampler)) is orders.distributed:
+        names = "shuffle", "seed"
+    elif order in (orders.shuffled, weighted):
+        names = "replacement", "num_samples"
+    options = ", ".join(f"{name}={getattr(sampler, name)}" for name in names)
+    return type(sampler).__name__ + (f"({options})" if options else "")
+
+
+def is_placed(layout: Layout) -> bool:
+    """Whether, under `seed=`, the order can be taken up with other ranks or batch sizes."""
+    return stock.order_of(stock.split(layout.sampler)[1]) is not None
+
+
+def _is_one_pass(sampler: Any) -> bool:
+    return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
+
+
+def _blocks_from(order: stock.Order, sampler: Any, key: int) -> Callable[[int], Iterator[Block]]:
+    if order is orders.sequential:
+        return lambda start: orders.ranges(start, len(sampler.data_source), 1)
+    if order is orders.shuffled and not sampler.replacement:
+        return functools.partial(_permutations, len(sampler.data_source), sampler.num_samples, key)
+    return lambda start: Slicer(order(sampler)).after(start)
+
+
+def _permutations(size: int, total: int, key: int, start: int) -> Iterator[Block]:
+    while start < total:
+        turn, first = divmod(start, size)
+        stop = min(size, first + total - start)
+        yield from map(Permutation(size, derive(key, turn)).take, orders.ranges(first, stop, 1))
+        start += stop - first
+
+
+def _share(sampler: Any, start: int) -> Iterator[Block]:
+    """What is left after `start` is padded, or cut, as a whole epoch is."""
+    if start == 0:
+        return orders.distributed(sampler)
+    left, ranks = max(len(sampler.dataset) - start, 0), sampler.num_replicas
+    if sampler.drop_last:
+        left -= left % ranks
+    elif getattr(sampler, "pad", True):
+        left += -left % ranks
+    return orders.dealt(sampler, start, start + left)

@@ -1,0 +1,205 @@
+"""The cursor for any other sampler, which is iterated as torch iterates it."""
+
+import array
+import contextlib
+import copy
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence, Sized
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.diagnostics.errors import StateError
+from stoker.randomness.generators import Generators, States, global_generators
+from stoker.sampling import samplers, stock
+from stoker.sampling.cursor import Cursor, Saved, Ticket
+from stoker.sampling.layout import Layout
+from stoker.saving.plain import from_plain, to_plain
+from stoker.saving.stateful import ask, is_stateful, tell, tell_after_its_end
+
+
+class SamplerCursor(Cursor):
+    """A sampler or iterator that has a `state_dict` is asked. Any other is replayed and checked."""
+
+    is_stock = False
+
+    def __init__(
+        self,
+        layout: Layout,
+        sampler: Any,
+        generators: Generators,
+        *,
+        batched: bool,
+        seed: int | None,
+    ) -> None:
+        """With a `seed`, the sampler has global generators of its own."""
+        super().__init__(generators)
+        self._batcher, self._has_peers = stock.split(layout.sampler)[0], layout.world > 1
+        self._sampler, self._batched, self._seed = sampler, batched, seed
+        #: The sampler's own state before the epoch, from which another rank can replay it.
+        self._first: list[Any] = []
+        self._batches: Iterator[Any] = iter(())
+        self._iterator: Iterator[Any] | None = None
+        self._hash = 0
+        self._private: States | None = None
+        #: What the sampler and its iterator answered, for as long as they cannot be asked.
+        self._answers: Saved | Exception | None = None
+
+    def close(self) -> None:
+        try:
+            self._answers = self._ask()
+        except Exception as error:
+            self._answers = error.with_traceback(None)
+        self._batches, self._iterator = iter(()), None
+
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        saved = super().save(pending)
+        if not (answers := self._ask()):
+            return saved | {"hash": self._hash}
+        indices = to_plain([ticket.indices for ticket in pending])
+        own = {"answers": answers, "first": self._first, "private": self._private}
+        return saved | own | {"indices": indices}
+
+    def imitate(self, saved: Saved) -> list[Ticket]:
+        with self.generators.kept():
+            for state in saved.get("first", ()):
+                tell_after_its_end(self._sampler, state)
+        return super().imitate(saved)
+
+    def restore(self, saved: Saved) -> list[Ticket]:
+        if "answers" not in saved:
+            return super().restore(saved)
+        answers = saved["answers"]
+        if "sampler" in answers and not is_stateful(self._sampler):
+            raise StateError(f"the state has a sampler's own, and {self._name} takes none")
+        with self.generators.kept(), self._own_generators():
+            if "sampler" in answers:
+                (tell_after_its_end if saved["ended"] else tell)(self._sampler, answers["sampler"])
+            if not saved["ended"]:
+                self._iterate(at_once="iterator" in answers)
+                if "iterator" in answers:
+                    tell(self._iterator, answers["iterator"])
+        # A generator function takes its state up only at the next pull.
+        self._answers, self._private, self.origins = answers, saved["private"], [*saved["origins"]]
+        self.batches, self.samples, self.ended = saved["batches"], saved["samples"], saved["ended"]
+        self._first = saved["first"]
+        pairs = zip(saved["pending"], from_plain(saved["indices"]), strict=True)
+        return [Ticket(*place, indices) for place, indices in pairs]  # type: ignore[call-arg]
+
+    @property
+    def _name(self) -> str:
+        return type(self._sampler).__name__
+
+    def _ask(self) -> Saved:
+        if isinstance(self._answers, Exception):
+            raise self._answers
+        if self._answers is not None:
+            return self._answers
+        asked = {"sampler": self._sampler, "iterator": self._iterator}
+        if self._iterator is self._sampler:
+            del asked["iterator"]
+        return {name: ask(thing) for name, thing in asked.items() if is_stateful(thing)}
+
+    def _open(self) -> None:
+        if self._has_peers and is_stateful(self._sampler):
+            with contextlib.suppress(Exception):  # A run that never saves must not fail for this.
+                self._first = [ask(self._sampler)]
+        with self._own_generators():
+            self._iterate(at_once=False)
+
+    def _iterate(self, *, at_once: bool) -> None:
+        self._iterator = None
+        if self._batcher is None:
+            self._batches = self._singles()
+        else:
+            self._batches = self._lists(self._singles() if at_once else None)
+
+    def _singles(self) -> Iterator[Any]:
+        is_subset = stock.is_subset(self._sampler)
+        self._iterator = (samplers.shuffled_subset if is_subset else iter)(self._sampler)
+        return self._iterator
+
+    def _lists(self, singles: Iterator[Any] | None) -> Iterator[list[Any]]:
+        batcher, singles = self._batcher, self._singles() if singles is None else singles
+        if batcher.drop_last:
+            # Not islice, whose iter() for each batch restarts a sampler that is its own iterator.
+            yield from map(list, zip(*[singles] * batcher.batch_size, strict=False))
+        else:
+            while batch := list(itertools.islice(singles, batcher.batch_size)):
+                yield batch
+
+    def _next(self) -> tuple[Any, int]:
+        if self._seed is None:
+            indices = next(self._batches)
+        else:
+            with self._own_generators():
+                indices = next(self._batches)
+                if self._batched and not isinstance(indices, Sized):
+                    indices = list(indices)
+        self._answers = None
+        self._hash = _hash(indices if self._batched else [indices], self._hash)
+        return indices, len(indices) if self._batched and isinstance(indices, Sized) else 1
+
+    def _replay(self, saved: Saved) -> list[Ticket]:
+        wanted, tickets = {number for number, _, _ in saved["pending"]}, []
+        with contextlib.suppress(StopIteration):
+            for _ in range(saved["batches"] + saved["ended"]):
+                if (ticket := self.pull()).number in wanted:
+                    tickets.append(detached(ticket))
+        reached = self.batches, self.samples, self._hash
+        if reached != (saved["batches"], saved["samples"], saved.get("hash")):
+            raise StateError(
+                f"the sampler, a {self._name}, gave other indices in its first {saved['batches']} "
+                "batches than when the state was saved. Construct it as it was then, or give it "
+                "state_dict() and load_state_dict()."
+            )
+        return tickets
+
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        if self._seed is None:
+            yield
+            return
+        generators = global_generators()
+        with generators.kept():
+            if self._private is None:
+                generators.seed(self._seed)
+            else:
+                generators.write(self._private)
+            try:
+                yield
+            finally:
+                self._private = generators.read()
+
+
+def detached(ticket: Ticket) -> Ticket:
+    """A ticket that can be kept, although a batch sampler may refill the same list."""
+    indices = ticket.indices
+    if type(indices) is torch.Tensor:
+        return ticket._replace(indices=indices.clone())
+    if isinstance(indices, list | dict | np.ndarray | array.array):
+        return ticket._replace(indices=copy.copy(indices))
+    return ticket
+
+
+def _hash(indices: Any, running: int) -> int:
+    """The same in every process, which `hash` and most objects' `repr` are not."""
+    if isinstance(indices, torch.Tensor | np.ndarray | np.generic):
+        indices = indices.tolist()
+    if dataclasses.is_dataclass(indices):
+        indices = [getattr(indices, field.name) for field in dataclasses.fields(indices)]
+    if isinstance(indices, dict):
+        indices = list(indices.values())
+    if not isinstance(indices, list | tuple):
+        is_plain = isinstance(indices, int | float | str | bytes | range | slice | PurePath)
+        return zlib.crc32(ascii(indices if is_plain else type(indices).__name__).encode(), running)
+    try:
+        return zlib.crc32(array.array("q", indices), running)
+    except (TypeError, OverflowError, ValueError):
+        for member in indices:
+            running = _hash(member, running)
+        return running

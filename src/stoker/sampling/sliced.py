@@ -1,0 +1,163 @@
+"""Cursors for torch's own samplers, whose orders are arrays that are cut into batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stoker.randomness.generators import Generators
+from stoker.sampling import orders
+from stoker.sampling.cursor import Cursor, IndexArray, Saved, Ticket
+from stoker.sampling.orders import Block
+from stoker.saving.plain import from_plain, to_plain
+
+
+class Slicer:
+    """Cuts blocks into batches, and pulls a block only when a batch needs it."""
+
+    def __init__(self, blocks: Iterator[Block]) -> None:
+        self._blocks = blocks
+        self._rest: Block = np.empty(0, np.int32)
+
+    def take(self, count: int) -> Block:
+        batch, self._rest = self._rest[:count], self._rest[count:]
+        if len(batch) == count:
+            return batch
+        # Copies, so that the spent block is freed before the next is made.
+        self._rest = self._rest.copy()
+        parts = [batch := batch.copy()]
+        missing = count - len(batch)
+        while missing and (block := next(self._blocks, None)) is not None:
+            parts.append(block[:missing])
+            self._rest = block[missing:]
+            missing -= len(parts[-1])
+        return np.concatenate(parts)
+
+    def after(self, count: int) -> Iterator[Block]:
+        """The blocks that are left once `count` indices are dropped."""
+        self.skip(count)
+        yield self._rest
+        yield from self._blocks
+
+    def skip(self, count: int) -> None:
+        for part in orders.counts(count, orders.BLOCK):
+            self.take(part)
+
+
+class ArrayCursor(Cursor):
+    def __init__(
+        self, batcher: Any, blocks: Callable[[], Iterator[Block]], generators: Generators
+    ) -> None:
+        super().__init__(generators)
+        self._batcher, self._blocks = batcher, blocks
+        self._slicer: Slicer | None = None
+        self._fixed = 0
+
+    def close(self) -> None:
+        self._slicer = Slicer(iter(()))
+
+    def _open(self) -> None:
+        self._slicer = None
+        if self._batcher is None:  # A BatchSampler looks at its sampler only at the first pull.
+            self._begin()
+
+    def _begin(self) -> Slicer:
+        self._slicer = Slicer(self._blocks())
+        # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
+        if self._batcher is not None and self._batcher.drop_last:
+            self._fixed = self._batcher.batch_size
+        return self._slicer
+
+    def _next(self) -> tuple[Any, int]:
+        slicer, batcher = self._slicer or self._begin(), self._batcher
+        block = slicer.take(1 if batcher is None else self._fixed or batcher.batch_size)
+        if (size := len(block)) < (self._fixed or 1):
+            self.close()
+            raise StopIteration
+        return (int(block[0]) if batcher is None else IndexArray(block)), size
+
+    def _replay(self, saved: Saved) -> list[Ticket]:
+        slicer, tickets, reached = self._slicer or self._begin(), [], 0
+        for number, offset, size in saved["pending"]:
+            slicer.skip(offset - reached)
+            tickets.append(self._ticket(number, offset, slicer.take(size)))
+            reached = offset + size
+        slicer.skip(saved["samples"] - reached)
+        self._arrive(saved)
+        return tickets
+
+    def _ticket(self, number: int, offset: int, block: Block) -> Ticket:
+        indices = int(block[0]) if self._batcher is None else IndexArray(block)
+        return Ticket(number, offset, len(block), indices)
+
+    def _arrive(self, saved: Saved) -> None:
+        self.batches, self.samples, self.ended = saved["batches"], saved["samples"], saved["ended"]
+        if self.ended:
+            self.close()
+
+
+class DrawingCursor(ArrayCursor):
+    """For a `RandomSampler` that draws from its generator again and again during an epoch.
+
+    Others may draw from it in between, so the past cannot be replayed. The state before the block
+    in hand is saved instead, with the indices that are pending.
+    """
+
+    def __init__(self, batcher: Any, sampler: Any, generators: Generators) -> None:
+        super().__init__(batcher, self._marked_blocks, generators)
+        self._sampler = sampler
+        #: The number of the block in hand, how many indices came before it, and the states then.
+        self._mark: tuple[int, int, Any] = 0, 0, None
+
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        blocks = [np.ravel(getattr(t.indices, "array", t.indices)) for t in pending]
+        return super().save(pending) | {"mark": self._mark, "blocks": to_plain(blocks)}
+
+    def _marked_blocks(self) -> Iterator[Block]:
+        number, before, _ = self._mark
+        blocks = orders.shuffled(self._sampler, number)
+        while True:
+            states = self.generators.read()
+            if (block := next(blocks, None)) is None:
+                return
+            self._mark = number, before, states
+            number, before = number + 1, before + len(block)
+            yield block
+
+    def _replay(self, saved: Saved) -> list[Ticket]:
+        _, before, states = self._mark = tuple(saved["mark"])
+        self.generators.write(states or {})
+        self._begin().skip(saved["samples"] - before)
+        self._arrive(saved)
+        pairs = zip(saved["pending"], from_plain(saved["blocks"]), strict=True)
+        return [self._ticket(number, offset, block) for (number, offset, _), block in pairs]
+
+
+class PlacedCursor(ArrayCursor):
+    """Under `seed=`: an order that can begin at any position, and be dealt to any ranks."""
+
+    def __init__(self, batcher: Any, blocks: Callable[[int], Iterator[Block]], ranks: int) -> None:
+        """`blocks` gives this rank's share of what follows a position."""
+        super().__init__(batcher, lambda: blocks(self.start), Generators())
+        self._ranks = ranks
+
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        # Where all ranks have got. Others may have had more samples in a short last batch.
+        size = 1 if self._batcher is None else self._batcher.batch_size
+        done = pending[0].offset if pending else -(-self.samples // size) * size
+        return super().save(pending) | {"start": self.start, "ranks": self._ranks, "done": done}
+
+    def restore(self, saved: Saved) -> list[Ticket]:
+        pending = saved["pending"]
+        first = pending[0][1] if pending else saved["samples"]
+        self.start = saved["start"] + first * self._ranks
+        self.open()
+        if first + sum(size for _, _, size in pending) == saved["samples"]:
+            return []  # Nothing after them was delivered, so they are batched anew.
+        shifted = [(number, offset - first, size) for number, offset, size in pending]
+        return self._replay(saved | {"pending": shifted, "samples": saved["samples"] - first})
+
+    def imitate(self, saved: Saved) -> list[Ticket]:
+        self.start = saved["start"] + saved["done"] * saved["ranks"]
+        self.open()
+        return []

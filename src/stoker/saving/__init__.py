@@ -1,0 +1,1 @@
+"""Looking into the user's objects, and keeping what they hold as plain data."""

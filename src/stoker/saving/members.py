@@ -1,0 +1,64 @@
+"""What an object holds, found without running any of its code."""
+
+import functools
+import itertools
+import types
+from collections.abc import Iterable
+from typing import Any
+
+#: Types that hold nothing.
+ATOMS = frozenset({int, float, bool, complex, str, bytes, range, types.NoneType})
+# Their objects are machinery, or data that is not reached through attributes.
+_CLOSED_PACKAGES = frozenset(
+    {"asyncio", "concurrent", "logging", "multiprocessing", "pathlib", "queue", "threading"}
+    | {"_io", "_pytest", "io", "numpy", "pandas", "PIL", "pyarrow", "scipy", "stoker", "unittest"}
+)
+
+
+def attributes(thing: Any) -> list[tuple[str, Any]]:
+    """An instance's attributes, from its dict and its slots."""
+    if (slots := _slots(type(thing))) is None:  # type: ignore[arg-type]
+        return []
+    found: list[tuple[str, Any]] = []
+    for getter in slots:
+        try:
+            value = getter.__get__(thing)
+        except AttributeError:
+            continue
+        is_dict = getter.__name__ == "__dict__"
+        found += value.items() if is_dict else [(getter.__name__, value)]
+    return found
+
+
+def items(container: Any, most: int | None = None) -> Iterable[tuple[Any, Any]]:
+    """The first keys and members of a list, tuple or dict, or of a subclass."""
+    if isinstance(container, dict):
+        return list(itertools.islice(dict.items(container), most))
+    base: Any = list if isinstance(container, list) else tuple
+    return enumerate(base.__getitem__(container, slice(most)))
+
+
+def is_container(thing: object) -> bool:
+    return issubclass(type(thing), list | tuple | dict)
+
+
+def size_of(container: Any) -> int:
+    base: Any = next(base for base in (list, tuple, dict) if isinstance(container, base))
+    return int(base.__len__(container))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> tuple[Any, ...] | None:
+    package = str(kind.__module__).partition(".")[0]
+    if package in _CLOSED_PACKAGES or issubclass(kind, type | types.ModuleType):
+        return None
+    return tuple(
+        member
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if (name == "__dict__" and isinstance(member, _NATIVE))
+        or (type(member) is types.MemberDescriptorType and "__slots__" in vars(base))
+    )
+
+
+_NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)

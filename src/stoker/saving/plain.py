@@ -1,0 +1,86 @@
+"""Values in a form that `torch.load(weights_only=True)` accepts, and a checksum of such."""
+
+import pickle
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+_TAG = "__stoker__"
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
+def to_plain(value: Any) -> Any:
+    """A deep copy. Objects of unknown types stay what they are, and must be picklable."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is bytes:
+        # torch refuses the way in which empty bytes are pickled.
+        return value or {_TAG: "no bytes"}
+    if kind in (list, tuple):
+        kinds = set(map(type, value))
+        if kind is list and kinds == {np.int64}:
+            return _tagged("scalars", "=i8", [len(value)], np.array(value).tobytes())
+        return kind(value if kinds <= _ATOMS else map(to_plain, value))
+    if kind is dict:
+        return {key: to_plain(member) for key, member in value.items()}
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+        form = "array" if kind is np.ndarray else "scalar"
+        return _tagged(form, value.dtype.str, value.shape, value.tobytes())
+    if kind is torch.Tensor and value.is_cpu and value.layout is torch.strided and value.numel():
+        memory = value.detach().clone().reshape(-1).view(torch.uint8).numpy().tobytes()
+        return _tagged("tensor", str(value.dtype).removeprefix("torch."), value.shape, memory)
+    return pickle.loads(pickle.dumps(value))
+
+
+def from_plain(value: Any) -> Any:
+    """A new copy of what `to_plain` was given."""
+    kind = type(value)
+    if kind in (list, tuple):
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(from_plain, value))
+    if kind is not dict:
+        return value if kind is bytes else to_plain(value)
+    if (form := value.get(_TAG)) is None:
+        return {key: from_plain(member) for key, member in value.items()}
+    if form == "no bytes":
+        return b""
+    memory = bytearray(from_plain(value["bytes"]))
+    if form == "tensor":
+        tensor = torch.frombuffer(memory, dtype=getattr(torch, value["dtype"]))
+        return tensor.reshape(value["shape"]).clone()
+    array = np.frombuffer(memory, value["dtype"]).reshape(value["shape"])
+    return array[()] if form == "scalar" else list(array) if form == "scalars" else array
+
+
+def copy_plain(value: Any) -> Any:
+    """A copy of the containers in plain data."""
+    kind = type(value)
+    if kind is dict:
+        return {key: copy_plain(member) for key, member in value.items()}
+    if kind in (list, tuple):
+        return kind(value if _ATOMS.issuperset(map(type, value)) else map(copy_plain, value))
+    return value
+
+
+def checksum(value: Any, running: int = 0) -> int:
+    """Of plain data. Of any other object, only the name of its type counts."""
+    kind = type(value)
+    if kind is bytes:
+        return zlib.crc32(value, running)
+    if kind is dict:
+        for key in sorted(value, key=str):
+            running = checksum(value[key], checksum(key, running))
+        return running
+    if kind in (list, tuple):
+        if _ATOMS.issuperset(map(type, value)):
+            return zlib.crc32(ascii(list(value)).encode(), running)
+        for member in value:
+            running = checksum(member, running)
+        return running
+    return zlib.crc32((ascii(value) if kind in _ATOMS else kind.__name__).encode(), running)
+
+
+def _tagged(form: str, dtype: str, shape: Any, memory: bytes) -> dict[str, Any]:
+    return {_TAG: form, "dtype": dtype, "shape": list(shape), "bytes": to_plain(memory)}
