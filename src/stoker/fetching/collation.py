@@ -38,8 +38,9 @@ class Collator:
         if entries != (current := list(_torch.collate_fn_map.items())):
             table = dict(current)
             for kind, stock in _STOCK.items():
-                if _is_stock(kind) and stock in self.stacker.replacements:
-                    table[kind] = self.stacker.replacements[stock]
+                replacement = self.stacker.replacements.get(stock)
+                if replacement and (table.get(kind) is stock or _is_stock(kind)):
+                    table[kind] = replacement
             self._tables = current, table
         return _torch.collate(batch, collate_fn_map=table)
 

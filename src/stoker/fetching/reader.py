@@ -4,7 +4,7 @@ It seeds each sample, shows which one is in hand, times it, and names or skips o
 """
 
 import heapq
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from time import perf_counter
 from typing import Any
 
@@ -19,6 +19,10 @@ from stoker.sampling.cursor import as_torch_gives
 Terms = tuple[tuple[int, int, int] | None, tuple[int, ...]]
 #: On the board in place of a sample's place, while the batch is worked on as a whole.
 WHOLE_BATCH = -1
+#: Is shown the samples so far after each one, until it returns False.
+After = Callable[[list[Any]], bool]
+# A quicker sample is not worth listing among the slowest.
+_LEAST_SLOW = 100e-6
 
 
 class NothingLeft(Exception):
@@ -48,14 +52,15 @@ class Reader:
         """`board[0]` shows the place in its batch of the sample in hand."""
         self._dataset, self._batched = dataset, batched
         self.skips, self.seeder = skips, seeder
+        self._is_watched = board is not None
         self.board = [WHOLE_BATCH] if board is None else board
         self.forget_slowest()
         self.begin(None, None)
 
     def forget_slowest(self) -> None:
-        self._longest = [0.0] * SLOWEST
+        self._longest = [_LEAST_SLOW] * SLOWEST
         #: A sample that takes no longer than this is not among the slowest.
-        self.slow_floor = 0.0
+        self.slow_floor = _LEAST_SLOW
 
     def begin(self, indices: Any, terms: Terms | None) -> None:
         self.indices = indices
@@ -69,14 +74,29 @@ class Reader:
             self.seeds = terms[0] and tuple.__new__(Seeds, terms[0])
             self.failed = dict.fromkeys(terms[1])
 
-    def each(
-        self, source: Any, items: Sequence[Any], after: Callable[[list[Any]], None] | None = None
-    ) -> list[Any]:
+    def each(self, source: Any, items: Iterable[Any], after: After | None = None) -> list[Any]:
         """`[source[item] for item in items]`, with None for one that is skipped."""
         samples: list[Any] = []
-        board, failed, floor = self.board, self.failed, self.slow_floor
+        if self._is_watched or self.seeds or self.failed or after:
+            items = self._attending(items, samples, after)
+        floor, last = self.slow_floor, perf_counter()
+        for item in items:
+            try:
+                samples.append(source[item])
+            except Exception as error:
+                self.fail(len(samples), error)
+                samples.append(None)
+            if (now := perf_counter()) - last > floor:
+                floor = self.note_slow(len(samples) - 1, now - last)
+            last = now
+        return samples
+
+    def _attending(
+        self, items: Iterable[Any], samples: list[Any], after: After | None
+    ) -> Iterator[Any]:
+        """The items, with what has to be done before and after each."""
+        board, failed = self.board, self.failed
         seed = self.seeder.for_samples(self.seeds) if self.seeds and self.seeder else None
-        last = perf_counter()
         for place, item in enumerate(items):
             if failed and place in failed:
                 samples.append(None)
@@ -84,18 +104,10 @@ class Reader:
             if seed:
                 seed(place)
             board[0] = place
-            try:
-                samples.append(source[item])
-            except Exception as error:
-                self.fail(place, error)
-                samples.append(None)
-            if after:
-                after(samples)
-            if (now := perf_counter()) - last > floor:
-                floor = self.note_slow(place, now - last)
-            last = now
+            yield item
+            if after and not after(samples):
+                after = None
         board[0] = WHOLE_BATCH
-        return samples
 
     def note_slow(self, place: int, seconds: float) -> float:
         """Returns the new `slow_floor`."""

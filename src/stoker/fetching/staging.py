@@ -52,18 +52,16 @@ class Stager:
         self._keys: list[Any] = []
         self.columns: dict[Any, Column] = {}
 
-    def take(self, samples: list[Any]) -> None:
-        """Called after each sample is appended."""
+    def take(self, samples: list[Any]) -> bool:
+        """Called after each sample is appended, for as long as it says so."""
         place = len(samples) - 1
         if place == 0:
             self._kind, self._keys = type(samples[0]), _large_leaves(samples[0], self._size)
             kinds: set[type] = {self._kind, torch.Tensor, np.ndarray}
             if not self._keys or _torch.function_modes() or customised_type(kinds):
-                return
-        elif not self.columns:
-            return
+                return False
         if type(samples[place]) is not self._kind or not _is_ours(samples, place):
-            return
+            return bool(self.columns)
         if self._kind is tuple:  # Its leaves are held by a list in its place.
             samples[place] = list(samples[place])
             self._move_members(samples[place], place)
@@ -72,6 +70,7 @@ class Stager:
             self._move_members(samples[place], place)
         else:
             self._move(samples, place, None, place)
+        return bool(self.columns)
 
     def _move_members(self, holder: Any, place: int) -> None:
         for key in self._keys:

@@ -88,7 +88,9 @@ class Progress:
 
     def close(self) -> None:
         """Let go of the user's iterators, whose `finally` blocks torch would now run."""
-        self.marks, self.marker = self.current_marks(), None
+        if self.marker is not None and self.marker.is_needed:
+            self.marks = self.current_marks()
+        self.marker = None
         self.cursor.close()
 
     def current_marks(self) -> list[Mark]:

@@ -1,6 +1,7 @@
 """One way to read, restore and seed every kind of generator, and sets of them by name."""
 
 import contextlib
+import ctypes
 import functools
 import random
 import zlib
@@ -40,12 +41,19 @@ class Generator(Readable, Protocol):
 class _Torch:
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
+        #: Most writes undo what came after the latest read.
+        self._latest: tuple[bytes, Any] = b"", None
 
     def read(self) -> bytes:
-        return self._generator.get_state().numpy().tobytes()
+        tensor = self._generator.get_state()
+        self._latest = latest = ctypes.string_at(tensor.data_ptr(), tensor.nbytes), tensor
+        return latest[0]
 
     def write(self, state: bytes) -> None:
-        self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        known, tensor = self._latest
+        if state is not known:
+            tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+        self._generator.set_state(tensor)
 
     def seeder(self, seeds: Words) -> Callable[[int], object]:
         numbers, seed = seeds.tolist(), self._generator.manual_seed

@@ -11,27 +11,28 @@ from stoker.sampling.cursor import Cursor, IndexArray, Saved, Ticket
 from stoker.sampling.orders import Block
 from stoker.saving.plain import from_plain, to_plain
 
+_NONE: Block = np.empty(0, np.int32)
+
 
 class Slicer:
     """Cuts blocks into batches, and pulls a block only when a batch needs it."""
 
     def __init__(self, blocks: Iterator[Block]) -> None:
         self._blocks = blocks
-        self._rest: Block = np.empty(0, np.int32)
+        self._rest = _NONE
 
     def take(self, count: int) -> Block:
         batch, self._rest = self._rest[:count], self._rest[count:]
         if len(batch) == count:
             return batch
-        # Copies, so that the spent block is freed before the next is made.
-        self._rest = self._rest.copy()
-        parts = [batch := batch.copy()]
-        missing = count - len(batch)
+        # A copy, so that the spent block is freed before the next is made.
+        parts, missing = [batch.copy()] if len(batch) else [], count - len(batch)
+        batch = self._rest = _NONE
         while missing and (block := next(self._blocks, None)) is not None:
             parts.append(block[:missing])
             self._rest = block[missing:]
             missing -= len(parts[-1])
-        return np.concatenate(parts)
+        return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else _NONE
 
     def after(self, count: int) -> Iterator[Block]:
         """The blocks that are left once `count` indices are dropped."""
@@ -56,10 +57,14 @@ class ArrayCursor(Cursor):
     def close(self) -> None:
         self._slicer = Slicer(iter(()))
 
+    def open(self) -> None:
+        # A BatchSampler looks at its sampler only at the first pull.
+        self.origins, self._slicer = [{}], None
+        if self._batcher is None:
+            super().open()
+
     def _open(self) -> None:
-        self._slicer = None
-        if self._batcher is None:  # A BatchSampler looks at its sampler only at the first pull.
-            self._begin()
+        self._begin()
 
     def _begin(self) -> Slicer:
         self._slicer = Slicer(self._blocks())
