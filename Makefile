@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run the multi-rank tests under, such as one that allows no network but loopback.
 ISOLATED ?=
 
-.PHONY: demo test test-integration soak lint bench
+.PHONY: demo test test-integration test-gpu soak lint bench
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ test: $(VENV)/.dev
 
 test-integration: $(VENV)/.dev
 	$(ISOLATED) $(BIN)/pytest -q tests/integration $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c 'import torch; exit(None if torch.cuda.is_available() else "no CUDA device")'
+	$(BIN)/pytest -q -m gpu $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/pytest -q -s tests/soak $(ARGS)

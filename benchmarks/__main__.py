@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers]"""
+"""Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers] [--auto]"""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks import own_classes, scaling, seeded, sequences, startup
+from benchmarks import automatic, own_classes, remote, scaling, seeded, sequences, startup
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, Workload
@@ -25,6 +25,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--data", type=Path, help="real images; see benchmarks/vision_data.py")
     parser.add_argument("--rounds", type=int, default=5, help="timings of each loader")
     parser.add_argument("--no-peers", action="store_true", help="leave other libraries out")
+    parser.add_argument("--auto", action="store_true", help="time num_workers='auto' instead")
     parser.add_argument("--record", type=Path, help="add the ratios to this file, for the chart")
     options = parser.parse_args()
     if options.data and not options.data.is_dir():
@@ -33,6 +34,9 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 
 def run(workload: Workload, options: argparse.Namespace) -> None:
+    if options.auto:
+        console.print(automatic.measure(workload, options.rounds))
+        return
     everyone = [*CONTENDERS, *workload.extras]
     wanted = [c for c in everyone if c.package == "torch" or not options.no_peers]
     for absent in (contender for contender in wanted if not contender.installed):
@@ -54,6 +58,7 @@ def main() -> None:
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
         "sequences": lambda: sequences.measure(options.data, options.rounds),
+        "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),
     }
     # Importing torchvision makes every fork slower, so only its own workloads do.
@@ -71,7 +76,7 @@ def main() -> None:
         )
         # A process each, so that no workload forks another's memory.
         flags = [argument for argument in sys.argv[1:] if argument not in options.names]
-        for name in options.names or workloads | others:
+        for name in options.names or workloads | ({} if options.auto else others):
             subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
     elif options.names[0] in others:
         console.print(others[options.names[0]]())

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -97,4 +98,5 @@ def _states() -> Table:
 
 
 def measure(data: Path | None, rounds: int) -> Group:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     return Group(_slow_samples(min(rounds, 3)), _seeding(rounds), _states(), _plans(data, rounds))

@@ -5,6 +5,7 @@ import os
 import threading
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from stoker.transport import segments
@@ -22,6 +23,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("stoker")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
 
 
 def leftovers():

@@ -64,7 +64,7 @@ def test_warnings_are_torchs():
     assert said(stoker) == said(data) != []
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_asynchronous_copies_from_real_pinned_memory(workers):
     copies = []

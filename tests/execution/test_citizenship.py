@@ -129,3 +129,16 @@ def test_a_buffered_archive_that_the_trainer_reads_too(tmp_path):
         dataset = Computed(400, lambda index: int(archive.read(str(index))))
         seen = [(batch, dataset[7])[0] for batch in stoker.DataLoader(dataset, 8, num_workers=2)]
     assert torch.cat(seen).tolist() == list(range(400))
+
+
+def test_a_forked_child_that_exits_leaves_the_workers_alone(tmp_path):
+    source = """
+        import os, sys, stoker
+        batches = iter(loader := stoker.DataLoader(range(20), num_workers=2))
+        next(batches)
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        print(len(list(batches)), loader.stats().restarts)
+    """
+    assert run_script(tmp_path, source) == "19 0\n"

@@ -192,5 +192,7 @@ def test_a_stream_skips_only_if_it_can_go_on():
     assert [batch.tolist() for batch in loader] == [[0, 1, 2], [3, 5]]
     assert (loader.stats().skipped, loader.stats().samples) == ([4], 5)
     generator = Stream(lambda worker: (failing(4)[index] for index in range(6)))
-    with pytest.raises(KeyError, match="a generator cannot go on"):
-        list(stoker.DataLoader(generator, 3, skip_errors=1))
+    for stream in (generator, Stream(lambda worker: map(int, generator))):
+        for batch_size in (3, 5):
+            with pytest.raises(KeyError, match="a generator cannot go on"):
+                list(stoker.DataLoader(stream, batch_size, skip_errors=1))

@@ -133,3 +133,31 @@ def test_samples_that_crash_are_skipped_within_the_limit(seed):
     loader.skip_errors = 2
     with pytest.raises(stoker.WorkerError, match=r"(?s)on sample 10.*skip_errors=2 is used up"):
         list(loader)
+
+
+def test_a_crash_inside_getitems_is_traced_to_its_sample():
+    class Batched(Computed):
+        def __getitems__(self, indices):
+            return list(map(self.sample, indices))
+
+    loader = stoker.DataLoader(Batched(8, dying_at(2).sample), 4, num_workers=1, skip_errors=1)
+    assert [batch.tolist() for batch in loader] == [[0, 1, 3], [4, 5, 6, 7]]
+
+
+def test_a_replacement_has_the_modes_that_the_first_workers_had():
+    source = dying_at(7, times=1)
+    dataset = Computed(
+        9, lambda index: torch.ones(1, 2) @ torch.full((2, 1), source[index] + 0.001)
+    )
+    batches = iter(stoker.DataLoader(dataset, None, num_workers=1))
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert {batch.dtype for batch in batches} == {torch.float32}
+
+
+def test_a_stream_is_not_recovered_from_an_abandoned_epoch():
+    # Its first pass is left after sample 1, with 2 and 3 in flight.
+    stream = as_stream(Rewinding, sample=dying_at(4).sample)
+    with stoker.DataLoader(stream, num_workers=1, persistent_workers=True) as loader:
+        next(iter(loader))
+        with pytest.raises(stoker.WorkerError, match="epoch that was abandoned"):
+            list(loader)

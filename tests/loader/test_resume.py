@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -18,6 +18,7 @@ from tests.resuming import (
     Noisy,
     Rewinding,
     SkippingOnce,
+    Walker,
     WithIterator,
     as_stream,
     assert_resumes,
@@ -64,6 +65,9 @@ WORKERS = {
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @settings(max_examples=12)
+@example(size=7, batch_size=2, drop_last=False, seed=None, workers="none")
+@example(size=8, batch_size=2, drop_last=False, seed=None, workers="none")
+@example(size=9, batch_size=2, drop_last=False, seed=None, workers="persistent")
 @given(
     size=st.integers(7, 12),
     batch_size=st.sampled_from([None, 1, 2, 3]),
@@ -290,3 +294,107 @@ def test_spawned_workers():
     state, rest = saved_after(2, make)
     (loader := make()).load_state_dict(state)
     assert_same(list(loader), rest)
+
+
+class OwnIterator(Walker):
+    """Its `__iter__` rewinds it."""
+
+    def __init__(self, items):
+        self.items, self.place = list(items()), 0
+
+    def __iter__(self):
+        self.place = 0
+        return self
+
+    def make(self, item):
+        return item
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_or_sampler_that_is_its_own_iterator(workers):
+    assert_resumes(lambda: stoker.DataLoader(as_stream(OwnIterator), 2, num_workers=workers))
+
+    def make():
+        sampler = OwnIterator(lambda: range(7))
+        return stoker.DataLoader(
+            torch.arange(7), 2, sampler=sampler, drop_last=True, num_workers=workers
+        )
+
+    assert_resumes(make)
+
+
+class Epochal(Counting):
+    def set_epoch(self, epoch):
+        self.size, self.rng = 7, random.Random(epoch)
+
+    def __getitem__(self, index):
+        return *super().__getitem__(index), self.rng.random()
+
+
+CARRIED = {
+    "workers": lambda: {"dataset": Noisy(), "shuffle": True, **WORKERS["persistent"]},
+    "generator": lambda: {"dataset": Noisy(), "shuffle": True, "generator": generator()},
+    "sampler": lambda: {"dataset": Noisy(), "sampler": Rewinding(lambda: range(7))},
+    "lengths": lambda: {
+        "dataset": Noisy(),
+        "batch_size": 1,
+        "batch_sampler": stoker.LengthBatchSampler(range(7), batch_size=2),
+    },
+    "dataset": lambda: {"dataset": Epochal()},
+    "stream": lambda: {"dataset": as_stream(Rewinding)},
+}
+
+
+@pytest.mark.parametrize("name", CARRIED)
+@pytest.mark.parametrize("ending", ["runs out", "is left", "is resumed"])
+def test_set_epoch_after_loading_does_what_it_did_in_the_unbroken_run(name, ending):
+    def make():
+        return stoker.DataLoader(**{"batch_size": 2} | CARRIED[name]())
+
+    (loader := make()).set_epoch(4)
+    batches = iter(loader)
+    list(itertools.islice(batches, 4 if ending == "runs out" else 2))
+    state, expected = loader.state_dict(), [] if ending == "is left" else list(batches)
+    del batches
+    loader.set_epoch(5)
+    expected += loader
+    (resumed := make()).load_state_dict(state)
+    seen = (resumed.set_epoch(4) or list(resumed)) if ending == "is resumed" else []
+    resumed.set_epoch(5)
+    assert_same([*seen, *resumed], expected)
+
+
+def test_a_state_saved_before_a_later_epochs_first_batch():
+    for options in (
+        lambda: {"dataset": range(7), "sampler": SkippingOnce(lambda: range(7))},
+        lambda: {"dataset": as_stream(SkippingOnce, sample=int)},
+    ):
+        list(loader := stoker.DataLoader(**options()))
+        batches = iter(loader)
+        (resumed := stoker.DataLoader(**options())).load_state_dict(loader.state_dict())
+        assert list(resumed) == list(batches) == list(range(7))
+
+
+def test_the_trainers_own_copy_of_the_dataset_is_restored():
+    (loader := stoker.DataLoader(Counting(), 2, num_workers=2)).dataset.calls += 100
+    next(batches := iter(loader))
+    (resumed := stoker.DataLoader(Counting(), 2, num_workers=2)).load_state_dict(
+        loader.state_dict()
+    )
+    assert [batch[2].tolist() for batch in resumed] == [batch[2].tolist() for batch in batches]
+
+
+def test_what_cannot_be_exact_is_warned_of():
+    class CountsPasses(SkippingOnce):
+        def __iter__(self):
+            self.passes += 1
+            return super().__iter__()
+
+    list(loader := stoker.DataLoader(as_stream(CountsPasses)))
+    with pytest.warns(stoker.DataWarning, match="CountsPasses was saved at its end"):
+        loader.load_state_dict(loader.state_dict())
+    with stoker.DataLoader(as_stream(SkippingOnce), **WORKERS["persistent"]) as loader:
+        next(iter(loader)), next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        with pytest.warns(stoker.DataWarning, match="earlier epoch, which was abandoned"):
+            iter(loader)

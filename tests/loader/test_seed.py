@@ -260,3 +260,31 @@ def test_without_padding_each_sample_comes_once(size):
 def test_bad_options_are_named(option, error):
     with pytest.raises(error, match=f"{next(iter(option))} should be"):
         stoker.DataLoader(range(4), **option)
+
+
+def test_a_streams_own_generator_is_seeded_for_each_sample_unless_it_splits():
+    class Endless(data.IterableDataset):
+        def __init__(self, splits):
+            self.rng, self.splits = random.Random(), splits
+
+        def __iter__(self):
+            for _ in range(4):
+                draws = [self.rng.random() for _ in range(4)]
+                yield from draws[data.get_worker_info().id :: 2] if self.splits else draws[:1]
+
+    def run(splits):
+        return list(stoker.DataLoader(Endless(splits), None, num_workers=2, seed=0))
+
+    assert run(True) == run(True)
+    assert len(set(run(True))) == 16
+    # The first is drawn before it is known that the stream does not split itself.
+    assert len(set(run(False)[1:])) == 7
+
+
+def test_a_generator_that_is_made_too_late_is_warned_of():
+    def sample(index):
+        return vars(dataset).setdefault("rng", random.Random(0)).random()
+
+    dataset = Computed(4, sample)
+    with pytest.warns(stoker.DataWarning, match=r"dataset\.rng was made while samples were read"):
+        list(stoker.DataLoader(dataset, seed=0, num_workers=1))

@@ -1,6 +1,8 @@
 """Each silent trap gets one warning. Correct code gets none, as any would be an error here."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import random
@@ -40,6 +42,7 @@ class Unaware(data.IterableDataset):
         Unaware(lambda: range(50)),
         Unaware(lambda: range(2)),
         Unaware(lambda: ({"image": torch.rand(3), "name": str(n)} for n in range(50))),
+        Unaware(lambda: (collections.UserDict(a=[[[n]]]) for n in range(50))),
         Stream(lambda worker: range(50)),
     ],
 )
@@ -65,6 +68,7 @@ def from_a_shared_counter():
         Stream(lambda worker: ((worker, n) for n in range(50))),
         Stream(lambda worker: [0] * 20),
         Unaware(lambda: ((torch.rand(2), 1) for _ in range(50))),
+        Unaware(lambda: ((torch.rand(2), n % 10) for n in range(50))),
         from_a_shared_counter(),
     ],
 )
@@ -143,9 +147,12 @@ def test_evaluation_that_is_padded():
 
 
 class Scheduled(Computed):
+    stage = 0
+
     def __init__(self):
         super().__init__(4, int)
         self.epoch, self.files, self.handle = 0, [f"{n}.jpg" for n in range(9999)], None
+        self.banned, self.cache, self.augment = set(), {}, functools.partial(max, 1)
         self.scale, self.weights = {"size": [1.0]}, np.ones(9)
         self.shared, self.level = torch.ones(3).share_memory_(), multiprocessing.Value("i")
 
@@ -165,6 +172,10 @@ def run_with(change):
         (lambda d: setattr(d, "epoch", d.epoch + 1), "epoch"),
         (lambda d: random.Random(0).shuffle(d.files), "files"),
         (lambda d: d.scale["size"].__setitem__(0, 2.0), r"scale\['size'\]\[0\]"),
+        (lambda d: setattr(d, "stage", 1), "stage"),
+        (lambda d: setattr(d, "handle", {}), "handle"),
+        (lambda d: d.banned.add(1), "banned"),
+        (lambda d: setattr(d, "augment", functools.partial(min, 1)), r"augment\.func"),
         (lambda d: d.weights.fill(2), "weights"),
         (lambda d: setattr(d, "sample", lambda index: 0), "sample"),
     ],
@@ -177,6 +188,7 @@ def test_a_dataset_changed_under_persistent_workers(change, name):
 def test_changes_that_workers_see_or_do_not_need():
     def change(dataset):
         dataset.shared += 1
+        dataset.cache[len(dataset.cache)] = 1
         dataset.level.value += 1
         dataset.epoch, dataset.files, dataset.handle = 0, dataset.files.copy(), object()
 

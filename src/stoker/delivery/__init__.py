@@ -1,1 +1,1 @@
-"""The last step before the training loop: pinning."""
+"""The last step before the training loop: pinning, or copying to a device."""

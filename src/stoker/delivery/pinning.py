@@ -4,13 +4,17 @@ Batches are copied into torch's own pinned blocks, because torch tracks asynchro
 from those: a pooled buffer could be reused while `non_blocking=True` was still reading it.
 """
 
+import functools
 import warnings
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from stoker import _torch
+from stoker.diagnostics.errors import add_note
 from stoker.forking.lane import Lane
 
 
@@ -31,37 +35,36 @@ def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
     return None
 
 
-def pin(batch: Any, device: str) -> Any:
-    return _torch.pin_memory(batch, device)
-
-
 class Pinner:
     """Pins prefetched batches while the training loop runs."""
+
+    ahead = 64
 
     def __init__(self, device: str) -> None:
         self._device = device
         self._index = torch.accelerator.current_device_index()
-        self._lane = Lane("stoker-pin")
+        self._lane: Lane | None = None
 
-    def start(self, batch: Any) -> Future[Any]:
+    def start(self, batch: Any) -> Callable[[], Any]:
+        if self._lane is None:
+            self._lane = Lane("stoker-pin")
+            weakref.finalize(self, self._lane.close)
         pinned: Future[Any] = Future()
+        self._lane.submit(functools.partial(_pin, batch, self._device, self._index, pinned))
+        return pinned.result
 
-        def job() -> None:
-            try:
-                # The device is per thread, and pinning for another would create a context there.
-                torch.accelerator.set_device_index(self._index)
-                pinned.set_result(pin(batch, self._device))
-            except BaseException as error:
-                error.add_note(
-                    f"Caught {type(error).__name__} in pin memory thread for device {self._index}."
-                )
-                pinned.set_exception(error)
+    def deliver(self, batch: Any) -> Any:
+        return _torch.pin_memory(batch, self._device)
 
-        self._lane.submit(job)
-        return pinned
 
-    def close(self) -> None:
-        self._lane.close()
+def _pin(batch: Any, device: str, index: int, pinned: Future[Any]) -> None:
+    try:
+        # The device is per thread, and pinning for another would create a context there.
+        torch.accelerator.set_device_index(index)
+        pinned.set_result(_torch.pin_memory(batch, device))
+    except BaseException as error:
+        add_note(error, f"Caught {type(error).__name__} in pin memory thread for device {index}.")
+        pinned.set_exception(error)
 
 
 def _warn(message: str) -> None:

@@ -47,8 +47,8 @@ class Stats:
 
     def as_dict(self) -> dict[str, float]:
         """Numbers only, under the same keys in every epoch."""
-        names = ("samples", "batches", "samples_per_second", "wait_seconds", "wall_seconds")
-        names += ("wait_fraction", "restarts", "cache_hits", "cache_misses")  # type: ignore[assignment]
+        names = ["samples", "batches", "samples_per_second", "wait_seconds", "wall_seconds"]
+        names += ["wait_fraction", "restarts", "cache_hits", "cache_misses"]
         return {
             **{name: getattr(self, name) for name in names},
             **{f"{stage}_seconds": self.stage_seconds.get(stage, 0.0) for stage in _STAGES},

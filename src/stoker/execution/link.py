@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing.connection
+import multiprocessing.process
 import os
 import pickle
 import socket
@@ -11,6 +12,7 @@ from typing import Any
 from stoker.diagnostics.errors import add_note
 from stoker.execution import host, lifetime, open_files, worker
 from stoker.execution.board import Board
+from stoker.execution.inbox import NextEpoch, Order
 from stoker.execution.protocol import Death, Failure, Job, Outcome, Result, Sighting, Task
 from stoker.execution.shipping import Shipment
 from stoker.execution.tokens import Tokens
@@ -74,13 +76,13 @@ class Link:
         indices = task.indices
         if type(indices) is not list or set(map(type, indices)) != {int}:
             indices = dumps(indices)
-        order: worker.Order = task.number, indices, task.terms, self.receiver.settle()
+        order: Order = task.number, indices, task.terms, self.receiver.settle()
         if self.tokens is not None:
             self.tokens.issue(task.number)
         self._send(pickle.dumps(order))
 
     def next_epoch(self, briefing: Any) -> None:
-        self._send(pickle.dumps(worker.NextEpoch(briefing)))
+        self._send(pickle.dumps(NextEpoch(briefing)))
 
     def flush(self) -> None:
         try:
@@ -133,6 +135,10 @@ class Link:
         if self.channel.peer_exit is not None:
             os.close(self.channel.peer_exit)
             self.channel.peer_exit = None
+
+    def disinherit(self) -> None:
+        """In a forked child, whose exit would otherwise end its parent's workers."""
+        vars(multiprocessing.process)["_children"].discard(self._process)
 
     def forget_process(self) -> None:
         if self._process is not None:

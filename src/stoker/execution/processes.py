@@ -134,6 +134,7 @@ class ProcessExecutor:
         for link in links:
             link.receiver.retire()
             link.close()
+            link.disinherit()
         self._headroom.close()
 
     def _start(self, number: int, job: Job) -> None:

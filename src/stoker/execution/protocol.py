@@ -72,6 +72,9 @@ class Shift(Protocol):
     def fetch(self, indices: Any, terms: Any) -> Any:
         """A task's batch. `StopIteration` means that the worker's stream has ended."""
 
+    def foresee(self, indices: Any, terms: Any) -> None:
+        """This very object will be given to `fetch` later. Any thread may call this."""
+
     def report(self) -> Any:
         """What goes with the outcome of the last `fetch`."""
 
@@ -81,6 +84,9 @@ class Shift(Protocol):
 
 class Job(Protocol):
     """What a worker process is to do. It is inherited by fork, or pickled."""
+
+    #: Whether its shifts want to `foresee`.
+    looks_ahead: bool
 
     def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
         """Called once, before anything else. `board[0]` is for the place of the sample in hand."""

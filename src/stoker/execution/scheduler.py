@@ -1,5 +1,6 @@
 """Who makes which batch, and which is delivered next. A state machine with no I/O."""
 
+import itertools
 from collections import deque
 from typing import Generic, TypeVar
 
@@ -97,6 +98,11 @@ class Scheduler(Generic[T]):
             return None
         self._loads[self._undelivered.pop(number)] -= 1
         return self._ready.pop(number)
+
+    def upcoming(self, count: int) -> list[T]:
+        """Those of the next `count` items that are ready."""
+        numbers = itertools.islice(self._undelivered if self._in_order else self._ready, count)
+        return [self._ready[number] for number in numbers if number in self._ready]
 
     def abandon(self) -> None:
         """Deliver nothing more. Tasks that are out still count as unanswered."""

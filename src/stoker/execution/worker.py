@@ -1,21 +1,20 @@
 """The life of a worker process: set up, then answer tasks until the channel closes."""
 
 import contextlib
-import pickle
 import socket
 import sys
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.diagnostics.errors import add_note
 from stoker.execution import board, host, lifetime, open_files, shipping
+from stoker.execution.inbox import Inbox, ListeningInbox, NextEpoch, Order
 from stoker.execution.protocol import Batch, End, Failure, Job, Outcome, Shift, attempt
 from stoker.execution.tokens import Claims
 from stoker.forking import thread_pools
 from stoker.transport.channel import Channel
 from stoker.transport.definitions import mark_inherited
-from stoker.transport.messages import Settlement
 from stoker.transport.pickling import unsendable_field
 from stoker.transport.remote_errors import RemoteError
 from stoker.transport.segments import Segment
@@ -35,15 +34,6 @@ class Start:
     inherited: list[Segment]
     files: list[open_files.OpenFile]
     named_segments: bool
-
-
-#: A task's number, its indices, its terms and a settlement. Indices other than a list of ints are
-#: pickled apart, so that if they cannot be unpickled only their own task fails.
-Order = tuple[int, bytes | list[int], Any, Settlement | None]
-
-
-class NextEpoch(NamedTuple):
-    briefing: Any
 
 
 def main(start: Start) -> None:
@@ -66,12 +56,13 @@ class _Worker:
         #: Once set, the answer to every task: for good after `set_up`, or else for the epoch.
         self._standing: End | Failure | None = None
         self._broken = False
+        self._inbox = Inbox(self._channel)
 
     def serve(self) -> None:
         try:
             self._set_up()
             while True:
-                self._obey(pickle.loads(self._receive()))
+                self._obey(self._inbox.take())
         except (SystemExit, KeyboardInterrupt):
             self._board[board.EXITING] = 1
             raise
@@ -93,13 +84,8 @@ class _Worker:
             self._sender.send(number, answer)
             self._board[board.TASK] = board.NONE
 
-    def _receive(self) -> bytes | bytearray:
-        message = self._channel.receive()
-        assert message is not None  # This end blocks.
-        return message
-
     def _set_up(self) -> None:
-        pickled = self._receive() if self._job is None else None
+        pickled = self._channel.receive() if self._job is None else None
         # What a worker prints before it is killed is often why.
         with contextlib.suppress(Exception):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -110,6 +96,8 @@ class _Worker:
             thread_pools.limit_process()
             host.keep_freed_memory()
             self._job.set_up(self._start.worker, self._sender, self._board)
+            if self._job.looks_ahead:
+                self._inbox = ListeningInbox(self._channel)
         except Exception as error:
             self._standing, self._broken = Failure(error), True
         self._begin_epoch(None)
@@ -123,7 +111,7 @@ class _Worker:
         except Exception as error:
             self._standing = Failure(error)
 
-    def _answer(self, indices: bytes | list[int], terms: Any) -> Packed:
+    def _answer(self, indices: Any, terms: Any) -> Packed:
         """Beside its report, a batch goes as a 1-tuple, an end as None, an error packed."""
         outcome, report = self._make(indices, terms)
         self._board[board.PLACE] = board.NONE
@@ -139,14 +127,22 @@ class _Worker:
                 outcome = Failure(error)
         return self._sender.pack((RemoteError.capture(outcome.error, self._start.worker), report))
 
-    def _make(self, indices: bytes | list[int], terms: Any) -> tuple[Outcome, Any]:
+    def _make(self, indices: Any, terms: Any) -> tuple[Outcome, Any]:
         if self._standing is not None:
             return self._standing, None
+        if type(indices) is Failure:
+            return indices, None
         try:
-            indices = pickle.loads(indices) if isinstance(indices, bytes) else indices
-        except Exception as error:
-            return Failure(error), None
-        return attempt(self._shift, indices, terms), self._shift.report()
+            if type(self._inbox) is ListeningInbox:
+                with self._inbox.showing(self._shift):
+                    outcome = attempt(self._shift, indices, terms)
+            else:
+                outcome = attempt(self._shift, indices, terms)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            outcome = Failure(error)
+        return outcome, self._shift.report()
 
 
 def read_answer(answer: tuple[Any] | RemoteError | None) -> Outcome:

@@ -9,7 +9,9 @@ from torch.utils.data import Dataset, IterableDataset, StackDataset, Subset
 from stoker.fetching import blame
 from stoker.fetching.collation import Collate, Collator, bind
 from stoker.fetching.reader import Calling, NothingLeft, Reader
+from stoker.fetching.runways import reads_whole_batches
 from stoker.fetching.staging import Stager
+from stoker.randomness.generators import global_generators
 from stoker.randomness.seeds import Purpose
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
@@ -55,8 +57,8 @@ class MapFetcher:
     def fetch(self, indices: Any) -> Any:
         dataset, indices, reader = self._dataset, as_torch_gives(indices), self._reader
         if not self._batched:
-            return reader.collate(self._collate, reader.kept(reader.each(dataset, [indices]))[0])
-        if not hasattr(indices, "__len__"):
+            return self._finish(reader.each(dataset, [indices]))
+        if not hasattr(indices, "__len__") and not reads_whole_batches(dataset):
             indices = reader.indices = list(indices)
         found = self._locate(dataset, indices)
         if type(found) is _Made:
@@ -80,7 +82,8 @@ class MapFetcher:
             for place, sample in enumerate(samples):
                 if sample is None and place not in reader.failed:
                     reader.fail(place, TypeError("the dataset returned None"))
-        return reader.collate(self._collate, reader.kept(samples))
+        samples = reader.kept(samples)
+        return reader.collate(self._collate, samples if self._batched else samples[0])
 
     def _locate(self, dataset: Any, indices: Any) -> Any:
         """Something to index and an index for each sample, or else `_Made`.
@@ -125,13 +128,16 @@ class MapFetcher:
 
     def _call(self, getitems: Callable[[Any], Any], indices: Any) -> _Made:
         reader = self._reader
+        if reader.careful and type(indices) is list:
+            with global_generators().kept():
+                reader.each(Calling(lambda index: getitems([index])), indices)
         try:
             return self._call_once(getitems, indices)
         except NothingLeft:
             raise
         except Exception:
             before = len(reader.failed)
-            if before < reader.skips:
+            if before < reader.skips and hasattr(indices, "__len__"):
                 reader.each(Calling(lambda index: getitems([index])), indices)
             if len(reader.failed) == before:
                 raise

@@ -7,31 +7,36 @@ It is a plain dict, and part of a saved state. Each key is there only where it a
     datasets, iterator          what the user's own `state_dict` methods answered
     batches, samples, origins   a stream's place in this epoch
     ended                       whether the stream has run out
+    own                         under `seed=`, the generators that a stream holds itself
+    abandoned                   that `datasets` is from the middle of an earlier pass
     unsaved                     why the user's state could not be had
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from stoker.diagnostics.errors import StateError
 from stoker.fetching.streams import StreamFetcher
-from stoker.randomness.generators import Generators, States
+from stoker.randomness.generators import Generators, States, global_generators
 from stoker.saving.stateful import ask, is_stateful, stateful_datasets, tell, tell_after_its_end
 
 Mark = dict[str, Any]
 
-_PLACE = ("batches", "samples", "origins", "iterator")
+_PLACE = ("batches", "samples", "origins", "own", "iterator")
 
 
 def merged(mark: Mark, changes: Mark) -> Mark:
-    mark = {key: value for key, value in mark.items() if key != "unsaved"}
+    mark = {key: value for key, value in mark.items() if key not in ("unsaved", "abandoned")}
     generators = mark.get("generators", {}) | changes.get("generators", {})
     return mark | changes | ({"generators": generators} if generators else {})
 
 
 def for_next_epoch(mark: Mark) -> Mark:
-    return {key: value for key, value in mark.items() if key not in _PLACE}
+    kept = {key: value for key, value in mark.items() if key not in _PLACE}
+    is_midway = "batches" in mark and "datasets" in mark and not mark["ended"]
+    return kept | ({"abandoned": True} if is_midway else {})
 
 
 def for_another_rank(mark: Mark) -> Mark:
@@ -53,8 +58,10 @@ def check_fits(dataset: Any, mark: Mark) -> None:
 
 
 def load_datasets(dataset: Any, mark: Mark) -> None:
+    # Until a generator function is first pulled, its state is that of the end of its last pass.
+    may_be_spent = mark.get("ended") or mark.get("batches") == 0
     for part, state in zip(stateful_datasets(dataset), mark.get("datasets", ()), strict=False):
-        (tell_after_its_end if mark.get("ended") else tell)(part, state)
+        (tell_after_its_end if may_be_spent else tell)(part, state)
 
 
 class Marker:
@@ -91,12 +98,18 @@ class Marker:
                     stream.replay(mark, batch_size)
                 elif stream is not None and "batches" in mark:
                     stream.take_up(mark)
+                own = stream.seeding.own if stream and stream.seeding else Generators()
+                reached = own.read()
+            own.write(reached)
         if stream is not None and "batches" not in mark:
             stream.open()
 
     def take(self) -> Mark:
         """Of the generators, only those that have moved since the last mark."""
-        mark, stream = self._answers(), self._stream
+        stream = self._stream
+        # Nobody may ever save, so a `state_dict` that draws must not change the data.
+        with global_generators().kept() if self._parts else contextlib.nullcontext():
+            mark = self._answers()
         if stream is not None:
             mark |= stream.place()
         if self._states is not None:

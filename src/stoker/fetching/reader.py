@@ -52,6 +52,8 @@ class Reader:
         """`board[0]` shows the place in its batch of the sample in hand."""
         self._dataset, self._batched = dataset, batched
         self.skips, self.seeder = skips, seeder
+        #: Batches still to be read one sample at a time, so that a crash shows its cause.
+        self.careful = 0
         self._is_watched = board is not None
         self.board = [WHOLE_BATCH] if board is None else board
         self.forget_slowest()
@@ -157,4 +159,4 @@ class Reader:
 
     def _listed(self) -> list[Any]:
         indices = as_torch_gives(self.indices)
-        return list(indices) if self._batched else [indices]
+        return list(indices) if self._batched and isinstance(indices, Iterable) else [indices]

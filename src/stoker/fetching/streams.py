@@ -1,20 +1,23 @@
 """Batching an `IterableDataset`, and finding one's place in it again."""
 
 import contextlib
-import types
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 from stoker.diagnostics.errors import add_note
 from stoker.fetching.collation import bind
-from stoker.fetching.datapipes import is_iter_pipe
 from stoker.fetching.fetchers import Recipe
 from stoker.fetching.reader import WHOLE_BATCH, Reader
+from stoker.fetching.stream_seeding import StreamSeeding
 from stoker.randomness.generators import Generators, States
-from stoker.randomness.seeds import Purpose, Seeds, derive
 from stoker.saving.stateful import tell
 from stoker.transport.pool import Pool
+
+_CANNOT_GO_ON = (
+    "It is not skipped, as the stream ended with it: a generator cannot go on after an error, so "
+    "the rest may be missing. Catch the error in __iter__."
+)
 
 
 class StreamFetcher:
@@ -26,11 +29,10 @@ class StreamFetcher:
         pool: Pool,
         reader: Reader,
         generators: Generators,
-        keys: tuple[int, int] | None,
+        seeding: StreamSeeding | None,
     ) -> None:
-        """Under `seed=`, `keys` are this worker's own, and one that all workers and ranks share."""
         self._recipe, self._reader = recipe, reader
-        self._generators, self._keys = generators, keys
+        self._generators, self.seeding = generators, seeding
         self._collate = bind(recipe.collate_fn, pool)
         self.iterator: Iterator[Any] = iter(())
         #: The batches asked for, and the samples pulled, failed ones included.
@@ -40,22 +42,29 @@ class StreamFetcher:
         self.origins: list[States] = []
         #: Is shown each batch's samples, until it returns False.
         self.observer: Any = None
+        #: The error of the latest sample, if that was skipped.
+        self._skipped: Exception | None = None
 
     def place(self) -> dict[str, Any]:
-        return {"batches": self.batches, "samples": self.samples, "ended": self.ended}
+        place: dict[str, Any] = {
+            "batches": self.batches,
+            "samples": self.samples,
+            "ended": self.ended,
+        }
+        if self.seeding is not None and self.seeding.own:
+            place["own"] = self.seeding.is_split, self.seeding.own.read()
+        return place
 
     def open(self) -> None:
-        seeder = self._reader.seeder
-        if self._keys is None or seeder is None:
+        if self.seeding is None:
             self.origins = [self._generators.read()]
             self.iterator = iter(self._recipe.dataset)
             return
         try:
-            seeder.take().seed(derive(self._keys[0], Purpose.STREAM))
-            self._seed_shared(self._keys[1])
+            self.seeding.begin_pass()
             self.iterator = iter(self._recipe.dataset)
         finally:
-            seeder.give_back()
+            self.seeding.seeder.give_back()
 
     def take_up(self, mark: dict[str, Any]) -> None:
         """Go on from `mark`, when the dataset has been given its own state, or has ended."""
@@ -64,6 +73,11 @@ class StreamFetcher:
             self.open()
             if "iterator" in mark:
                 tell(self.iterator, mark["iterator"])
+            elif self.iterator is self._recipe.dataset:  # Its `__iter__` may have rewound it.
+                tell(self.iterator, mark["datasets"][0])
+        if self.seeding is not None and "own" in mark:
+            self.seeding.is_split = mark["own"][0]
+            self.seeding.own.write(mark["own"][1])
         self.batches, self.samples, self.ended = mark["batches"], mark["samples"], mark["ended"]
         self.origins = list(mark["origins"])
 
@@ -106,14 +120,12 @@ class StreamFetcher:
         reader, iterator, board = self._reader, self.iterator, self._reader.board
         samples: list[Any] = []
         seed, floor, last = None, reader.slow_floor, perf_counter()
-        if self._keys is not None and reader.seeder is not None:
-            reader.seeds = Seeds(self._keys[0], self.samples, 1)
-            seed = reader.seeder.for_samples(reader.seeds)
+        if self.seeding is not None:
+            reader.seeds = self.seeding.seeds_from(self.samples)
+            seed = self.seeding.for_samples(reader.seeds)
         for place in range(size):
             if seed:
                 seed(place)
-                if self.samples + place == 0 and isinstance(iterator, types.GeneratorType):
-                    self._seed_shared(self._keys[1])  # type: ignore[index]
             board[0] = place
             try:
                 samples.append(next(iterator))
@@ -122,27 +134,25 @@ class StreamFetcher:
                 break
             except Exception as error:
                 self._fail(place, error)
+            else:
+                self._skipped = None
             if (now := perf_counter()) - last > floor:
                 floor = reader.note_slow(place, now - last)
             last = now
         self.samples += size
         board[0] = WHOLE_BATCH
+        if self.ended and (skipped := self._skipped) is not None:
+            reader.failed.pop(size - 1, None)
+            self._skipped = None
+            add_note(skipped, _CANNOT_GO_ON)
+            raise skipped
         return samples
 
     def _fail(self, place: int, error: Exception) -> None:
         reader, name = self._reader, type(self._recipe.dataset).__name__
         add_note(error, f"Raised by sample {self.samples + place} of this pass over {name}.")
-        is_finished = isinstance(self.iterator, types.GeneratorType)
-        if is_finished and reader.skips:
-            add_note(error, "It is not skipped, as a generator cannot go on. Catch it in __iter__.")
-        if is_finished or len(reader.failed) >= reader.skips:
+        if len(reader.failed) >= reader.skips:
             self.samples += place + 1
+            self._skipped = None
             raise error
-        reader.failed[place] = error
-
-    def _seed_shared(self, key: int) -> None:
-        """A stream may shuffle with its own generator and then split itself, if all draw alike."""
-        direct = (
-            () if is_iter_pipe(self._recipe.dataset) else getattr(self._generators, "direct", ())
-        )
-        Generators({name: self._generators[name] for name in direct}).seed(key)
+        reader.failed[place] = self._skipped = error

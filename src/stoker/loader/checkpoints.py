@@ -30,6 +30,8 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
         "epoch": ledger.epochs.upcoming(layout, seeded=seed is not None),
         "generators": generators.read(),
         "sampler": None,
+        "told": ledger.told,
+        "datasets": _trainers_copy(loader),
         "base_seed": None,
         "marks": [],
         "draws": progress is not None and progress.drew,
@@ -45,10 +47,10 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
     return state_format.seal(body)
 
 
-def load(loader: DataLoader[Any], ledger: Ledger, state: object) -> None:
+def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     """Changes nothing until the state is known to fit."""
     layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-    body, ours = state_format.unseal(state), state_format.describe(loader, layout, seed)
+    ours = state_format.describe(loader, layout, seed)
     state_format.check_fit(body, ours, layout)
     saved, position = body["loader"], body["position"]
     is_foreign = (saved["rank"], saved["world_size"]) != (ours["rank"], ours["world_size"])
@@ -60,12 +62,17 @@ def load(loader: DataLoader[Any], ledger: Ledger, state: object) -> None:
     is_for_trainer = state_format.is_for_trainer(body)
     if saved["num_workers"] != ours["num_workers"] and not is_for_trainer:
         body["marks"] = _for_any_workers(body["marks"], saved["num_workers"], ours["num_workers"])
-    for mark in body["marks"]:
+    for mark in (body, *body["marks"]):
         marks.check_fits(loader.dataset, mark)
     sampler = stock.split(layout.sampler)[1]
     if body["sampler"] is not None and not is_stateful(sampler):
         raise StateError(f"the state has a sampler's own, and {type(sampler).__name__} takes none")
 
+    ledger.loaded = None
+    if body["told"] is not None:
+        ledger.announce(loader, body["told"])
+    if not is_foreign:
+        marks.load_datasets(loader.dataset, {"datasets": body["datasets"]})
     ledger.holdings(loader, anew=True)
     generators = _generators(loader, ledger, layout)
     with global_generators().kept(), generators.kept():
@@ -79,7 +86,7 @@ def load(loader: DataLoader[Any], ledger: Ledger, state: object) -> None:
         ledger.epochs.set(layout, position["epoch"] if position else body["epoch"])
     states = body["generators"]
     generators.write({n: s for n, s in states.items() if n == "epoch" or not is_foreign})
-    ledger.progress, ledger.is_foreign, ledger.loaded = None, is_foreign, body
+    ledger.adopt(body, is_foreign=is_foreign)
 
 
 def _generators(loader: DataLoader[Any], ledger: Ledger, layout: Layout) -> Generators:
@@ -96,6 +103,14 @@ def _generators(loader: DataLoader[Any], ledger: Ledger, layout: Layout) -> Gene
     return found
 
 
+def _trainers_copy(loader: DataLoader[Any]) -> list[Any]:
+    """The state of the dataset that new workers begin with, if it has one outside a worker."""
+    if not loader.num_workers:
+        return []
+    states: list[Any] = Marker(loader.dataset, None, Generators).take().get("datasets", [])
+    return states
+
+
 def _position(loader: DataLoader[Any], progress: Progress) -> State:
     pending = list(progress.pending.values())
     position = {
@@ -105,7 +120,6 @@ def _position(loader: DataLoader[Any], progress: Progress) -> State:
         "turn": progress.turn,
         "delivered": progress.delivered,
         "skipped": progress.skipped,
-        "persistent": bool(loader.persistent_workers),
         "in_order": bool(loader.in_order or not loader.num_workers),
     }
     return {

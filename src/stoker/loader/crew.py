@@ -1,14 +1,13 @@
 """A loader's workers, kept busy: it hands out tasks, waits for news, and sees to the dead."""
 
 from collections import deque
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from stoker.diagnostics.errors import WorkerError
-from stoker.execution.protocol import Batch, Death, End, Failure, Result, Task
+from stoker.execution.protocol import Death, End, Failure, Result, Task
 from stoker.execution.scheduler import Scheduler
 from stoker.fetching import marks
 from stoker.loader import sightings, staffing
@@ -16,10 +15,11 @@ from stoker.loader.progress import Progress
 from stoker.loader.recovery import Recovery
 from stoker.loader.strategy import Place
 from stoker.loader.supplies import Supplies
+from stoker.loader.traps import Traps
 from stoker.sampling.cursor import Ticket, as_torch_gives
 from stoker.sampling.pulled import detached
 from stoker.saving.likeness import Likeness
-from stoker.saving.stateful import stateful_datasets
+from stoker.saving.stateful import has_stateful_dataset
 
 #: Seconds without any news, after which a loader with no timeout warns.
 STALL = 60.0
@@ -38,13 +38,12 @@ class Crew:
         self._in_processes = strategy.place is Place.PROCESSES
         # A worker with a state of its own must get the same batches in every run.
         self._free = progress.duty.keys is not None and strategy.place is not Place.INLINE
-        self._free &= not strategy.recipe.is_stream and not any(
-            True for _ in stateful_datasets(self._dataset)
-        )
+        self._free &= not strategy.recipe.is_stream and not has_stateful_dataset(self._dataset)
+        if strategy.batches_ahead:
+            # A worker hears of a new task only when it begins a batch, which is one batch late.
+            self._free, self._prefetch = False, max(self._prefetch, strategy.batches_ahead + 2)
         #: Otherwise results wait in their channels, which hold only so many, until they are needed.
         self.collects_early = self._free or self._prefetch > 4
-        #: Begins the delivery of a batch that has arrived.
-        self.on_arrival: Callable[[Any], Any] | None = None
         #: Whether the workers can no longer be relied on, after an error or an interrupt.
         self.is_broken = False
         self._deaths: dict[int, Death] = {}
@@ -56,7 +55,9 @@ class Crew:
             self._likeness = Likeness(self._dataset) if loader.persistent_workers else None
             return
         job = staffing.job_for(loader, supplies, strategy, progress)
-        self.executor = staffing.in_processes(loader, supplies, job, free=self._free)
+        self.executor = staffing.in_processes(
+            loader, supplies, job, self._prefetch, free=self._free
+        )
         # Only now, as pickling for a spawned worker moves tensors into shared memory.
         self._likeness = Likeness(self._dataset)
         self._recovery = Recovery(job, self.executor, self._likeness, supplies.ledger.warner)
@@ -118,13 +119,11 @@ class Crew:
                 self._recovery.streaks[event.worker] = 0
             if event.report is not None and (more := event.report[2]) is not None:
                 self.progress.receive(event.worker, more)
-                if "copied" in more or "digest" in more:
+                if not Traps.TIDINGS.isdisjoint(more):
                     self._tidings.append(more)
             if type(event.outcome) is End:
                 scheduler.end(event.number)
                 continue
-            if self.on_arrival is not None and type(event.outcome) is Batch:
-                event.outcome = Batch(self.on_arrival(event.outcome.value))
             scheduler.complete(event.number, event)
         self.is_broken = was_broken
         if start is not None:
@@ -154,7 +153,7 @@ class Crew:
             if not (owed := self.scheduler.owed_by(worker)):
                 continue
             was_broken, self.is_broken = self.is_broken, True
-            if (error := self._recovery.replace(death, self.progress)) is not None:
+            if (error := self._recovery.replace(death, owed, self.progress)) is not None:
                 self.is_broken = was_broken
                 self._give_up(owed, worker, error)
                 return True

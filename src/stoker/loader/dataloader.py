@@ -3,18 +3,21 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
 
+from stoker.delivery.couriers import parse_device
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
 from stoker.loader import checkpoints
+from stoker.loader.automatic import first_number
 from stoker.loader.engine import Engine
+from stoker.loader.iterator import Iterator
 from stoker.loader.options import whole_number
-from stoker.loader.prefetching import PrefetchingIterator
 from stoker.planning.cache import parse_size
+from stoker.sampling.orders import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -22,7 +25,8 @@ T_co = TypeVar("T_co", covariant=True)
 class DataLoader(data.DataLoader[T_co]):
     """Gives the batches that `torch.utils.data.DataLoader` gives, sooner.
 
-    It takes all of torch's arguments, with torch's meaning, and:
+    It takes all of torch's arguments, with torch's meaning. `num_workers` may also be `"auto"`,
+    which tunes it from the running loop, and implies `seed`.
 
     Args:
         seed: Makes the order and every sample's random draws depend on this number and the epoch
@@ -31,6 +35,8 @@ class DataLoader(data.DataLoader[T_co]):
             the dataset is called exactly as torch calls it. The batches are the same.
         cache: Memory in which to keep decoded images between epochs: bytes, or a size like `"8GB"`.
         skip_errors: How many failing samples one epoch may leave out.
+        concurrency: How many samples each worker keeps in flight, for data behind a network.
+        device: Where the batches' tensors are delivered.
     """
 
     # Frameworks rebuild a loader by matching these names to attributes, so each is spelled out,
@@ -42,7 +48,7 @@ class DataLoader(data.DataLoader[T_co]):
         shuffle: bool | None = None,
         sampler: data.Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -59,19 +65,32 @@ class DataLoader(data.DataLoader[T_co]):
         optimize: bool = True,
         cache: int | str = 0,
         skip_errors: int = 0,
+        concurrency: int = 1,
+        device: torch.device | str | None = None,
     ) -> None:
         if not isinstance(optimize, bool):
             raise TypeError(f"optimize should be True or False, but got optimize={optimize!r}")
         parse_size(cache)
         seed = None if seed is None else whole_number("seed", seed)
         skip_errors = whole_number("skip_errors", skip_errors, 0)
+        concurrency = whole_number("concurrency", concurrency, 1)
+        if concurrency > 1 and isinstance(dataset, data.IterableDataset):
+            raise ValueError(
+                "concurrency= needs a dataset with __getitem__: a stream gives one sample after "
+                "another. Overlap its reads in __iter__, or use more workers."
+            )
+        if device is not None:
+            parse_device(device)
+        if isinstance(num_workers, str) and num_workers != "auto":
+            raise ValueError(f"num_workers should be a number or 'auto', not {num_workers!r}")
+        is_automatic = isinstance(num_workers, str)
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=first_number(dataset) if isinstance(num_workers, str) else num_workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -84,15 +103,20 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        self.seed = seed
+        is_drawn = is_automatic and seed is None
+        self.seed = draw_seed(generator) if is_drawn else seed
         self.optimize = optimize
         self.cache = cache
         self.skip_errors = skip_errors
-        self._engine = Engine()
+        self.concurrency = concurrency
+        self.device = device
+        if is_automatic:
+            self.prefetch_factor = prefetch_factor
+        self._engine = Engine(0, self.num_workers if is_automatic else None, is_drawn)
 
     def __iter__(self) -> Any:
         iterator: Any = super().__iter__()
-        return iterator.for_the_loop() if type(iterator) is PrefetchingIterator else iterator
+        return iterator.for_the_loop() if type(iterator) is Iterator else iterator
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain data."""
@@ -110,10 +134,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` gives, and tell the sampler and the dataset."""
-        epoch = whole_number("epoch", epoch, 0)
-        self._engine.ledger.set_epoch(self, epoch)
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+        self._engine.ledger.set_epoch(self, whole_number("epoch", epoch, 0))
 
     def stats(self) -> Stats:
         """The figures of the running epoch, or else of the last one."""

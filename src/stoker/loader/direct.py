@@ -1,63 +1,81 @@
-"""The iterator for `num_workers=0`."""
+"""The feed for `num_workers=0`."""
 
+import contextlib
 import functools
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.delivery.pinning import pin
 from stoker.fetching import datapipes
 from stoker.fetching.shift import Post, Shift, all_generators
-from stoker.loader.iterator import Iterator
+from stoker.loader.progress import Progress
+from stoker.loader.supplies import Supplies
+from stoker.sampling.cursor import Ticket
 from stoker.sampling.layout import group_rank_and_world
+from stoker.sampling.pulled import detached
 
 
-class DirectIterator(Iterator):
-    """Does nothing ahead of `next()`: the model shares the generators and the dataset."""
+class Direct:
+    """Only `concurrency` does anything ahead of `next()`: the model shares the generators."""
 
-    def _start(self, loader: DataLoader[Any]) -> None:
-        progress = self._begin(loader)
+    workers = 0
+    #: Why it no longer works.
+    stopped: str | None = None
+
+    def __init__(self, loader: DataLoader[Any], supplies: Supplies, progress: Progress) -> None:
         if loader.timeout != 0:
             raise AssertionError(
                 "_SingleProcessDataLoaderIter requires timeout == 0: "
                 "a timeout needs num_workers > 0"
             )
-        datapipes.shard_pipe(self._dataset, *group_rank_and_world())
-        strategy, self._pool = self._supplies.prepare(loader), self._supplies.pool
+        datapipes.shard_pipe(loader.dataset, *group_rank_and_world())
+        strategy, self._pool, self._progress = supplies.prepare(loader), supplies.pool, progress
+        self._courier, self._traps = supplies.courier_for(loader), supplies.traps
         generators = functools.partial(all_generators, strategy.recipe)
         post, planned = Post(self._pool, generators, is_trainer=True), None
         if not isinstance(strategy.plan, str):
             planned = functools.partial(strategy.plan.fetcher, self._pool, None)
-            if (cache := self._supplies.planner.cache) is not None:
+            if (cache := supplies.planner.cache) is not None:
                 post.witnesses.append(cache.witness)
+        if strategy.concurrency:
+            post.runway = supplies.runway_for(strategy)
+        self._ahead = strategy.batches_ahead
         self._shift = Shift(strategy.recipe, planned, progress.duty, post, progress.marks[0])
         progress.marker = self._shift.marker
         # Another rank may be given this one's state, and has to know whether draws matter.
         is_watched = progress.layout.world > 1 and progress.duty.keys is None and not progress.drew
         self._watched = generators() if is_watched else None
-        self._count_start()
+        self._in_hand: int | None = None
 
-    def _next(self) -> Any:
+    def next(self) -> Any:
         while (made := self._make()) is None:
             pass  # All of it was skipped.
         self._pool.count_batch()
-        if self._pin_device is None:
+        if self._courier is None:
             return made[0]
-        start, batch = perf_counter(), pin(made[0], self._pin_device)
-        self.progress.tally.delivering += perf_counter() - start
+        start, batch = perf_counter(), self._courier.deliver(made[0])
+        self._progress.tally.delivering += perf_counter() - start
         return batch
 
+    def wind_down(self) -> bool:
+        """Whether another feed can take over."""
+        return True
+
+    def stop(self, reason: str) -> None:
+        self.stopped = reason
+        self._shift.close()
+
     def _make(self) -> tuple[Any] | None:
-        progress, shift = self.progress, self._shift
-        if progress.pending and not progress.backlog:
-            progress.pending.clear()  # As in torch, an interrupted batch is lost to this iterator.
+        progress, shift = self._progress, self._shift
+        if self._in_hand is not None:  # As in torch, an interrupted batch is lost to its iterator.
+            progress.pending.pop(self._in_hand, None)
         try:
-            ticket = progress.pull()
+            ticket = self._pull_ahead() if self._ahead else progress.pull()
+            self._in_hand, before = ticket[0], self._watched and self._watched.read()
         except StopIteration:
             progress.finish()
             raise
-        before = self._watched and self._watched.read()
         try:
             batch = shift.fetch(ticket[3], progress.terms(ticket))
         except StopIteration:
@@ -68,4 +86,20 @@ class DirectIterator(Iterator):
             raise
         if self._watched and self._watched.read() != before:
             progress.drew, self._watched = True, None
-        return (batch,) if progress.deliver(ticket[0], 0, shift.report(), failed=False) else None
+        report, self._in_hand = shift.report(), None
+        if report[2] is not None:
+            self._traps.check_report(report[2], None)
+        return (batch,) if progress.deliver(ticket[0], 0, report, failed=False) else None
+
+    def _pull_ahead(self) -> Ticket:
+        progress = self._progress
+        with contextlib.suppress(StopIteration):
+            while len(progress.backlog) <= self._ahead and not progress.cursor.ended:
+                ticket = detached(progress.cursor.pull())
+                progress.pending[ticket.number] = ticket
+                progress.backlog.append(ticket)
+        for ticket in progress.backlog:
+            self._shift.foresee(ticket.indices, None)
+        if not progress.backlog:
+            raise StopIteration
+        return progress.pull()

@@ -7,29 +7,34 @@ from torch.utils.data import DataLoader
 
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
-from stoker.loader import checkpoints, strategy
-from stoker.loader.direct import DirectIterator
+from stoker.loader import checkpoints, state_format, strategy
+from stoker.loader.automatic import Automatic, has_fixed_number
 from stoker.loader.iterator import Iterator
 from stoker.loader.ledger import Ledger
-from stoker.loader.prefetching import PrefetchingIterator
+from stoker.loader.options import with_workers
+from stoker.loader.state_format import State
 from stoker.loader.supplies import Supplies
 
 
 class Engine:
     """Runs any of torch's loaders, by the attributes that it has when an iterator starts."""
 
-    def __init__(self, epoch: int = 0) -> None:
+    def __init__(self, epoch: int = 0, automatic: int | None = None, drawn: bool = False) -> None:
+        """`automatic` is the first number of `num_workers="auto"`, whose seed may be `drawn`."""
         self.ledger = Ledger(epoch)
         self._supplies = Supplies(self.ledger)
+        self._automatic = None if automatic is None else Automatic(self._supplies, automatic)
+        self._is_seed_drawn = drawn
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator:
-        kind = PrefetchingIterator if loader.num_workers else DirectIterator
-        iterator = kind(loader, self._supplies)
+        iterator = Iterator(loader, self._supplies, self._automatic)
         self._iterators.add(iterator)
         return iterator
 
     def explain(self, loader: DataLoader[Any]) -> Explanation:
+        if self._automatic is not None:
+            loader = self._automatic.options_for(loader)
         return strategy.explain(loader, strategy.choose(loader, self._supplies.planner))
 
     def stats(self) -> Stats:
@@ -40,7 +45,11 @@ class Engine:
 
     def load(self, loader: DataLoader[Any], state: object) -> None:
         waiting = [it for it in self._iterators if it.is_reloading or it in self._current()]
-        checkpoints.load(loader, self.ledger, state)
+        body = state_format.unseal(state)
+        if self._automatic is None:
+            checkpoints.load(loader, self.ledger, body)
+        else:
+            self._load_choices(loader, self._automatic, body)
         for iterator in waiting:
             iterator.follow_loaded_state(loader)
 
@@ -50,7 +59,19 @@ class Engine:
         self._supplies.free_memory()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.ledger.epochs.counted,)
+        automatic = None if self._automatic is None else self._automatic.shown
+        return Engine, (self.ledger.epochs.counted, automatic, self._is_seed_drawn)
+
+    def _load_choices(self, loader: Any, automatic: Automatic, body: State) -> None:
+        """What `"auto"` chose by chance or by machine, and the data depends on, is the state's."""
+        saved, is_fixed = body["loader"], has_fixed_number(loader.dataset)
+        options = with_workers(loader, saved["num_workers"] if is_fixed else loader.num_workers)
+        if self._is_seed_drawn and saved["seed"] is not None:
+            options.seed = saved["seed"]
+        checkpoints.load(options, self.ledger, body)
+        loader.seed = options.seed
+        if is_fixed:
+            automatic.keep(loader, options.num_workers)
 
     def _current(self) -> list[Iterator]:
         return [it for it in self._iterators if it.progress is self.ledger.progress]

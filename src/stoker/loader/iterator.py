@@ -1,9 +1,10 @@
-"""What iterators with and without workers have in common."""
+"""What `iter(loader)` returns. Its batches come from a feed, with or without workers."""
 
-import abc
+import contextlib
 import os
 import sys
 import warnings
+import weakref
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
@@ -11,24 +12,26 @@ from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
 
 from stoker import _torch
-from stoker.delivery.pinning import pinning_device
+from stoker.execution import host
+from stoker.loader.automatic import Automatic
+from stoker.loader.direct import Direct
+from stoker.loader.prefetching import Prefetching
 from stoker.loader.progress import Progress
 from stoker.loader.supplies import Supplies
+from stoker.randomness.generators import Generators, global_generators
 
 
-class Iterator(abc.ABC):
-    def __init__(self, loader: DataLoader[Any], supplies: Supplies) -> None:
-        self._supplies, self._ledger = supplies, supplies.ledger
+class Iterator:
+    def __init__(
+        self, loader: DataLoader[Any], supplies: Supplies, automatic: Automatic | None
+    ) -> None:
+        self._supplies, self._ledger, self._automatic = supplies, supplies.ledger, automatic
         self._dataset = loader.dataset
         self._sampler = _torch.index_sampler(loader)
-        self._workers = loader.num_workers
-        self._pin_device = pinning_device(loader.pin_memory, loader.pin_memory_device)
         self._pid = os.getpid()
-        #: Why `next()` no longer works.
-        self._stopped: str | None = None
         #: Set when a state has been loaded, which the next batch is to come from.
         self._reloading: DataLoader[Any] | None = None
-        #: What the latest `iter()` returned, if that was not this object itself.
+        #: Stands for what the latest `iter()` returned, if that was not this object itself.
         self._alias: object = None
         #: Whether `next()` has yet to be called in this epoch.
         self._is_new = True
@@ -51,20 +54,25 @@ class Iterator(abc.ABC):
             self.progress.close()
 
     def advance(self, caller: object) -> Any:
-        if self._reloading is not None or self._stopped is not None or caller is not self._alias:
+        start = perf_counter()
+        if self._reloading is not None or self._feed.stopped or caller is not self._alias:
             self._prepare(caller)
-        progress, start = self.progress, perf_counter()
+        progress = self._ledger.progress = self.progress
         if self._is_new:
             self._is_new, self._ledger.loaded = False, None
             self._supplies.traps.check_sampler(progress)
-        self._ledger.progress = progress
         try:
+            if self._automatic is not None and self._automatic.wants_change(self._feed, progress):
+                self._change_feed(self._automatic)
             # The span costs as much as a small batch, so it is opened only for a profiler.
             if _torch.profiling():
                 with record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-                    batch = self._next()
+                    batch = self._feed.next()
             else:
-                batch = self._next()
+                batch = self._feed.next()
+        except StopIteration:
+            self._ledger.note_end(progress)
+            raise
         finally:
             tally = progress.tally
             tally.latest = perf_counter()
@@ -73,31 +81,92 @@ class Iterator(abc.ABC):
             self._warn_of_length()
         return batch
 
+    def for_the_loop(self) -> "Iterator | Alias":
+        """What `iter(loader)` returns."""
+        return Alias(self) if self._was_cut_short else self
+
     @property
     def is_reloading(self) -> bool:
         return self._reloading is not None
 
     def follow_loaded_state(self, loader: DataLoader[Any]) -> None:
-        if not self.progress.finished and self._stopped is None:
+        if self.is_reloading or not (self.progress.finished or self._feed.stopped):
             self._reloading = loader
+        self._feed.stop("A state was loaded after this epoch had ended.")
+
+    def measure_workers(self) -> None:
+        """Bring the figures up to date that cost too much to keep so."""
+        if isinstance(self._feed, Prefetching):
+            self._feed.measure_workers()
 
     def close(self) -> None:
-        self._stopped, self._reloading = "This DataLoader was closed.", None
+        self._reloading = None
+        self._feed.stop("This DataLoader was closed.")
 
-    def measure_workers(self) -> None:  # noqa: B027
-        """Bring the figures up to date that cost too much to keep so."""
+    def _start(self, loader: DataLoader[Any]) -> None:
+        wanted = self._ledger.take_wanted_epoch(loader)
+        self._open(loader)
+        if wanted is not None:
+            self._end_loaded_epoch(loader)
+            self._ledger.move_on(loader, wanted)
+            self._reset(loader)
 
-    @abc.abstractmethod
-    def _start(self, loader: DataLoader[Any]) -> None: ...
+    def _end_loaded_epoch(self, loader: DataLoader[Any]) -> None:
+        """As the run that saved it did: it ran out if it had no batch left, or else was dropped."""
+        with contextlib.suppress(TypeError, NotImplementedError):
+            if self.progress.delivered < len(self):
+                return
+        held = self._ledger.holdings(loader) | global_generators()
+        before = Generators(held).read()
+        try:
+            self._feed.next()
+        except StopIteration:
+            return
+        except Exception:
+            pass  # That batch was never asked for.
+        Generators(held).write(before)
+        self._feed.stop("Another epoch was asked for.")
+        self._open(loader)
 
-    @abc.abstractmethod
-    def _next(self) -> Any: ...
+    def _open(self, loader: DataLoader[Any]) -> None:
+        if self._automatic is not None:
+            self._loader = weakref.ref(loader)
+            loader = self._automatic.begin_epoch(loader)
+        host.check_number(loader.num_workers)
+        self._was_cut_short = False
+        self._feed = self._hire(loader, self._begin(loader))
+        self._count_start()
+
+    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
+        """Begin the next epoch of persistent workers. torch's `__iter__` calls this."""
+        feed, last, self._alias = self._feed, self.progress, None
+        options = loader if self._automatic is None else self._automatic.begin_epoch(loader)
+        goes_on = loader.persistent_workers and not feed.stopped and self._ledger.loaded is None
+        if self._automatic is not None:
+            goes_on &= options.num_workers == feed.workers
+        if not isinstance(feed, Prefetching) or not goes_on:
+            feed.stop("A new epoch has begun.")
+            last.close()
+            self._start(loader)
+            return
+        self._was_cut_short = not self._is_new and not last.finished
+        last.close()
+        feed.next_epoch(self._begin(feed.options_from(options), last))
+        self._count_start()
 
     def _begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
         self._reported_length = _torch.reported_length(loader)
-        self._reloading, self._is_new = None, True
         self.progress: Progress = self._ledger.begin(loader, kept)
+        self._reloading, self._is_new = None, True
         return self.progress
+
+    def _hire(self, loader: DataLoader[Any], progress: Progress) -> Direct | Prefetching:
+        return (Prefetching if loader.num_workers else Direct)(loader, self._supplies, progress)
+
+    def _change_feed(self, automatic: Automatic) -> None:
+        self._feed.stop("The loader's workers could not be changed.")
+        options = automatic.change(self._loader(), self.progress)
+        self._feed = self._hire(options, self.progress)
 
     def _count_start(self) -> None:
         tally = self.progress.tally
@@ -107,18 +176,20 @@ class Iterator(abc.ABC):
     def _prepare(self, caller: object) -> None:
         if self._reloading is not None:
             self._start(self._reloading)
-        if self._stopped is not None:
-            raise RuntimeError(f"{self._stopped} Call iter() on the loader to start a new epoch.")
+        if self._feed.stopped:
+            raise RuntimeError(
+                f"{self._feed.stopped} Call iter() on the loader to start a new epoch."
+            )
         if caller is not self._alias:
             self._supplies.traps.note_stale_iterator()
 
     def _warn_of_length(self) -> None:
         message = (
-            f"Length of IterableDataset {self._dataset} was reported to be "
-            f"{self._reported_length}(when accessing len(dataloader)), but "
-            f"{self.progress.delivered} samples have been fetched. "
+            f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
+            f"(when accessing len(dataloader)), but {self.progress.delivered} samples have been "
+            "fetched. "
         )
-        if self._workers:
+        if self._feed.workers:
             message += "Each worker reads its own copy: split it by get_worker_info()."
         warnings.warn(message, stacklevel=4)
 

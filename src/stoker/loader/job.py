@@ -14,7 +14,9 @@ from stoker.fetching import datapipes
 from stoker.fetching.collation import redirect_torch_collation
 from stoker.fetching.fetchers import Recipe
 from stoker.fetching.marks import Mark
+from stoker.fetching.runways import Runway, new_runway
 from stoker.fetching.shift import Duty, Post, Shift, all_generators
+from stoker.loader.modes import Modes
 from stoker.loader.witnesses import CopiedGenerators, StreamDigest, pack_errors
 from stoker.planning.planner import Planner
 from stoker.randomness.generators import States
@@ -45,11 +47,20 @@ class WorkerJob:
     cache_bytes: int
     doubts_stream: bool
     doubts_generators: bool
+    concurrency: int = 0
+    looks_ahead: bool = False
+    #: Batches that a replacement reads one sample at a time, to find which one crashes.
+    careful: int = 0
+    #: For a replacement, those that the first workers inherited.
+    modes: Modes | None = None
     rank_and_world: tuple[int, int] = field(default_factory=group_rank_and_world)
 
     def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
         self._worker, self._pool, self._board = worker, pool, board
+        self._runway: Runway | None = None
         base_seed, dataset = self.briefing.base_seed, self.recipe.dataset
+        if self.modes is not None:
+            self.modes.restore()
         if self.inherited:
             all_generators(self.recipe).write(self.inherited)
         random.seed(base_seed + worker)
@@ -73,6 +84,10 @@ class WorkerJob:
         mark, duty = self.marks[self._worker] if is_first else {}, self.briefing.duty
         if is_first and self.inherited and self.doubts_generators and not mark:
             post.witnesses.append(CopiedGenerators(recipe, generators(), self.inherited))
+        if self.concurrency:
+            self._runway = self._runway or new_runway(recipe.dataset, self.concurrency)
+            post.runway = self._runway
+        post.careful = self.careful * is_first
         if duty.skips:
             post.witnesses.append(functools.partial(pack_errors, self._worker))
         digest = (

@@ -33,6 +33,10 @@ class Ledger:
         #: A state whose epoch has delivered nothing yet, and whether it is another rank's.
         self.loaded: State | None = None
         self.is_foreign = False
+        #: The latest argument of the loader's `set_epoch`.
+        self.told: int | None = None
+        #: The epoch that was asked for instead of a loaded position's.
+        self._wanted: int | None = None
         self._pipes: PipeSeeder | None = None
         self._holdings: Holdings | None = None
 
@@ -46,9 +50,10 @@ class Ledger:
         """`kept` is the last epoch of workers that go on into this one."""
         layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
         self._holdings = None
-        self._reconcile(layout, seeded=seed is not None)
         loaded = self.loaded
         position = loaded and loaded["position"]
+        if position and (seed is not None or layout.epoch is None):
+            self.epochs.set(layout, position["epoch"])
         progress = self._new_progress(loader, layout, seed)
         carried = [] if loaded is None or is_for_trainer(loaded) else loaded["marks"]
         workers = max(loader.num_workers, 1)
@@ -66,6 +71,13 @@ class Ledger:
         else:
             base_seed = kept.base_seed if kept else loaded and loaded["base_seed"]
             self._draw(progress, loader, base_seed)  # type: ignore[arg-type]
+        if any("abandoned" in mark for mark in progress.marks):
+            self.warner.warn(
+                "abandoned",
+                "A worker's stream was last seen in the middle of an earlier epoch, which was "
+                "abandoned, so it may go on from there and leave samples out. Save after more "
+                "batches, or pass persistent_workers=False.",
+            )
         if not position:
             self.loaded = None
         self.progress = progress
@@ -78,34 +90,53 @@ class Ledger:
             self._pipe_seeder(loader).reseed(loader.generator)
 
     def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
-        layout = Layout(_torch.index_sampler(loader))
-        if self.loaded is not None:
-            position = self.loaded["position"]
-            if position is not None and position["epoch"] != epoch:
-                self._give_up_position(self.loaded)
-            if self.loaded["position"] is None:
-                self.loaded["epoch"] = epoch
-        layout.set_epoch(epoch)
-        self.epochs.set(layout, epoch)
+        if self.loaded is not None and (position := self.loaded["position"]) is not None:
+            self._wanted = None if epoch == position["epoch"] else epoch
+            if epoch == self.told == position["epoch"]:
+                return  # Loading has told them, and has restored what followed from that.
+        elif self.loaded is not None:
+            self.loaded["epoch"] = epoch
+        self.announce(loader, epoch)
+        if self.loaded is None or self.loaded["position"] is None:
+            self.epochs.set(Layout(_torch.index_sampler(loader)), epoch)
 
-    def _reconcile(self, layout: Layout, *, seeded: bool) -> None:
-        """A sampler that was set to a later epoch than a loaded position's asks for that epoch."""
+    def announce(self, loader: DataLoader[Any], epoch: int) -> None:
+        self.told = epoch
+        if self.loaded is None or self.loaded["position"] is None or self._wanted is not None:
+            Layout(_torch.index_sampler(loader)).set_epoch(epoch)
+        if hasattr(type(loader.dataset), "set_epoch"):
+            loader.dataset.set_epoch(epoch)  # type: ignore[attr-defined]
+
+    def take_wanted_epoch(self, loader: DataLoader[Any]) -> int | None:
+        """Another epoch than a loaded position's, if one was asked for.
+
+        The sampler can ask only for a later one, as some frameworks count from 0 after a resume.
+        """
+        wanted, self._wanted = self._wanted, None
         if self.loaded is None or (position := self.loaded["position"]) is None:
-            return
-        if self.progress is None:
-            left = self.loaded["generators"].get("epoch", position["epoch"])
-            if layout.epoch is not None and layout.epoch.read() > left:
-                self._give_up_position(self.loaded)
-                return
-        if seeded or layout.epoch is None:
-            self.epochs.set(layout, position["epoch"])
+            return None
+        epoch = Layout(_torch.index_sampler(loader)).epoch
+        left = self.loaded["generators"].get("epoch", position["epoch"])
+        if wanted is None and self.progress is None and epoch is not None and epoch.read() > left:
+            return epoch.read()
+        return wanted
 
-    def _give_up_position(self, loaded: State) -> None:
-        if loaded["position"]["persistent"]:
-            loaded["marks"] = list(map(marks.for_next_epoch, loaded["marks"]))
-        else:
-            loaded["marks"], loaded["base_seed"] = [], None
-        loaded["position"] = None
+    def move_on(self, loader: DataLoader[Any], epoch: int) -> None:
+        """After a loaded position's epoch has been ended, which may have undone `set_epoch`."""
+        self.loaded = None
+        if self.told == epoch:
+            self.announce(loader, epoch)
+        self.epochs.set(Layout(_torch.index_sampler(loader)), epoch)
+
+    def note_end(self, progress: Progress) -> None:
+        """Under `seed=` a DistributedSampler moves on now, so that asking for it again shows."""
+        sampler, following = progress.layout.distributed, progress.epoch + 1
+        is_counting = progress.duty.keys is not None and self.epochs.counted == following
+        if is_counting and getattr(sampler, "epoch", None) == progress.epoch:
+            self.epochs.set(progress.layout, following)
+
+    def adopt(self, body: State, *, is_foreign: bool) -> None:
+        self.progress, self.is_foreign, self.loaded, self._wanted = None, is_foreign, body, None
 
     def _new_progress(self, loader: DataLoader[Any], layout: Layout, seed: int | None) -> Progress:
         epoch = self.epochs.take(layout, seeded=seed is not None)
@@ -122,7 +153,8 @@ class Ledger:
         if isinstance(cursor, PlacedCursor):
             # It has a copy of the sampler. Moving on now lets the user ask for this epoch again.
             self.epochs.set(layout, epoch + 1)
-        duty = Duty(option(loader, "skip_errors"), loader.batch_size or 1, keys)
+        skips, workers = option(loader, "skip_errors"), max(loader.num_workers, 1)
+        duty = Duty(skips, loader.batch_size or 1, keys, layout.world, workers)
         return Progress(epoch, cursor, layout, duty, self.warner, batched=batched)
 
     def _draw(self, progress: Progress, loader: DataLoader[Any], base_seed: int | None) -> None:

@@ -1,13 +1,26 @@
 """Stoker's own options: their checks, and their values for a loader of any class."""
 
 import operator
-from typing import Any
+from typing import Any, TypeVar
 
-_DEFAULTS = {"seed": None, "optimize": True, "cache": 0, "skip_errors": 0}
+from torch.utils.data import DataLoader
+
+Loader = TypeVar("Loader", bound=DataLoader[Any])
+
+_DEFAULTS = {"seed": None, "optimize": True, "cache": 0}
+_DEFAULTS |= {"skip_errors": 0, "concurrency": 1, "device": None}
 
 
 def option(loader: Any, name: str) -> Any:
-    return getattr(loader, name, _DEFAULTS[name])
+    return getattr(loader, name, _DEFAULTS.get(name))
+
+
+def with_workers(loader: Loader, workers: int) -> Loader:
+    """The loader's options as they are now, but for the number of workers."""
+    twin = object.__new__(type(loader))
+    changes = {"num_workers": workers, "_iterator": None, "_engine": None}
+    vars(twin).update(vars(loader), prefetch_factor=loader.prefetch_factor or 2, **changes)
+    return twin
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:

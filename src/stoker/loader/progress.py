@@ -83,6 +83,11 @@ class Progress:
         tally.samples += size
         return True
 
+    def restaff(self, workers: int) -> None:
+        """Go on with another number of workers, who have no state to take over."""
+        self.marks, self.marker, self.turn = [{}] * max(workers, 1), None, 0
+        self.received = self.marks.copy()
+
     def finish(self) -> None:
         self.finished, self.marks = True, self.received.copy()
 
@@ -101,7 +106,10 @@ class Progress:
             return int(indices.array[place])
         if not self._batched:
             return indices
-        return indices[place] if type(indices) in (list, range) else [*indices, None][place]
+        try:
+            return indices[place] if type(indices) in (list, range) else list(indices)[place]
+        except (IndexError, TypeError):  # An iterator that has been used up, perhaps.
+            return None
 
     def _read(self, ticket: Ticket, worker: int, more: dict[str, Any]) -> int | None:
         """Returns how many samples the batch has, or None if there is no batch."""
@@ -116,7 +124,8 @@ class Progress:
             tally.cache_misses += more["cache"][1]
         for place, error in more.get("skipped", ()):
             error = error.rebuild() if type(error) is RemoteError else error
-            self._skip(self.index_at(indices, place), error or self.fatal[ticket.number][place])
+            error = self.fatal[ticket.number][place] if error is None else error
+            self._skip(self.index_at(indices, place), error)
         self.fatal.pop(ticket.number, None)
         if not more.get("empty"):
             size = len(indices) if "indices" in more and self._batched else ticket.size

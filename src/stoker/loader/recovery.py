@@ -7,6 +7,7 @@ from stoker.diagnostics.errors import Warner, WorkerError
 from stoker.execution.protocol import Death, Executor
 from stoker.loader import sightings
 from stoker.loader.job import WorkerJob
+from stoker.loader.modes import Modes
 from stoker.loader.progress import Progress
 from stoker.loader.staffing import briefing_for
 from stoker.saving.likeness import Likeness
@@ -25,23 +26,32 @@ class Recovery:
         #: Deaths by task and place; and by worker, since it last answered.
         self._strikes: Counter[tuple[int | None, int | None]] = Counter()
         self.streaks: dict[int, int] = {}
+        self._modes = Modes()
+        #: Tasks that are being redone, one sample at a time.
+        self._careful: set[int] = set()
 
     def next_epoch(self) -> None:
         self._strikes.clear()
+        self._careful.clear()
 
-    def replace(self, death: Death, progress: Progress) -> WorkerError | None:
+    def replace(self, death: Death, owed: list[int], progress: Progress) -> WorkerError | None:
         """Start a worker in the dead one's place, or return why not."""
         worker, dataset = death.last_seen.worker, self._job.recipe.dataset
+        if self._job.concurrency > 1 and death.last_seen.task not in self._careful:
+            death.last_seen.place = None  # Any of the samples in flight may be to blame.
+        self._careful.update(owed)
         activity = sightings.doing(death.last_seen, progress, dataset)
-        if refusal := self._obstacle(death, progress) or self._repetition(
-            death, progress, activity
-        ):
+        refusal = self._obstacle(death, progress) or self._repetition(death, progress, activity)
+        if refusal:
             return sightings.death_error(death, activity, refusal)
+        is_repeated = any(self._strikes[task, None] > 1 for task in owed)
         job = dataclasses.replace(
             self._job,
             briefing=briefing_for(progress),
             marks=progress.received.copy(),
             doubts_stream=False,
+            careful=len(owed) if self._job.concurrency > 1 or is_repeated else 0,
+            modes=self._modes,
         )
         self._executor.replace(worker, job)
         progress.tally.restarts += 1
@@ -64,6 +74,8 @@ class Recovery:
             return "A worker that exits on purpose is not replaced."
         if "unsaved" in mark:
             return f"It is not replaced, as the dataset's own state_dict failed: {mark['unsaved']}."
+        if "abandoned" in mark:
+            return "It is not replaced, as its stream's state is from an epoch that was abandoned."
         if recipe.is_stream and not (is_stateful(recipe.dataset) or "iterator" in mark):
             return (
                 "It is not replaced, as replaying a stream could lose or repeat samples. "

@@ -60,13 +60,14 @@ def job_for(
         cache_bytes=strategy.cache_bytes,
         doubts_stream=strategy.recipe.is_stream and len(progress.marks) > 1 and traps.doubts_stream,
         doubts_generators=traps.doubts_generators,
+        concurrency=strategy.concurrency,
+        looks_ahead=strategy.batches_ahead > 0,
     )
 
 
 def in_processes(
-    loader: DataLoader[Any], supplies: Supplies, job: WorkerJob, *, free: bool
+    loader: DataLoader[Any], supplies: Supplies, job: WorkerJob, prefetch: int, *, free: bool
 ) -> Executor:
     loader.check_worker_number_rationality()
-    workers, prefetch = len(job.marks), loader.prefetch_factor or 0
-    context = loader.multiprocessing_context
+    workers, context = len(job.marks), loader.multiprocessing_context
     return ProcessExecutor(job, workers, prefetch, context, supplies.reserve, withdrawable=free)

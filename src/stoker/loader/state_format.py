@@ -5,15 +5,17 @@ Format 1 is a dict of plain data. Keys beside these are left to whoever added th
     format_version, checksum
     loader        what `describe` gives
     epoch         the number of the next epoch to begin
+    told          the latest argument of the loader's `set_epoch`
     generators    those of the training process that the loader uses, and the sampler's epoch
     sampler       between epochs, the sampler's own state if it has one
+    datasets      with workers, the own state of the dataset that they begin with
     base_seed     with `marks`, what workers need to go on; see `fetching/marks.py`
     marks
     draws         whether the order or the samples are known to depend on generators
     position      None between epochs
 """
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -27,7 +29,8 @@ from stoker.saving.plain import checksum, copy_plain
 State = dict[str, Any]
 
 VERSION = 1
-_KEYS = ("loader", "epoch", "generators", "sampler", "base_seed", "marks", "draws", "position")
+_KEYS = ["loader", "epoch", "told", "generators", "sampler", "datasets"]
+_KEYS += ["base_seed", "marks", "draws", "position"]
 
 
 def seal(body: State) -> State:
@@ -68,8 +71,7 @@ def describe(loader: DataLoader[Any], layout: Layout, seed: int | None) -> State
     dataset = loader.dataset
     is_stream = isinstance(dataset, IterableDataset)
     return {
-        # A stream's length may cost a pass over it.
-        "length": len(dataset) if isinstance(dataset, Sized) and not is_stream else None,
+        "length": None if is_stream else _length(dataset),  # A stream's may cost a pass over it.
         "stream": is_stream,
         "seed": seed,
         "num_workers": int(loader.num_workers),
@@ -80,6 +82,13 @@ def describe(loader: DataLoader[Any], layout: Layout, seed: int | None) -> State
         "rank": layout.rank,
         "world_size": layout.world,
     }
+
+
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def check_fit(body: State, ours: State, layout: Layout) -> None:

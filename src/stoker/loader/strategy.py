@@ -11,10 +11,11 @@ from stoker.diagnostics.explanation import Explanation, Level, Step
 from stoker.execution.host import usable_cores
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Recipe
+from stoker.fetching.runways import is_asynchronous, reads_whole_batches
 from stoker.loader.options import option
 from stoker.planning.cache import format_size, parse_size
 from stoker.planning.planner import Plan, Planner
-from stoker.saving.stateful import stateful_datasets
+from stoker.saving.stateful import has_stateful_dataset
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
 _LEAST_BYTES_FOR_THREADS = 512 << 10
@@ -38,14 +39,30 @@ class Strategy:
     #: What the user allows, and whether there is anything to keep in it.
     cache_bytes: int
     caches: bool
+    #: Samples in flight in each worker; 0 if they are simply called.
+    concurrency: int = 0
+    #: How many later batches a worker must know of, to keep that many in flight.
+    batches_ahead: int = 0
 
 
 def choose(loader: DataLoader[Any], planner: Planner) -> Strategy:
     recipe = Recipe(loader.dataset, loader.collate_fn, _torch.is_batched(loader), loader.drop_last)
     budget = parse_size(option(loader, "cache"))
+    width = option(loader, "concurrency")
+    if (width > 1 or is_asynchronous(recipe.dataset)) and not _reads_in_its_own_way(recipe):
+        # A mark must not hold what later batches have done to the dataset's own state.
+        looks_ahead = width > 1 and not has_stateful_dataset(recipe.dataset)
+        ahead = -(-width // (_batch_size(loader) or (8 if recipe.batched else 1))) * looks_ahead
+        how = "on an event loop" if is_asynchronous(recipe.dataset) else "on threads"
+        reason = f"{width} at a time, {how}"
+        return Strategy(recipe, reason, *_choose_place(loader, reason), budget, False, width, ahead)
     plan = planner.plan(recipe, budget) if option(loader, "optimize") else "optimize=False"
     caches = not isinstance(plan, str) and planner.cache is not None
     return Strategy(recipe, plan, *_choose_place(loader, plan), budget, caches)
+
+
+def _reads_in_its_own_way(recipe: Recipe) -> bool:
+    return recipe.is_stream or (recipe.batched and reads_whole_batches(recipe.dataset))
 
 
 def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int]:
@@ -54,7 +71,7 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
         return Place.INLINE, 0
     if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
         return Place.PROCESSES, workers
-    for _ in stateful_datasets(loader.dataset):  # Each worker's copy has a state of its own.
+    if has_stateful_dataset(loader.dataset):  # Each worker's copy has a state of its own.
         return Place.PROCESSES, workers
     if plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS:
         return Place.INLINE, 0

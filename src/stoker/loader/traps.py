@@ -1,17 +1,30 @@
 """Noticing where torch silently gives doubtful data. Each trap gets one warning, with its cure."""
 
+from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from stoker.diagnostics.errors import Warner
 from stoker.fetching import digests
 from stoker.loader.progress import Progress
 from stoker.randomness.generators import States
+from stoker.sampling import samplers, stock
+
+_DISTRIBUTED_ORDERS = (DistributedSampler.__iter__, samplers.DistributedSampler.__iter__)
+
+
+def _is_whole(progress: Progress) -> bool:
+    """Some frameworks stop at the last batch, and never see the end."""
+    sampler = progress.layout.sampler
+    return progress.finished or (isinstance(sampler, Sized) and progress.delivered >= len(sampler))
 
 
 class Traps:
     """One loader's."""
+
+    #: What `check_report` looks for.
+    TIDINGS = frozenset({"copied", "digest", "late", "shared"})
 
     def __init__(self, warner: Warner) -> None:
         self._warner = warner
@@ -29,31 +42,25 @@ class Traps:
 
     def check_sampler(self, progress: Progress) -> None:
         """At an epoch's first batch, since some frameworks call `set_epoch` after `iter()`."""
-        if (sampler := progress.layout.distributed) is None:
+        sampler: Any = progress.layout.distributed
+        if sampler is None or type(sampler).__iter__ not in _DISTRIBUTED_ORDERS:
             return
         last, self._last = self._last, progress
-        before, self._order = self._order, (sampler.seed, sampler.epoch)
-        shuffles, size = getattr(sampler, "shuffle", False), len(sampler.dataset)  # type: ignore[arg-type]
+        before, self._order = self._order, (getattr(sampler, "seed", 0), sampler.epoch)
         # A look at the first batches, before training begins, is no epoch.
-        was_whole = (
-            last is not None and last.cursor.samples >= sampler.num_samples and not last.pending
-        )
-        was_whole |= last is not None and last.finished
-        is_own_order = type(sampler).__iter__.__module__.startswith(("torch.", "stoker."))
-        if (
-            shuffles
-            and was_whole
-            and before == self._order
-            and is_own_order
-            and not progress.duty.keys
-        ):
+        is_repeat = last is not None and before == self._order and _is_whole(last)
+        if sampler.shuffle and is_repeat and not progress.duty.keys:
             self._warner.warn(
                 "set_epoch",
                 "DistributedSampler gives the same order as in the last epoch. Call "
                 "loader.set_epoch(epoch) or sampler.set_epoch(epoch) before each one, or pass "
                 "seed=.",
             )
-        if not shuffles and is_own_order and (extra := sampler.total_size - size) > 0:
+        size, batcher = len(sampler.dataset), stock.split(progress.layout.sampler)[0]
+        is_dropped = (
+            batcher is not None and batcher.drop_last and sampler.num_samples % batcher.batch_size
+        )
+        if not sampler.shuffle and (extra := sampler.total_size - size) > 0 and not is_dropped:
             self._warner.warn(
                 "padding",
                 f"DistributedSampler repeats {extra} of {size:,} samples to give "
@@ -74,6 +81,20 @@ class Traps:
                 f"Each worker draws from its own copy of the generator {more['copied']}, so the "
                 "same numbers repeat in every worker and epoch. Pass seed=, or reseed it in "
                 "worker_init_fn.",
+            )
+        if "late" in more:
+            self._warner.warn(
+                "late",
+                f"The generator {more['late']} was made while samples were read, so seed= does not "
+                "seed it, and its draws may depend on the workers. Make it in __init__.",
+            )
+        if "shared" in more:
+            self._warner.warn(
+                "shared",
+                "The dataset draws random numbers, and with concurrency= the samples in flight "
+                "share the generators, so those draws won't repeat in another run or after a "
+                "resume, even with seed=. Draw in collate_fn or the training step, or from a "
+                "generator that is seeded by the index.",
             )
         if "digest" in more and self.doubts_stream:
             self._digests.append(more["digest"])

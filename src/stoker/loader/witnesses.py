@@ -54,7 +54,8 @@ class StreamDigest:
 def pack_errors(worker: int, report: dict[str, Any]) -> None:
     if skipped := report.get("skipped"):
         report["skipped"] = [
-            (p, error and RemoteError.capture(error, worker)) for p, error in skipped
+            (p, None if error is None else RemoteError.capture(error, worker))
+            for p, error in skipped
         ]
 
 

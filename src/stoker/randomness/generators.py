@@ -114,8 +114,8 @@ class _Legacy(_Bits):
         return lambda place: self._generator.set_state(kind(numbers[place]).state)
 
 
-KINDS = (torch.Generator, random.Random, np.random.RandomState)
-KINDS += (np.random.Generator, np.random.BitGenerator)  # type: ignore[assignment]
+_NUMPY_KINDS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+KINDS = (torch.Generator, random.Random, *_NUMPY_KINDS)
 
 
 def core_of(generator: Any) -> Any:

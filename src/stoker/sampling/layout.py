@@ -13,6 +13,13 @@ def group_rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
 
 
+def _peek(sampler: Any, name: str) -> Any:
+    try:
+        return getattr(sampler, name, None)
+    except Exception:  # From a `__getattr__` that torch's loader would never have called.
+        return None
+
+
 class Epoch:
     """A sampler's epoch, in the form in which generators are saved and restored."""
 
@@ -36,12 +43,11 @@ class Layout:
         self.distributed: data.DistributedSampler[Any] | None = None
         self.rank, self.world = group_rank_and_world()
         for _ in range(_DEEPEST):
-            if hasattr(sampler, "set_epoch"):
+            if callable(_peek(sampler, "set_epoch")):
                 self._note(sampler)
-            inner = getattr(sampler, "sampler", None)
-            if (
-                sampler := getattr(sampler, "batch_sampler", None) if inner is None else inner
-            ) is None:
+            inner = _peek(sampler, "sampler")
+            sampler = _peek(sampler, "batch_sampler") if inner is None else inner
+            if sampler is None:
                 break
 
     @property
@@ -55,9 +61,9 @@ class Layout:
 
     def _note(self, sampler: Any) -> None:
         self.settable.append(sampler)
-        if self.epoch is None and hasattr(getattr(sampler, "epoch", None), "__index__"):
+        if self.epoch is None and hasattr(_peek(sampler, "epoch"), "__index__"):
             self.epoch = Epoch(sampler)
-        share = getattr(sampler, "rank", None), getattr(sampler, "num_replicas", None)
+        share = _peek(sampler, "rank"), _peek(sampler, "num_replicas")
         if self.distributed is None and type(share[0]) is int and type(share[1]) is int:
             if isinstance(sampler, data.DistributedSampler):
                 self.distributed = sampler

@@ -42,7 +42,7 @@ def as_torch_orders(layout: Layout, dataset: Any, *, batched: bool) -> Cursor:
     generators = generators_of(layout, dataset, seeded=False)
     if (order := stock.order_of(sampler)) is None or (batched and batcher is None):
         return SamplerCursor(layout, sampler, generators, batched=batched, seed=None)
-    if order is orders.shuffled and sampler.generator is not None and not _is_one_pass(sampler):
+    if order is orders.shuffled and sampler.generator is not None and not is_one_pass(sampler):
         return DrawingCursor(batcher, sampler, generators)
     return ArrayCursor(batcher, functools.partial(order, sampler), generators)
 
@@ -55,7 +55,11 @@ def from_seed(
     order = stock.order_of(sampler)
     if order is not None or stock.is_subset(sampler):
         sampler = copy.copy(sampler)
-        if (generator := getattr(sampler, "generator", None)) not in (None, given):
+        if (generator := getattr(sampler, "generator", None)) not in (
+            None,
+            given,
+            torch.default_generator,
+        ):
             key = derive(key, generator.initial_seed())  # Ranks may be told apart by it.
         sampler.generator = torch.Generator().manual_seed(key)
     if order is None or (batched and batcher is None):
@@ -83,7 +87,7 @@ def is_placed(layout: Layout) -> bool:
     return stock.order_of(stock.split(layout.sampler)[1]) is not None
 
 
-def _is_one_pass(sampler: Any) -> bool:
+def is_one_pass(sampler: Any) -> bool:
     return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
 
 

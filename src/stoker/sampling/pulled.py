@@ -76,19 +76,29 @@ class SamplerCursor(Cursor):
         answers = saved["answers"]
         if "sampler" in answers and not is_stateful(self._sampler):
             raise StateError(f"the state has a sampler's own, and {self._name} takes none")
+        # Until a generator function is first pulled, its state is that of the end of its last pass.
+        may_be_spent = saved["ended"] or len(saved["origins"]) == 1
         with self.generators.kept(), self._own_generators():
             if "sampler" in answers:
-                (tell_after_its_end if saved["ended"] else tell)(self._sampler, answers["sampler"])
+                (tell_after_its_end if may_be_spent else tell)(self._sampler, answers["sampler"])
             if not saved["ended"]:
-                self._iterate(at_once="iterator" in answers)
-                if "iterator" in answers:
-                    tell(self._iterator, answers["iterator"])
+                self._take_up(answers, saved["origins"])
         # A generator function takes its state up only at the next pull.
         self._answers, self._private, self.origins = answers, saved["private"], [*saved["origins"]]
         self.batches, self.samples, self.ended = saved["batches"], saved["samples"], saved["ended"]
         self._first = saved["first"]
         pairs = zip(saved["pending"], from_plain(saved["indices"]), strict=True)
         return [Ticket(*place, indices) for place, indices in pairs]  # type: ignore[call-arg]
+
+    def _take_up(self, answers: Saved, origins: list[States]) -> None:
+        """An iterator may find its place by replaying, and then draws what it drew at first."""
+        self.generators.write(origins[0 if self._batcher is None else -1])
+        self._iterate(at_once=len(origins) > 1)
+        self.generators.write(origins[-1])
+        if "iterator" in answers:
+            tell(self._iterator, answers["iterator"])
+        elif self._iterator is self._sampler:  # Its `__iter__` may have rewound it.
+            tell(self._iterator, answers["sampler"])
 
     @property
     def _name(self) -> str:
@@ -116,7 +126,10 @@ class SamplerCursor(Cursor):
         if self._batcher is None:
             self._batches = self._singles()
         else:
-            self._batches = self._lists(self._singles() if at_once else None)
+            # Once it has been given its state, no further iter() may rewind it.
+            self._batches = self._lists(
+                map(next, itertools.repeat(self._singles())) if at_once else None
+            )
 
     def _singles(self) -> Iterator[Any]:
         is_subset = stock.is_subset(self._sampler)
@@ -138,10 +151,11 @@ class SamplerCursor(Cursor):
         else:
             with self._own_generators():
                 indices = next(self._batches)
-                if self._batched and not isinstance(indices, Sized):
+                if self._batched and isinstance(indices, Iterator):
                     indices = list(indices)
         self._answers = None
-        self._hash = _hash(indices if self._batched else [indices], self._hash)
+        with contextlib.suppress(Exception):  # An index may be any object.
+            self._hash = _hash(indices if self._batched else [indices], self._hash)
         return indices, len(indices) if self._batched and isinstance(indices, Sized) else 1
 
     def _replay(self, saved: Saved) -> list[Ticket]:
@@ -155,7 +169,7 @@ class SamplerCursor(Cursor):
             raise StateError(
                 f"the sampler, a {self._name}, gave other indices in its first {saved['batches']} "
                 "batches than when the state was saved. Construct it as it was then, or give it "
-                "state_dict() and load_state_dict()."
+                "state_dict() and load_state_dict(). If it draws as it goes, pass seed=."
             )
         return tickets
 
@@ -192,6 +206,8 @@ def _hash(indices: Any, running: int) -> int:
         indices = indices.tolist()
     if dataclasses.is_dataclass(indices):
         indices = [getattr(indices, field.name) for field in dataclasses.fields(indices)]
+    if isinstance(indices, set | frozenset):
+        indices = sorted(indices)
     if isinstance(indices, dict):
         indices = list(indices.values())
     if not isinstance(indices, list | tuple):

@@ -53,6 +53,11 @@ class ArrayCursor(Cursor):
         self._batcher, self._blocks = batcher, blocks
         self._slicer: Slicer | None = None
         self._fixed = 0
+        #: Whether the sampler has run out, as it has after a short batch. It may draw as it does.
+        self._is_drained = False
+
+    def save(self, pending: Sequence[Ticket]) -> Saved:
+        return super().save(pending) | {"drained": self._is_drained}
 
     def close(self) -> None:
         self._slicer = Slicer(iter(()))
@@ -75,7 +80,8 @@ class ArrayCursor(Cursor):
 
     def _next(self) -> tuple[Any, int]:
         slicer, batcher = self._slicer or self._begin(), self._batcher
-        block = slicer.take(1 if batcher is None else self._fixed or batcher.batch_size)
+        block = slicer.take(wanted := 1 if batcher is None else self._fixed or batcher.batch_size)
+        self._is_drained = len(block) < wanted
         if (size := len(block)) < (self._fixed or 1):
             self.close()
             raise StopIteration
@@ -97,7 +103,8 @@ class ArrayCursor(Cursor):
 
     def _arrive(self, saved: Saved) -> None:
         self.batches, self.samples, self.ended = saved["batches"], saved["samples"], saved["ended"]
-        if self.ended:
+        self._is_drained = saved["drained"]
+        if self._is_drained:
             self.close()
 
 

@@ -26,7 +26,7 @@ def attributes(thing: Any) -> list[tuple[str, Any]]:
         except AttributeError:
             continue
         is_dict = getter.__name__ == "__dict__"
-        found += value.items() if is_dict else [(getter.__name__, value)]
+        found += dict.items(value) if is_dict else [(getter.__name__, value)]
     return found
 
 

@@ -24,6 +24,8 @@ def to_plain(value: Any) -> Any:
         if kind is list and kinds == {np.int64}:
             return _tagged("scalars", "=i8", [len(value)], np.array(value).tobytes())
         return kind(value if kinds <= _ATOMS else map(to_plain, value))
+    if kind is range:
+        return {_TAG: "range", "ends": [value.start, value.stop, value.step]}
     if kind is dict:
         return {key: to_plain(member) for key, member in value.items()}
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
@@ -44,6 +46,8 @@ def from_plain(value: Any) -> Any:
         return value if kind is bytes else to_plain(value)
     if (form := value.get(_TAG)) is None:
         return {key: from_plain(member) for key, member in value.items()}
+    if form == "range":
+        return range(*value["ends"])
     if form == "no bytes":
         return b""
     memory = bytearray(from_plain(value["bytes"]))

@@ -1,17 +1,35 @@
 """Datasets, samplers and iterators that have torchdata's `state_dict` and `load_state_dict`."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn import Module
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from stoker.saving.plain import from_plain, to_plain
+from stoker.diagnostics.errors import DataWarning
+from stoker.saving.plain import checksum, from_plain, to_plain
 
 
 def is_stateful(thing: object) -> bool:
     # On the class, so that no `__getattr__` of the user's runs.
     kind = type(thing)
-    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return False
+    return kind.state_dict is not Module.state_dict and not _loses_its_buffer(thing)
+
+
+def _loses_its_buffer(stream: object) -> bool:
+    """Whether this is a shuffled Hugging Face stream, whose state leaves samples out."""
+    if not any(str(kind.__module__).startswith("datasets.") for kind in type(stream).__mro__):
+        return False
+    stages = [vars(stream).get("_ex_iterable")]
+    while stages:
+        if "BufferShuffled" in type(stage := stages.pop()).__name__:
+            return True
+        fields = getattr(stage, "__dict__", {})
+        stages += filter(None, [fields.get("ex_iterable"), *fields.get("ex_iterables", ())])
+    return False
 
 
 def stateful_datasets(dataset: Any) -> Iterator[Any]:
@@ -24,6 +42,10 @@ def stateful_datasets(dataset: Any) -> Iterator[Any]:
         parts = dataset.datasets
         for part in parts.values() if isinstance(parts, dict) else parts:
             yield from stateful_datasets(part)
+
+
+def has_stateful_dataset(dataset: Any) -> bool:
+    return any(True for _ in stateful_datasets(dataset))
 
 
 def ask(thing: Any) -> Any:
@@ -44,5 +66,13 @@ def tell_after_its_end(iterable: Any, state: Any) -> None:
     for _ in iterable:
         break
     else:
+        if checksum(ask(iterable)) != checksum(state):
+            warnings.warn(
+                f"{type(iterable).__name__} was saved at its end, and the empty pass that resumed "
+                "it has changed its state, so later epochs may differ from an unbroken run's. "
+                "Have it go back to its start when it runs out.",
+                DataWarning,
+                stacklevel=2,
+            )
         return
     tell(iterable, state)

@@ -26,7 +26,7 @@ class Reserve:
         disown_in_children(self)
 
     def put(self, worker: int, idle: list[Segment]) -> None:
-        self._segments[worker] = idle
+        self._segments[worker] = [segment for segment in idle if not segment.is_registered]
 
     def take(self, worker: int) -> list[Segment]:
         idle = self._segments.pop(worker, [])

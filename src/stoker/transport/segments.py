@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-# torch aligns tensors so, and BLAS may round differently at another alignment.
-_ALIGNMENT = 64
+# CUDA registers whole pages. This also covers torch's own 64, on which BLAS's rounding depends.
+_ALIGNMENT = mmap.PAGESIZE
 _MADV_POPULATE_READ = 22
 
 _mapped: set[int] = set()
@@ -27,7 +27,7 @@ _mapped: set[int] = set()
 class Segment:
     """`size` bytes at `address`, valid while this object lives."""
 
-    __slots__ = ("__weakref__", "address", "idle_since", "key", "owner", "size")
+    __slots__ = ("__weakref__", "address", "idle_since", "is_registered", "key", "owner", "size")
 
     def __init__(self, address: int, size: int, owner: object = None) -> None:
         self.address = address
@@ -35,6 +35,8 @@ class Segment:
         self.owner = owner
         self.key = -1
         self.idle_since = 0
+        #: With CUDA, whose driver may keep such memory from a forked child.
+        self.is_registered = False
 
 
 class View:

@@ -125,3 +125,18 @@ def test_paths_as_bytes(tmp_path):
 def test_a_budget_beyond_the_address_space_is_named(tmp_path):
     with pytest.raises(ValueError, match="cannot map cache="):
         iter(stoker.DataLoader(photos(tmp_path), cache="1000TB"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_init_fn": int}]
+)
+def test_hits_are_counted_wherever_images_are_read(tmp_path, options):
+    dataset = datasets.ImageFolder(
+        write_photos(tmp_path),
+        transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()]),
+    )
+    loader, counts = stoker.DataLoader(dataset, 2, cache="1MB", **options), []
+    for _ in range(2):
+        list(loader)
+        counts.append((loader.stats().cache_hits, loader.stats().cache_misses))
+    assert counts == [(0, 8), (8, 0)]

@@ -1,0 +1,287 @@
+"""The runs that `stoker doctor` makes."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import pickle
+import random
+import time
+import traceback
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from stoker import _torch
+from stoker.cli.breakdown import Clock, timing_transforms
+from stoker.cli.targets import TargetError, one_line
+from stoker.diagnostics.errors import DataWarning
+from stoker.fetching.runways import is_asynchronous
+from stoker.loader.dataloader import DataLoader
+from stoker.loader.options import option
+from stoker.randomness.holdings import Holdings
+from stoker.sampling.layout import Layout
+from stoker.sampling.opening import is_one_pass
+from stoker.saving import members
+from stoker.tuning import resources
+
+_COMPARED = 6
+_OPTIONS = ("seed", "optimize", "cache", "skip_errors", "concurrency")
+# Fewer workers are preferred unless more are this much quicker.
+_WORTHWHILE = 1.05
+
+
+@dataclass
+class Findings:
+    """Also the form of `--json`."""
+
+    plan: str = ""
+    level: str = ""
+    #: Each with a `step` and its `microseconds` a sample.
+    breakdown: list[dict[str, Any]] = field(default_factory=list)
+    #: Each with `workers`, and the samples a second of `torch` (None if it fails) and `stoker`.
+    speeds: list[dict[str, Any]] = field(default_factory=list)
+    #: None if it cannot be told. The notes say more.
+    identical: bool | None = None
+    identical_note: str = ""
+    resume_exact: bool | None = None
+    resume_note: str = ""
+    traps: list[str] = field(default_factory=list)
+    best_workers: int = 0
+    line: str = ""
+
+
+class Examination:
+    def __init__(
+        self, loader: data.DataLoader[Any], seconds: float, counts: list[int] | None
+    ) -> None:
+        self._loader, self._dataset, self._seconds = loader, loader.dataset, seconds
+        self._own = {
+            name: option(loader, name) for name in _OPTIONS if isinstance(loader, DataLoader)
+        }
+        self._held = Holdings(dataset=loader.dataset, collate_fn=loader.collate_fn)
+        cores = resources.cores()
+        self._counts = counts or sorted({0, cores, *(n for n in (1, 2, 4, 8, 16) if n < cores)})
+        self._samples_a_batch = 1.0
+        self.findings = Findings()
+
+    def steps(self) -> list[tuple[str, Callable[[], None]]]:
+        """Workers come first: what a dataset opens in this process, later forks would share."""
+        timings = [
+            (f"timing {n} workers", functools.partial(self._time, n))
+            for n in reversed(self._counts)
+        ]
+        checks = [("comparing with torch", self._compare), ("resuming", self._resume)]
+        with_workers = timings[: len(timings) - (0 in self._counts)]
+        steps: list[Any] = [*with_workers, *checks, *timings[len(with_workers) :]]
+        steps += [("timing each transform", self._break_down), ("planning", self._conclude)]
+        return [(name, functools.partial(self._listening, step)) for name, step in steps]
+
+    def _listening(self, step: Callable[[], None]) -> None:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", DataWarning)
+            step()
+        texts = [str(warning.message) for warning in caught if warning.category is DataWarning]
+        self.findings.traps = list(dict.fromkeys(self.findings.traps + texts))
+
+    def _build(self, kind: Any, workers: int, **changes: Any) -> Any:
+        """The user's loader anew, with its own copy of the sampler."""
+        loader = self._loader
+        options = {"collate_fn": loader.collate_fn, "worker_init_fn": loader.worker_init_fn}
+        order: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+        if not isinstance(self._dataset, data.IterableDataset):
+            order = {"sampler": loader.sampler, "batch_size": None}
+            order = {"batch_sampler": loader.batch_sampler} if _torch.is_batched(loader) else order
+        order["generator"] = loader.generator
+        with contextlib.suppress(Exception):
+            order = copy.deepcopy(order, {id(self._dataset): self._dataset})
+        if workers:
+            names = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
+            options |= {name: getattr(loader, name) for name in names}
+        own = self._own if kind is DataLoader else {}
+        return kind(self._dataset, num_workers=workers, **order | options | own | changes)
+
+    def _time(self, workers: int) -> None:
+        with self._build(DataLoader, workers) as loader:
+            ours = self._rate(loader)
+        try:
+            theirs = (
+                None
+                if is_asynchronous(self._dataset)
+                else self._rate(self._build(data.DataLoader, workers))
+            )
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            theirs = None
+        self.findings.speeds.insert(0, {"workers": workers, "torch": theirs, "stoker": ours})
+
+    def _rate(self, loader: Any) -> float:
+        """Samples a second, from the first batch on. Later epochs' starts count."""
+        batches, start = 0, None
+        for epoch in itertools.count():
+            Layout(_torch.index_sampler(loader)).set_epoch(epoch)
+            for _ in loader:
+                now = time.perf_counter()
+                start, batches = (now, 0) if start is None else (start, batches + 1)
+                if now - start > self._seconds and batches > 2 * loader.num_workers:
+                    if isinstance(loader, DataLoader):
+                        stats = loader.stats()
+                        self._samples_a_batch = stats.samples / stats.batches
+                    return batches * self._samples_a_batch / (now - start)
+            if start is None:
+                raise TargetError("the loader gives no batches")
+        raise AssertionError
+
+    def _first_batches(self, kind: Any, **changes: Any) -> list[Any]:
+        _seed_everything(0)
+        with self._held.kept():
+            loader = self._build(kind, self._loader.num_workers, **changes)
+            return list(map(_fingerprint, itertools.islice(loader, _COMPARED)))
+
+    def _compare(self) -> None:
+        findings = self.findings
+        try:
+            theirs = self._first_batches(data.DataLoader)
+        except Exception as error:
+            findings.identical_note = f"torch's loader fails: {one_line(error)}"
+            return
+        findings.identical = self._first_batches(DataLoader, seed=None, concurrency=1) == theirs
+        findings.identical_note = f"the first {len(theirs)}, bit for bit"
+        if self._own.get("seed") is not None:
+            findings.identical_note += ", without seed="
+        if not findings.identical:
+            findings.identical_note = "try optimize=False, and please report this"
+            if self._first_batches(data.DataLoader) != theirs:
+                findings.identical = None
+                findings.identical_note = "two runs of torch differ too, from the same seeds"
+
+    def _resume(self) -> None:
+        findings, workers = self.findings, self._loader.num_workers
+        try:
+            _seed_everything(0)
+            with self._build(DataLoader, workers) as loader:
+                done = len(list(itertools.islice(batches := iter(loader), 2)))
+                state = pickle.dumps(loader.state_dict())
+                expected = _going_on(batches, loader)
+            _seed_everything(1)
+            with self._build(DataLoader, workers) as loader:
+                loader.load_state_dict(pickle.loads(state))
+                findings.resume_exact = _going_on(iter(loader), loader) == expected
+        except ValueError as error:
+            findings.resume_exact, findings.resume_note = False, one_line(error)
+            return
+        findings.resume_note = f"{len(expected)} batches, after a save at batch {done}"
+        if not findings.resume_exact:
+            findings.resume_note = "the dataset has hidden state, or draws from an unknown source"
+
+    def _break_down(self) -> None:
+        collate = Clock(self._loader.collate_fn)
+        with timing_transforms(self._dataset) as clocks:
+            options = {"optimize": False, "seed": None, "concurrency": 1, "cache": 0}
+            with self._build(DataLoader, 0, collate_fn=collate, **options) as loader:
+                for _ in loader:
+                    if (stats := loader.stats()).wall_seconds > self._seconds:
+                        break
+        seconds: dict[str, float] = {}
+        for clock in clocks:
+            seconds[clock.name] = seconds.get(clock.name, 0) + clock.seconds
+        rest = max(stats.stage_seconds["read"] - sum(seconds.values()), 0)
+        method = "__iter__" if isinstance(self._dataset, data.IterableDataset) else "__getitem__"
+        own = f"{type(self._dataset).__name__}.{method}" + ", the rest" * bool(clocks)
+        seconds = {own: rest, **seconds, "collate": collate.seconds}
+        self.findings.breakdown = [
+            {"step": step, "microseconds": total / stats.samples * 1e6}
+            for step, total in seconds.items()
+        ]
+
+    def _conclude(self) -> None:
+        findings, loader = self.findings, self._loader
+        repeats = any(trap.startswith("Every worker gives") for trap in findings.traps)
+        best = findings.speeds[0]
+        for speed in findings.speeds:
+            if speed["stoker"] > best["stoker"] * _WORTHWHILE and not (
+                repeats and speed["workers"] > 1
+            ):
+                best = speed
+        findings.best_workers = workers = best["workers"]
+        explanation = self._build(DataLoader, workers).explain()
+        findings.plan, findings.level = str(explanation), explanation.level
+        parts = _order_arguments(loader)
+        if loader.collate_fn not in (data.default_collate, data.default_convert):
+            parts.append("collate_fn=collate_fn")
+        if workers and loader.worker_init_fn is not None:
+            parts.append("worker_init_fn=worker_init_fn")
+        parts.append(f"num_workers={workers}")
+        if workers and loader.persistent_workers:
+            parts.append("persistent_workers=True")
+        own = self._own | {
+            name: getattr(loader, name, None) or None for name in ("pin_memory", "device")
+        }
+        if own.get("seed") is None and any(
+            "own copy of the generator" in t for t in findings.traps
+        ):
+            own["seed"] = 0
+        parts += [f"{n}={v!r}" for n, v in own.items() if v is not None and v != option(None, n)]
+        findings.line = f"loader = stoker.DataLoader({', '.join(['dataset', *parts])})"
+
+
+def _order_arguments(loader: data.DataLoader[Any]) -> list[str]:
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return ["batch_sampler=batch_sampler"]
+    parts, sampler = [f"batch_size={loader.batch_size}"], loader.sampler
+    if type(sampler) is data.RandomSampler and is_one_pass(sampler):
+        parts.append("shuffle=True")
+    elif type(sampler) is not data.SequentialSampler and not isinstance(
+        loader.dataset, data.IterableDataset
+    ):
+        parts.append("sampler=sampler")
+    return parts + ["drop_last=True"] * loader.drop_last
+
+
+def _going_on(batches: Iterator[Any], loader: Any) -> list[Any]:
+    """The rest of an epoch, and then the start of the next."""
+
+    def next_epoch() -> Iterator[Any]:
+        Layout(_torch.index_sampler(loader)).set_epoch(1)
+        yield from loader
+
+    return list(
+        map(_fingerprint, itertools.islice(itertools.chain(batches, next_epoch()), _COMPARED))
+    )
+
+
+def _seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def _fingerprint(value: Any, depth: int = 32) -> Any:
+    """Equal for batches that are equal bit for bit."""
+    if isinstance(value, torch.Tensor):
+        plain = value.detach().cpu().to_dense().as_subclass(torch.Tensor)
+        flat = torch.empty(plain.numel(), dtype=plain.dtype).copy_(plain.reshape(-1))
+        return (
+            value.dtype,
+            value.shape,
+            plain.numel() and zlib.crc32(flat.view(torch.uint8).numpy().data),
+        )
+    if type(value) in members.ATOMS or not depth:
+        return repr(value) if depth else None
+    parts = [
+        *members.attributes(value),
+        *(members.items(value) if members.is_container(value) else ()),
+    ]
+    if parts or members.is_container(value):
+        return type(value), [(repr(key), _fingerprint(part, depth - 1)) for key, part in parts]
+    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
+        return value.dtype, value.shape, zlib.crc32(value.tobytes())
+    with contextlib.suppress(Exception):
+        return type(value), zlib.crc32(pickle.dumps(value))
+    return type(value)

@@ -1,0 +1,103 @@
+"""From `train.py:make_loader` to a loader."""
+
+import difflib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+from torch.utils import data
+
+
+class TargetError(Exception):
+    """Its text is one line."""
+
+
+def find_loader(target: str, batch_size: int) -> data.DataLoader[Any]:
+    place, colon, name = target.rpartition(":")
+    if not (place and colon and name):
+        raise TargetError(f"{target!r} should be FILE.py:NAME, such as train.py:make_loader")
+    module = _import(place)
+    if not hasattr(module, name):
+        similar = difflib.get_close_matches(name, vars(module), 1)
+        raise TargetError(f"{place} has no {name!r}" + "".join(f"; it has {s!r}" for s in similar))
+    found = getattr(module, name)
+    if callable(found) and (isinstance(found, type) or not _is_dataset(found)):
+        found = _call(found, target)
+    if isinstance(found, data.DataLoader):
+        return found
+    if not _is_dataset(found):
+        raise TargetError(
+            f"{target} is not a loader or a dataset: its type is {type(found).__name__}"
+        )
+    is_stream = isinstance(found, data.IterableDataset)
+    if not is_stream and len(found) == 0:
+        raise TargetError(f"{target} gives an empty dataset")
+    return data.DataLoader(found, batch_size, shuffle=not is_stream)
+
+
+def one_line(error: BaseException) -> str:
+    notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+    text = " ".join(f"{type(error).__name__}: {error} {' '.join(notes)}".split())
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = str(Path(__file__).parents[1])
+    theirs = [
+        f
+        for f in frames
+        if not f.filename.startswith((ours, "<")) and "-packages" not in f.filename
+    ]
+    return text + (f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
+
+
+def _is_dataset(thing: Any) -> bool:
+    is_indexed = hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
+    is_text = isinstance(thing, str | bytes | dict)
+    is_several = isinstance(thing, tuple | list) and any(
+        isinstance(part, data.DataLoader | data.Dataset) for part in thing[:1]
+    )
+    return isinstance(thing, data.IterableDataset) or (
+        is_indexed and not is_text and not is_several
+    )
+
+
+def _call(function: Any, target: str) -> Any:
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise TargetError(f"{target} is called with no arguments, and is {error}") from None
+    except ValueError:
+        pass  # A built-in, which has no signature.
+    try:
+        return function()
+    except (Exception, SystemExit) as error:
+        raise TargetError(f"{target} raised {one_line(error)}") from error
+
+
+def _import(place: str) -> types.ModuleType:
+    path = Path(place)
+    is_file = place.endswith(".py") or path.name != place
+    if is_file and not path.is_file():
+        raise TargetError(f"there is no file {place}")
+    sys.path.insert(0, str(path.parent.resolve()) if is_file else "")
+    # A script may parse its arguments as it is imported.
+    arguments, sys.argv = sys.argv, [place]
+    try:
+        return _import_file(path) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise TargetError(f"importing {place} raised {one_line(error)}") from error
+    finally:
+        sys.argv = arguments
+
+
+def _import_file(path: Path) -> types.ModuleType:
+    name = f"_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,92 @@
+"""The fetcher for `concurrency=`, and for an `async def __getitem__`."""
+
+import math
+import threading
+from typing import Any
+
+from stoker.fetching.fetchers import MapFetcher, Recipe
+from stoker.fetching.reader import Calling, Reader
+from stoker.fetching.runways import Flight, Runway
+from stoker.randomness.generators import Generators
+from stoker.sampling.cursor import as_torch_gives
+from stoker.transport.pool import Pool
+
+
+class ConcurrentFetcher(MapFetcher):
+    """Launches a batch's samples together, and those of the batches that are known to follow."""
+
+    def __init__(
+        self, recipe: Recipe, pool: Pool, reader: Reader, runway: Runway, generators: Generators
+    ) -> None:
+        super().__init__(recipe, pool, reader)
+        self._runway, self._generators = runway, generators
+        #: By the `id` of their indices, which are kept too. They are launched only inside
+        #: `fetch`, where their draws can be told from the model's.
+        self._coming: dict[int, tuple[Any, list[Flight]]] = {}
+        self._lock, self._is_waiting = threading.Lock(), False
+        #: Whether the dataset has drawn while samples were in flight.
+        self.drew = False
+
+    def foresee(self, indices: Any) -> None:
+        if self._runway.width > 1 and not self._reader.careful:
+            with self._lock:
+                self._coming.setdefault(id(indices), (indices, []))
+                if self._is_waiting:
+                    self._launch_coming()
+
+    def fetch(self, indices: Any) -> Any:
+        reader = self._reader
+        if reader.careful or self._runway.width == 1 or reader.failed:
+            one = Calling(lambda index: self._runway.launch(self._dataset, index).result()[0])
+            return self._finish(reader.each(one, self._listed(indices)))
+        before = None if self.drew else self._generators.read()
+        with self._lock:
+            _, flights = self._coming.pop(id(indices), (None, []))
+            flights = flights or self._launch(indices)
+            self._launch_coming()
+            self._is_waiting = True
+        try:
+            samples = self._land(flights)
+        finally:
+            self._is_waiting = False
+            _cancel(flights)
+            self.drew = self.drew or self._generators.read() != before
+        return self._finish(samples)
+
+    def close(self) -> None:
+        for _, flights in self._coming.values():
+            _cancel(flights)
+        self._coming.clear()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _listed(self, indices: Any) -> list[Any]:
+        return list(as_torch_gives(indices)) if self._batched else [indices]
+
+    def _launch(self, indices: Any) -> list[Flight]:
+        return [self._runway.launch(self._dataset, index) for index in self._listed(indices)]
+
+    def _launch_coming(self) -> None:
+        for indices, flights in self._coming.values():
+            if not flights:
+                flights += self._launch(indices)
+
+    def _land(self, flights: list[Flight]) -> list[Any]:
+        reader = self._reader
+        # Seeding would move the generators under other samples, and waiting is not their time.
+        seeds, floor = reader.seeds, reader.slow_floor
+        reader.seeds, reader.slow_floor = None, math.inf
+        try:
+            landed = reader.each(Calling(Flight.result), flights)
+        finally:
+            reader.seeds, reader.slow_floor = seeds, floor
+        for place, pair in enumerate(landed):
+            if pair is not None and pair[1] > reader.slow_floor:
+                reader.note_slow(place, pair[1])
+        return [pair and pair[0] for pair in landed]
+
+
+def _cancel(flights: list[Flight]) -> None:
+    for flight in flights:
+        flight.cancel()

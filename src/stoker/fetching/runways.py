@@ -1,0 +1,167 @@
+"""`concurrency=`: running many calls of a dataset at once, on threads or on an event loop.
+
+The threads are daemons, so that a read that never returns does not keep the process alive.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from time import perf_counter
+from typing import Any, Protocol
+
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
+
+from stoker.forking import thread_pools
+from stoker.forking.hooks import holds_up_forks
+
+#: A sample, and the seconds that it took.
+Flight = Future[tuple[Any, float]]
+
+_WRAPPERS = (Subset, ConcatDataset, StackDataset)
+# How long `close` waits for the calls in hand.
+_PATIENCE = 0.2
+
+
+class Runway(Protocol):
+    """Keeps at most `width` calls in flight, and begins them in order. It outlasts epochs."""
+
+    width: int
+
+    def launch(self, dataset: Any, index: Any) -> Flight: ...
+
+    def close(self) -> None: ...
+
+
+def new_runway(dataset: Any, width: int) -> Runway:
+    return _Loop(width) if is_asynchronous(dataset) else _Threads(width)
+
+
+def is_asynchronous(dataset: Any) -> bool:
+    if type(dataset) not in _WRAPPERS:
+        return _has_coroutine(type(dataset))  # type: ignore[arg-type]
+    return any(map(is_asynchronous, _parts(dataset)))
+
+
+def reads_whole_batches(dataset: Any) -> bool:
+    """Whether a `__getitems__` of the user's would be called."""
+    if not (getitems := getattr(dataset, "__getitems__", None)):
+        return False
+    is_torchs = getattr(getitems, "__module__", None) == Dataset.__module__
+    return not is_torchs or any(map(reads_whole_batches, _parts(dataset)))
+
+
+def _parts(wrapper: Any) -> Iterator[Any]:
+    parts = [wrapper.dataset] if isinstance(wrapper, Subset) else wrapper.datasets
+    return iter(parts.values() if isinstance(parts, dict) else parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_coroutine(kind: type) -> bool:
+    return inspect.iscoroutinefunction(getattr(kind, "__getitem__", None))
+
+
+class _Threads:
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self.close = weakref.finalize(self, _dismiss, self._calls, self._threads)
+        self.close.atexit = False
+
+    def launch(self, dataset: Any, index: Any) -> Flight:
+        if len(self._threads) < self.width:
+            name, given = (
+                f"stoker-reader-{len(self._threads)}",
+                (self._calls, thread_pools.libraries()),
+            )
+            thread = threading.Thread(target=_serve, args=given, name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._calls.put((flight := Flight(), dataset, index))
+        return flight
+
+
+def _serve(calls: queue.SimpleQueue[Any], libraries: list[Any]) -> None:
+    thread_pools.limit_thread(libraries)
+    while call := calls.get():
+        _call(*call)
+        del call
+
+
+def _call(flight: Flight, dataset: Any, index: Any) -> None:
+    if flight.set_running_or_notify_cancel():
+        start = perf_counter()
+        try:
+            flight.set_result((dataset[index], perf_counter() - start))
+        except BaseException as error:
+            flight.set_exception(error)
+            del flight  # The traceback has this frame.
+
+
+def _dismiss(calls: queue.SimpleQueue[Any], threads: list[threading.Thread]) -> None:
+    with contextlib.suppress(queue.Empty):
+        while call := calls.get_nowait():
+            call[0].cancel()
+    for _ in threads:
+        calls.put(None)
+    _join(threads)
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    deadline = perf_counter() + _PATIENCE
+    if threading.current_thread() not in threads and not holds_up_forks():
+        for thread in threads:
+            thread.join(max(deadline - perf_counter(), 0))
+
+
+class _Loop:
+    """On a thread of its own, as the trainer's may be running another loop, as a notebook's is."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._loop, self._room = asyncio.new_event_loop(), asyncio.Semaphore(width)
+        thread = threading.Thread(target=_spin, args=(self._loop,), name="stoker-loop", daemon=True)
+        thread.start()
+        self.close = weakref.finalize(self, _halt, self._loop, thread)
+        self.close.atexit = False
+
+    def launch(self, dataset: Any, index: Any) -> Flight:
+        return asyncio.run_coroutine_threadsafe(_fly(self._room, dataset, index), self._loop)
+
+
+async def _fly(room: asyncio.Semaphore, dataset: Any, index: Any) -> tuple[Any, float]:
+    async with room:
+        start = perf_counter()
+        try:
+            return await _sample(dataset, index), perf_counter() - start
+        except SystemExit as error:  # It would stop the loop, and leave the others waiting.
+            raise RuntimeError(f"__getitem__ raised {error!r}") from error
+
+
+async def _sample(dataset: Any, index: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset, index = dataset.dataset, dataset.indices[index]
+    if type(dataset) is StackDataset:
+        fields = [await _sample(part, index) for part in _parts(dataset)]
+        is_keyed = isinstance(dataset.datasets, dict)
+        return dict(zip(dataset.datasets, fields, strict=True)) if is_keyed else tuple(fields)
+    sample = dataset[index]
+    return await sample if inspect.isawaitable(sample) else sample
+
+
+def _spin(loop: asyncio.AbstractEventLoop) -> None:
+    # On leaving, the runner cancels the tasks that are left, and closes the loop.
+    with asyncio.Runner(loop_factory=lambda: loop):
+        loop.run_forever()
+
+
+def _halt(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+    if thread.is_alive():
+        loop.call_soon_threadsafe(loop.stop)
+        _join([thread])

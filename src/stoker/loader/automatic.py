@@ -1,0 +1,142 @@
+"""`num_workers="auto"`: applying the tuner's choices to a running loader."""
+
+import types
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from stoker.loader.direct import Direct
+from stoker.loader.options import with_workers
+from stoker.loader.prefetching import Prefetching
+from stoker.loader.progress import Progress
+from stoker.loader.strategy import Place, choose
+from stoker.loader.supplies import Supplies
+from stoker.saving.likeness import Likeness
+from stoker.saving.stateful import has_stateful_dataset
+from stoker.tuning import resources
+from stoker.tuning.stopwatch import Stopwatch
+from stoker.tuning.tuner import Trial, Tuner
+
+_MOST_FOR_A_STREAM = 4
+# Allowed for each worker beyond what it has been seen to hold: it has batches in flight too.
+_SPARE_MEMORY = 128 << 20
+
+
+def has_fixed_number(dataset: Any) -> bool:
+    """Whether each worker's copy has a place or a state of its own."""
+    return isinstance(dataset, IterableDataset) or has_stateful_dataset(dataset)
+
+
+def first_number(dataset: Any) -> int:
+    """For a stream, the only one: more than one worker would repeat it, unless it splits itself."""
+    if isinstance(dataset, IterableDataset) and not _asks_which_worker(type(dataset)):
+        return 1
+    return min(resources.cores(), _MOST_FOR_A_STREAM) if has_fixed_number(dataset) else 1
+
+
+class Automatic:
+    """One loader's."""
+
+    def __init__(self, supplies: Supplies, shown: int) -> None:
+        self._supplies = supplies
+        self._tuner: Tuner | None = None
+        #: What `loader.num_workers` was last set to. Any other number is the user's, and stays.
+        self.shown = shown
+        self._watch: Stopwatch | None = None
+        self._timed: tuple[Any, Progress] | None = None
+        #: The dataset as it was before it first ran in this process.
+        self._pristine: Likeness | None = None
+
+    def options_for(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """As a new epoch would begin."""
+        return with_workers(loader, (self._tuner or self._first_tuner(loader)).workers)
+
+    def begin_epoch(self, loader: DataLoader[Any]) -> DataLoader[Any]:
+        """The options to run with."""
+        if self._tuner is None:
+            self._tuner = self._first_tuner(loader)
+        if self._watch and self._timed and self._timed[1].finished and not self._tuner.is_settled:
+            self._options = loader
+            self._record(self._watch.whole_epoch(), None)
+        self._watch = self._timed = None
+        self._options = self._apply(loader, loader)
+        return self._options
+
+    def wants_change(self, feed: Direct | Prefetching, progress: Progress) -> bool:
+        """Called before each batch. Whether `feed` is to be replaced now."""
+        tuner = self._tuner
+        assert tuner is not None
+        if tuner.workers == feed.workers and not tuner.is_settled:
+            if self._watch is None or self._timed != (id(feed), progress):
+                self._watch, self._timed = self._stopwatch(progress), (id(feed), progress)
+            self._record(self._watch.lap(), feed, progress)
+        return tuner.workers != feed.workers and not progress.cursor.ended and feed.wind_down()
+
+    def change(self, loader: DataLoader[Any] | None, progress: Progress) -> DataLoader[Any]:
+        """The options for the rest of the epoch."""
+        self._options, self._watch = self._apply(self._options, loader), None
+        progress.restaff(self._options.num_workers)
+        return self._options
+
+    def keep(self, loader: DataLoader[Any], workers: int) -> None:
+        self._tuner = Tuner(may_be_inline=False)
+        self._tuner.settle(workers)
+        self.shown = loader.num_workers = workers
+
+    def _first_tuner(self, loader: DataLoader[Any]) -> Tuner:
+        # Without workers, neither would take effect.
+        tuner = Tuner(may_be_inline=not loader.timeout and loader.worker_init_fn is None)
+        if has_fixed_number(loader.dataset):
+            tuner.settle(loader.num_workers)
+        elif not loader.timeout and loader.worker_init_fn is None:
+            place = choose(with_workers(loader, 1), self._supplies.planner).place
+            is_tight = place is Place.PROCESSES and resources.free_memory() < 2 * _SPARE_MEMORY
+            if place is Place.INLINE or is_tight:
+                tuner.settle(0)
+        return tuner
+
+    def _apply(self, options: DataLoader[Any], loader: DataLoader[Any] | None) -> DataLoader[Any]:
+        tuner = self._tuner
+        assert tuner is not None
+        if loader is not None:
+            if loader.num_workers != self.shown:
+                tuner.settle(loader.num_workers)
+            # torch, and so a framework that rebuilds the loader, refuses these with no workers.
+            needs_one = (
+                loader.persistent_workers
+                or loader.prefetch_factor
+                or loader.multiprocessing_context
+            )
+            self.shown = loader.num_workers = max(tuner.workers, int(bool(needs_one)))
+        if tuner.workers == 0 and self._pristine is None and not tuner.is_settled:
+            self._pristine = Likeness(options.dataset)
+        return with_workers(options, tuner.workers)
+
+    def _stopwatch(self, progress: Progress) -> Stopwatch:
+        options = self._options
+        try:
+            length: int | None = len(options)
+        except (TypeError, NotImplementedError):
+            length = None
+        recurs = not options.persistent_workers
+        return Stopwatch(progress.tally, options.num_workers, length, recurs=recurs)
+
+    def _record(self, trial: Trial | None, feed: Any, progress: Progress | None = None) -> None:
+        if trial is None or (tuner := self._tuner) is None:
+            return
+        before, most = tuner.workers, resources.cores()
+        if isinstance(feed, Prefetching) and progress is not None and trial.waits and before < most:
+            feed.measure_workers()
+            if used := progress.tally.worker_memory:
+                room = resources.free_memory() // 2 // (max(used) + _SPARE_MEMORY)
+                most = min(most, before + room)
+        tuner.record(trial, most)
+        # A connection that the dataset has opened here must not be shared by forked workers.
+        if before == 0 and self._pristine and self._pristine.has_opened(self._options.dataset):
+            tuner.settle(0)
+
+
+def _asks_which_worker(kind: type) -> bool:
+    functions = (member for base in kind.__mro__ for member in vars(base).values())
+    codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
+    return any("get_worker_info" in code.co_names for code in codes)

@@ -1,0 +1,1 @@
+"""How many workers `num_workers="auto"` uses."""
