@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -63,19 +63,33 @@ WORKERS = {
 }
 
 
+@SEEDS
+@pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
-@settings(max_examples=12)
-@example(size=7, batch_size=2, drop_last=False, seed=None, workers="none")
-@example(size=8, batch_size=2, drop_last=False, seed=None, workers="none")
-@example(size=9, batch_size=2, drop_last=False, seed=None, workers="persistent")
+def test_every_position_of_every_sampler(sampler, workers, seed):
+    for size, batch_size, drop_last in (
+        (7, 2, False),
+        (7, 2, True),
+        (6, 2, False),
+        (3, None, False),
+    ):
+        check_every_position(sampler, size, batch_size, drop_last, seed, workers)
+
+
+@settings(max_examples=60)
 @given(
-    size=st.integers(7, 12),
+    sampler=st.sampled_from(list(SAMPLERS)),
+    size=st.integers(7, 20),
     batch_size=st.sampled_from([None, 1, 2, 3]),
     drop_last=st.booleans(),
     seed=st.sampled_from([None, 3]),
     workers=st.sampled_from(list(WORKERS)),
 )
-def test_every_position_of_every_sampler(sampler, size, batch_size, drop_last, seed, workers):
+def test_every_position_of_any_epoch(sampler, size, batch_size, drop_last, seed, workers):
+    check_every_position(sampler, size, batch_size, drop_last, seed, workers)
+
+
+def check_every_position(sampler, size, batch_size, drop_last, seed, workers):
     if sampler == "draws on":
         batch_size = 10
     if batch_size is None:

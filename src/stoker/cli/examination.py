@@ -74,7 +74,7 @@ class Examination:
     def steps(self) -> list[tuple[str, Callable[[], None]]]:
         """Workers come first: what a dataset opens in this process, later forks would share."""
         timings = [
-            (f"timing {n} workers", functools.partial(self._time, n))
+            (f"timing num_workers={n}", functools.partial(self._time, n))
             for n in reversed(self._counts)
         ]
         checks = [("comparing with torch", self._compare), ("resuming", self._resume)]

@@ -45,6 +45,8 @@ class SamplerCursor(Cursor):
         self._batches: Iterator[Any] = iter(())
         self._iterator: Iterator[Any] | None = None
         self._hash = 0
+        #: Whether the sampler has run out inside a short batch.
+        self._is_drained = False
         self._private: States | None = None
         #: What the sampler and its iterator answered, for as long as they cannot be asked.
         self._answers: Saved | Exception | None = None
@@ -62,7 +64,7 @@ class SamplerCursor(Cursor):
             return saved | {"hash": self._hash}
         indices = to_plain([ticket.indices for ticket in pending])
         own = {"answers": answers, "first": self._first, "private": self._private}
-        return saved | own | {"indices": indices}
+        return saved | own | {"indices": indices, "ended": self.ended or self._is_drained}
 
     def imitate(self, saved: Saved) -> list[Ticket]:
         with self.generators.kept():
@@ -143,6 +145,7 @@ class SamplerCursor(Cursor):
             yield from map(list, zip(*[singles] * batcher.batch_size, strict=False))
         else:
             while batch := list(itertools.islice(singles, batcher.batch_size)):
+                self._is_drained = len(batch) < batcher.batch_size
                 yield batch
 
     def _next(self) -> tuple[Any, int]:
