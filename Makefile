@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run the multi-rank tests under, such as one that allows no network but loopback.
 ISOLATED ?=
 
-.PHONY: demo test test-integration test-gpu soak lint bench
+.PHONY: demo test test-integration test-gpu soak lint bench bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -12,7 +12,7 @@ demo: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
-test-integration: $(VENV)/.dev
+test-integration: $(VENV)/.dev $(VENV)/.integration
 	$(ISOLATED) $(BIN)/pytest -q tests/integration $(ARGS)
 
 test-gpu: $(VENV)/.dev
@@ -30,6 +30,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -38,6 +38,10 @@ def test_reproducible_workers(run):
     assert printed == "same seed, same data: True\nanother seed, same data: False\n"
 
 
+def test_resume(run):
+    assert run("resume.py") == "5 batches were left, and they are the same: True\n"
+
+
 def test_sharded_stream(run):
     assert run("sharded_stream.py") == "[0, 1]\n[10, 11]\n[2, 20]\n[12]\n[21, 22]\n"
 

@@ -44,6 +44,15 @@ SCRIPT = """
     def broken():
         return Samples(lambda: {}["label"])
 
+    def opens_in_workers():
+        def open_data(worker):
+            torch.utils.data.get_worker_info().dataset.draw = int
+
+        return DataLoader(Samples(None), num_workers=1, worker_init_fn=open_data, timeout=9)
+
+    def once():
+        return DataLoader(range(4), batch_sampler=iter([[0], [1]]))
+
     def needs(config):
         pass
 
@@ -96,6 +105,13 @@ def test_the_report_on_a_dataset_in_a_module(doctor):
     assert "stoker.DataLoader(dataset, batch_size=50, shuffle=True, num_workers=" in out
 
 
+def test_a_dataset_that_works_only_in_workers(doctor):
+    findings = json.loads(doctor("training.py:opens_in_workers", "--json")[1])
+    assert [speed["workers"] for speed in findings["speeds"]] == [2]
+    assert [step["step"] for step in findings["breakdown"]] == ["read", "collate"]
+    assert findings["line"].endswith("worker_init_fn=worker_init_fn, num_workers=2, timeout=9)")
+
+
 def test_data_that_never_repeats_fails_both_checks(doctor):
     out = doctor("training.py:unrepeatable")[1]
     assert "two runs of torch differ too" in out
@@ -110,6 +126,7 @@ def test_data_that_never_repeats_fails_both_checks(doctor):
         ("training.py:make_lodaer", "has no 'make_lodaer'; it has 'make_loader'"),
         ("training.py:number", "is not a loader or a dataset: its type is int"),
         ("training.py:nothing", "gives an empty dataset"),
+        ("training.py:once", "only once"),
         ("training.py:needs", "missing a required argument: 'config'"),
         ("faulty.py:loader", "ModuleNotFoundError: No module named 'absent_package' (faulty.py:1)"),
         ("training.py:broken", "KeyError: 'label' Raised by sample"),

@@ -76,7 +76,7 @@ def test_the_datasets_own_containers_are_left_alone():
 
 
 def test_errors_name_their_cause():
-    (loop := []).append(loop)
+    (loop := [torch.ones(1)]).append(loop)
     with pytest.raises(ValueError, match="a list that contains itself"):
         list(stoker.DataLoader([0], collate_fn=lambda samples: loop, device="meta"))
     with pytest.raises(ValueError, match="device='gpu' is not a device"):
@@ -236,3 +236,21 @@ def test_a_real_nested_batch_on_a_stream_of_the_users():
         (batch,) = stoker.DataLoader(range(3), 3, num_workers=1, collate_fn=nested, device="cuda")
         assert batch["holders"][2].x.is_cuda
         assert batch["pair"].a.tolist() == batch["packed"].data.tolist() == [0, 1, 2]
+
+
+def test_odd_containers():
+    class Point(tuple):
+        def __new__(cls, x, y):
+            return super().__new__(cls, (x, y))
+
+    class InPlace(Plain):
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    x, ring = torch.ones(2), []
+    ring.append(ring)
+    batch = [Point(x, 1), InPlace(x), collections.deque([x]), types.MappingProxyType({1: x})]
+    batch += [x.max(0), collections.UserString("a"), ring]
+    after = nesting.moved(batch, torch.device("meta"), lambda tensor: tensor.to("meta"))
+    assert list(map(type, after)) == list(map(type, batch))
+    assert [tensor.is_meta for tensor in nesting.tensors_in(after)] == [True] * 4

@@ -163,3 +163,35 @@ def test_where_it_cannot_apply():
     assert "8 at a time, on an event loop" in str(
         stoker.DataLoader(Awaited(4, int), concurrency=8).explain()
     )
+
+
+def test_a_samplers_error_comes_after_the_batches_before_it():
+    batches = iter(
+        stoker.DataLoader(
+            range(9), 2, sampler=map([0, 1, 2, 3].__getitem__, range(5)), concurrency=8
+        )
+    )
+    assert [next(batches).tolist() for _ in range(2)] == [[0, 1], [2, 3]]
+    with pytest.raises(IndexError):
+        next(batches)
+
+
+def test_a_fork_waits_for_the_samples_in_flight():
+    def sample(index):
+        with lock:
+            time.sleep(0.02)
+            return index
+
+    lock = threading.Lock()
+    with stoker.DataLoader(Computed(40, sample), 4, concurrency=4) as training:
+        next(batches := iter(training))
+        assert len(list(stoker.DataLoader(Computed(2, sample), num_workers=1, timeout=10))) == 2
+        assert next(batches).tolist() == [4, 5, 6, 7]
+
+
+def test_loaders_share_one_event_loop():
+    dataset = data.ConcatDataset(
+        [data.StackDataset(Awaited(2, lambda i: id(asyncio.get_running_loop())))]
+    )
+    first, second = (stoker.DataLoader(dataset, None) for _ in range(2))
+    assert list(first) == list(second)

@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)

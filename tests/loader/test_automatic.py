@@ -96,8 +96,8 @@ def test_it_does_not_grow_past_free_memory(monkeypatch):
 def test_cheap_batches_are_made_inline_unless_an_option_needs_a_worker():
     assert workers_after(torch.arange(99)) == 0
     assert workers_after(range(3), epochs=3) == 0
-    assert workers_after(range(3), epochs=3, worker_init_fn=int) == 1
-    assert workers_after(torch.arange(99), timeout=60) == 1
+    assert workers_after(range(3), epochs=3, worker_init_fn=int) >= 1
+    assert workers_after(torch.arange(99), timeout=60) >= 1
 
 
 def test_nothing_is_forked_once_the_dataset_has_opened_something_here(choices):
@@ -112,14 +112,22 @@ def test_nothing_is_forked_once_the_dataset_has_opened_something_here(choices):
     assert loader.num_workers == 0
 
 
+class Split(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        return iter(range(info.id, 40, info.num_workers))
+
+
 def test_a_stream_gets_one_number_for_good(monkeypatch):
     assert workers_after(as_stream(Rewinding)) == 1
-    loader = stoker.DataLoader(Stream(lambda worker: range(worker, 40, 4)), num_workers="auto")
+    assert workers_after(Stream(lambda worker: range(9))) == 1
+    loader = stoker.DataLoader(Split(), num_workers="auto")
     assert list(loader) == list(loader) == list(range(40))
     state = loader.state_dict()
     monkeypatch.setattr(resources, "cores", lambda: 2)
     (elsewhere := stoker.DataLoader(loader.dataset, num_workers="auto")).load_state_dict(state)
     assert list(elsewhere) == list(range(40))
+    assert loader.num_workers == elsewhere.num_workers == 4
 
 
 def test_a_number_that_the_user_sets_stays():
@@ -130,3 +138,17 @@ def test_a_number_that_the_user_sets_stays():
     assert loader.num_workers == 2
     with pytest.raises(ValueError, match="a number or 'auto', not 'many'"):
         stoker.DataLoader(range(3), num_workers="many")
+
+
+def test_batches_that_are_skipped_during_a_change_lose_nothing(choices):
+    dataset = Computed(200, lambda index: index if index % 3 == 1 else {}[index])
+    loader = stoker.DataLoader(dataset, None, num_workers="auto", skip_errors=200)
+    assert list(loader) == list(range(1, 200, 3))
+
+
+def test_a_dataset_that_asks_for_its_worker_keeps_one():
+    class Asks(Computed):
+        def __getitem__(self, index):
+            return data.get_worker_info().id
+
+    assert workers_after(data.Subset(Asks(3, None), range(3)), epochs=3) >= 1

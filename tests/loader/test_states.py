@@ -208,3 +208,19 @@ def test_states_of_format_1_still_resume(name):
     with loaders_of_format_1()[name] as loader:
         loader.load_state_dict(state)
         assert two_epochs(loader) == expected
+
+
+def load_as_lightning_does(loader, state):
+    exec("loader.load_state_dict(state)", {"__name__": "lightning.pytorch"} | locals())
+
+
+def test_lightning_neither_loses_an_epoch_nor_fails_to_resume():
+    def make(**options):
+        return stoker.DataLoader(range(6), 2, True, **options)
+
+    _, state, _ = midway(first := make(seed=0), 3)
+    load_as_lightning_does(resumed := make(seed=0), state)
+    assert_same(list(resumed), list(first))
+    with pytest.warns(stoker.DataWarning, match="not used, so the epoch begins anew.*seed: 0"):
+        load_as_lightning_does(other := make(), state)
+    assert len(list(other)) == 3

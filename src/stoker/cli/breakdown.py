@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
+from torch.nn import ModuleDict, ModuleList
+
 from stoker.planning.recognisers import innermost
 
 _ATTRIBUTES = ("transform", "target_transform", "transforms")
@@ -32,6 +34,12 @@ class Clock:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
+def _is_single(step: Any) -> bool:
+    """The dataset may loop over a container of transforms, which a clock could not stand for."""
+    is_pair = type(step).__name__ == "StandardTransform"
+    return callable(step) and not is_pair and not isinstance(step, ModuleList | ModuleDict)
+
+
 @contextlib.contextmanager
 def timing_transforms(dataset: Any) -> Iterator[list[Clock]]:
     """Put a clock in the place of each of the dataset's transforms, for the length of the block."""
@@ -47,7 +55,7 @@ def timing_transforms(dataset: Any) -> Iterator[list[Clock]]:
                 )
                 if type(steps) is list:
                     replace(steps, range(len(steps)))
-                elif callable(step) and type(step).__name__ != "StandardTransform":
+                elif _is_single(step):
                     undo.callback(holder.__setitem__, key, step)
                     holder[key] = clock = Clock(step)
                     clocks.append(clock)

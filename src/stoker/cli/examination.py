@@ -9,7 +9,6 @@ import random
 import time
 import traceback
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,16 +18,17 @@ import torch
 from torch.utils import data
 
 from stoker import _torch
+from stoker.cli.advice import line_for
 from stoker.cli.breakdown import Clock, timing_transforms
+from stoker.cli.fingerprints import fingerprint
 from stoker.cli.targets import TargetError, one_line
 from stoker.diagnostics.errors import DataWarning
-from stoker.fetching.runways import is_asynchronous
+from stoker.diagnostics.stats import Stats
+from stoker.fetching.runways import is_asynchronous, new_runway
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.options import option
 from stoker.randomness.holdings import Holdings
 from stoker.sampling.layout import Layout
-from stoker.sampling.opening import is_one_pass
-from stoker.saving import members
 from stoker.tuning import resources
 
 _COMPARED = 6
@@ -69,6 +69,11 @@ class Examination:
         cores = resources.cores()
         self._counts = counts or sorted({0, cores, *(n for n in (1, 2, 4, 8, 16) if n < cores)})
         self._samples_a_batch = 1.0
+        self._needs_workers = loader.num_workers > 0 and loader.worker_init_fn is not None
+        if self._needs_workers and not any(self._counts):
+            self._counts = [loader.num_workers]
+        # What the dataset binds to an event loop in one run must still work in the next.
+        self._loop = new_runway(self._dataset, 1) if is_asynchronous(self._dataset) else None
         self.findings = Findings()
 
     def steps(self) -> list[tuple[str, Callable[[], None]]]:
@@ -108,6 +113,8 @@ class Examination:
         return kind(self._dataset, num_workers=workers, **order | options | own | changes)
 
     def _time(self, workers: int) -> None:
+        if workers == 0 and self._needs_workers:
+            return
         with self._build(DataLoader, workers) as loader:
             ours = self._rate(loader)
         try:
@@ -126,6 +133,7 @@ class Examination:
         batches, start = 0, None
         for epoch in itertools.count():
             Layout(_torch.index_sampler(loader)).set_epoch(epoch)
+            now = None
             for _ in loader:
                 now = time.perf_counter()
                 start, batches = (now, 0) if start is None else (start, batches + 1)
@@ -134,15 +142,15 @@ class Examination:
                         stats = loader.stats()
                         self._samples_a_batch = stats.samples / stats.batches
                     return batches * self._samples_a_batch / (now - start)
-            if start is None:
-                raise TargetError("the loader gives no batches")
+            if now is None:
+                raise TargetError("the loader gives no batches, or gives them only once")
         raise AssertionError
 
     def _first_batches(self, kind: Any, **changes: Any) -> list[Any]:
         _seed_everything(0)
         with self._held.kept():
             loader = self._build(kind, self._loader.num_workers, **changes)
-            return list(map(_fingerprint, itertools.islice(loader, _COMPARED)))
+            return list(map(fingerprint, itertools.islice(loader, _COMPARED)))
 
     def _compare(self) -> None:
         findings = self.findings
@@ -153,8 +161,9 @@ class Examination:
             return
         findings.identical = self._first_batches(DataLoader, seed=None, concurrency=1) == theirs
         findings.identical_note = f"the first {len(theirs)}, bit for bit"
-        if self._own.get("seed") is not None:
-            findings.identical_note += ", without seed="
+        for name in ("seed", "concurrency"):
+            if self._own.get(name, option(None, name)) != option(None, name):
+                findings.identical_note += f", without {name}="
         if not findings.identical:
             findings.identical_note = "try optimize=False, and please report this"
             if self._first_batches(data.DataLoader) != theirs:
@@ -179,26 +188,51 @@ class Examination:
         findings.resume_note = f"{len(expected)} batches, after a save at batch {done}"
         if not findings.resume_exact:
             findings.resume_note = "the dataset has hidden state, or draws from an unknown source"
+            if self._own.get("concurrency", 1) > 1:
+                findings.resume_note += ", or draws under concurrency="
 
     def _break_down(self) -> None:
+        try:
+            self._time_steps()
+        except Exception:
+            if not self._loader.num_workers:
+                raise
+            # It works only in a worker, where its transforms cannot be timed from here.
+            self._time_stages()
+
+    def _time_stages(self) -> None:
+        with self._build(DataLoader, self._loader.num_workers, optimize=False) as loader:
+            stats = self._run_briefly(loader)
+        self._note_steps(
+            stats, {stage: stats.stage_seconds[stage] for stage in ("read", "collate")}
+        )
+
+    def _run_briefly(self, loader: DataLoader[Any]) -> Stats:
+        deadline = time.perf_counter() + self._seconds
+        for _ in loader:
+            if time.perf_counter() > deadline:
+                break
+        return loader.stats()
+
+    def _note_steps(self, stats: Stats, seconds: dict[str, float]) -> None:
+        self.findings.breakdown = [
+            {"step": step, "microseconds": total / stats.samples * 1e6}
+            for step, total in seconds.items()
+        ]
+
+    def _time_steps(self) -> None:
         collate = Clock(self._loader.collate_fn)
         with timing_transforms(self._dataset) as clocks:
             options = {"optimize": False, "seed": None, "concurrency": 1, "cache": 0}
             with self._build(DataLoader, 0, collate_fn=collate, **options) as loader:
-                for _ in loader:
-                    if (stats := loader.stats()).wall_seconds > self._seconds:
-                        break
+                stats = self._run_briefly(loader)
         seconds: dict[str, float] = {}
         for clock in clocks:
             seconds[clock.name] = seconds.get(clock.name, 0) + clock.seconds
         rest = max(stats.stage_seconds["read"] - sum(seconds.values()), 0)
         method = "__iter__" if isinstance(self._dataset, data.IterableDataset) else "__getitem__"
         own = f"{type(self._dataset).__name__}.{method}" + ", the rest" * bool(clocks)
-        seconds = {own: rest, **seconds, "collate": collate.seconds}
-        self.findings.breakdown = [
-            {"step": step, "microseconds": total / stats.samples * 1e6}
-            for step, total in seconds.items()
-        ]
+        self._note_steps(stats, {own: rest, **seconds, "collate": collate.seconds})
 
     def _conclude(self) -> None:
         findings, loader = self.findings, self._loader
@@ -212,36 +246,12 @@ class Examination:
         findings.best_workers = workers = best["workers"]
         explanation = self._build(DataLoader, workers).explain()
         findings.plan, findings.level = str(explanation), explanation.level
-        parts = _order_arguments(loader)
-        if loader.collate_fn not in (data.default_collate, data.default_convert):
-            parts.append("collate_fn=collate_fn")
-        if workers and loader.worker_init_fn is not None:
-            parts.append("worker_init_fn=worker_init_fn")
-        parts.append(f"num_workers={workers}")
-        if workers and loader.persistent_workers:
-            parts.append("persistent_workers=True")
-        own = self._own | {
-            name: getattr(loader, name, None) or None for name in ("pin_memory", "device")
-        }
+        own = self._own.copy()
         if own.get("seed") is None and any(
             "own copy of the generator" in t for t in findings.traps
         ):
             own["seed"] = 0
-        parts += [f"{n}={v!r}" for n, v in own.items() if v is not None and v != option(None, n)]
-        findings.line = f"loader = stoker.DataLoader({', '.join(['dataset', *parts])})"
-
-
-def _order_arguments(loader: data.DataLoader[Any]) -> list[str]:
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        return ["batch_sampler=batch_sampler"]
-    parts, sampler = [f"batch_size={loader.batch_size}"], loader.sampler
-    if type(sampler) is data.RandomSampler and is_one_pass(sampler):
-        parts.append("shuffle=True")
-    elif type(sampler) is not data.SequentialSampler and not isinstance(
-        loader.dataset, data.IterableDataset
-    ):
-        parts.append("sampler=sampler")
-    return parts + ["drop_last=True"] * loader.drop_last
+        findings.line = line_for(loader, workers, own)
 
 
 def _going_on(batches: Iterator[Any], loader: Any) -> list[Any]:
@@ -252,7 +262,7 @@ def _going_on(batches: Iterator[Any], loader: Any) -> list[Any]:
         yield from loader
 
     return list(
-        map(_fingerprint, itertools.islice(itertools.chain(batches, next_epoch()), _COMPARED))
+        map(fingerprint, itertools.islice(itertools.chain(batches, next_epoch()), _COMPARED))
     )
 
 
@@ -260,28 +270,3 @@ def _seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-
-
-def _fingerprint(value: Any, depth: int = 32) -> Any:
-    """Equal for batches that are equal bit for bit."""
-    if isinstance(value, torch.Tensor):
-        plain = value.detach().cpu().to_dense().as_subclass(torch.Tensor)
-        flat = torch.empty(plain.numel(), dtype=plain.dtype).copy_(plain.reshape(-1))
-        return (
-            value.dtype,
-            value.shape,
-            plain.numel() and zlib.crc32(flat.view(torch.uint8).numpy().data),
-        )
-    if type(value) in members.ATOMS or not depth:
-        return repr(value) if depth else None
-    parts = [
-        *members.attributes(value),
-        *(members.items(value) if members.is_container(value) else ()),
-    ]
-    if parts or members.is_container(value):
-        return type(value), [(repr(key), _fingerprint(part, depth - 1)) for key, part in parts]
-    if isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        return value.dtype, value.shape, zlib.crc32(value.tobytes())
-    with contextlib.suppress(Exception):
-        return type(value), zlib.crc32(pickle.dumps(value))
-    return type(value)

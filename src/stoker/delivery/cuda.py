@@ -6,7 +6,6 @@
 The host batch holds the leases of its segments, so none is reused or unmapped before its copy ends.
 """
 
-import contextlib
 import os
 import weakref
 from collections.abc import Callable
@@ -45,9 +44,9 @@ class Cuda:
             torch.cuda.cudart().cudaHostUnregister(address)
 
     def copy(self, tensor: torch.Tensor, *, registered: bool) -> torch.Tensor:
-        if not registered and tensor.is_cpu and tensor.layout is torch.strided:
-            with contextlib.suppress(RuntimeError):  # Some kinds of tensor cannot be pinned.
-                tensor = tensor.pin_memory()
+        if not registered:
+            # Always a copy: the dataset may refill a pinned buffer of its own.
+            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return tensor.to(self.device, non_blocking=True)
 
     def record(self) -> Any:
@@ -80,8 +79,10 @@ class Copier:
 
         def arrive() -> Any:
             copied, event = issued.result()
-            cuda.hand_over(event, list(tensors_in(copied)))
-            return copied
+            cuda.hand_over(event, tensors := list(tensors_in(copied)))
+            if all(tensor.device == cuda.device for tensor in tensors):
+                return copied
+            return moved(copied, cuda.device, lambda tensor: tensor.to(cuda.device))
 
         return arrive
 
@@ -116,7 +117,10 @@ class _Registry:
 
 def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Future[tuple[Any, Any]]) -> None:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return cuda.copy(tensor, registered=registry.covers(tensor))
+        # Any other kind is left to the training thread, and to its stream.
+        return (
+            cuda.copy(tensor, registered=registry.covers(tensor)) if _is_simple(tensor) else tensor
+        )
 
     try:
         with cuda.on_side_stream():
@@ -130,6 +134,11 @@ def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Future[tuple[Any,
         if not issued.done():
             add_note(error, f"Raised while the batch was copied to {cuda.device}.")
             issued.set_exception(error)
+
+
+def _is_simple(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return tensor.is_cpu and is_dense and not tensor.requires_grad
 
 
 def _unregister(cuda: Cuda, address: int, owner: int) -> None:

@@ -1,8 +1,8 @@
 """Finding and replacing the tensors in a batch of any shape."""
 
+import contextlib
 import copy
-import dataclasses
-import types
+from collections import UserString
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -10,74 +10,87 @@ import torch
 
 from stoker.saving import members
 
-_LEAVES = members.ATOMS | {bytearray, memoryview}
+_LEAVES = (str, bytes, bytearray, memoryview, range, UserString)
+_UNFINISHED = object()
 
 
 def moved(batch: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """`batch` with its tensors moved. Containers keep their types, and are not changed."""
-    done: dict[int, Any] = {}
-    # The originals, so that no `id` is used twice.
-    held = []
+    return _Mover(device, move).visit(batch)
 
-    def visit(value: Any) -> Any:
-        if type(value) in _LEAVES:
+
+class _Mover:
+    def __init__(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._device, self._move = device, move
+        #: By `id`, with the original, so that no `id` is used twice.
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any) -> Any:
+        if type(value) in members.ATOMS:
             return value
-        if id(value) not in done:
-            held.append(value)
-            done[id(value)] = _UNFINISHED
-            done[id(value)] = rebuild(value)
-        if done[id(value)] is _UNFINISHED:
-            raise ValueError(f"a {type(value).__name__} that contains itself cannot go to {device}")
-        return done[id(value)]
+        if id(value) not in self._done:
+            self._done[id(value)] = value, _UNFINISHED
+            self._done[id(value)] = value, self._rebuild(value)
+        if (rebuilt := self._done[id(value)][1]) is _UNFINISHED:
+            kind = type(value).__name__
+            raise ValueError(f"a {kind} that contains itself cannot go to {self._device}")
+        return rebuilt
 
-    def rebuild(value: Any) -> Any:
+    def _rebuild(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return move(value)
+            return self._move(value)
         # A PackedSequence's method, for one, knows what has to stay on the CPU.
         if callable(getattr(type(value), "to", None)):
-            return copy.copy(value).to(device)
-        return _rebuilt(value, visit)
-
-    try:
-        return visit(batch)
-    finally:
-        # These two functions are a cycle, which must not keep the batch's memory in use.
-        done.clear()
-        held.clear()
+            result = (clone := _clone(value)).to(self._device)
+            return clone if result is None else result
+        if not any(True for _ in tensors_in(value)):
+            return value
+        if isinstance(value, MutableMapping | MutableSequence):
+            clone = _clone(value)
+            for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+                clone[key] = self.visit(member)
+            return clone
+        if isinstance(value, Mapping):
+            return _like(value, {key: self.visit(member) for key, member in value.items()})
+        if isinstance(value, Sequence):
+            return _like(value, list(map(self.visit, value)))
+        clone = copy.copy(value)
+        for name, member in members.attributes(value):
+            object.__setattr__(clone, name, self.visit(member))
+        return clone
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
-    seen, stack = set(), [batch]
+    seen, stack = {}, [batch]
     while stack:
-        if type(value := stack.pop()) in _LEAVES or id(value) in seen:
+        if (
+            type(value := stack.pop()) in members.ATOMS
+            or isinstance(value, _LEAVES)
+            or id(value) in seen
+        ):
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, torch.Tensor):
             yield value
             continue
         stack += (member for _, member in members.attributes(value))
-        if members.is_container(value):
-            stack += (member for _, member in members.items(value))
+        if isinstance(value, Mapping | Sequence):
+            stack += value.values() if isinstance(value, Mapping) else value
 
 
-_UNFINISHED = object()
-
-
-def _rebuilt(value: Any, visit: Callable[[Any], Any]) -> Any:
-    if isinstance(value, MutableMapping | MutableSequence):
-        clone = copy.copy(value)
-        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-            clone[key] = visit(member)
-        return clone
-    if isinstance(value, Mapping):
-        return type(value)({key: visit(member) for key, member in value.items()})  # type: ignore[call-arg]
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        parts = list(map(visit, value))
-        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)  # type: ignore[call-arg]
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
-    if isinstance(value, type) or not (is_record or any(True for _ in tensors_in(value))):
-        return value
+def _clone(value: Any) -> Any:
+    """A copy that shares no dict or list with `value`, which may be the dataset's own."""
     clone = copy.copy(value)
-    for name, member in members.attributes(value):
-        object.__setattr__(clone, name, visit(member))
+    for name, member in members.attributes(clone):
+        if type(member) in (dict, list):
+            object.__setattr__(clone, name, member.copy())
     return clone
+
+
+def _like(original: Any, contents: Any) -> Any:
+    """In the original's type, if that can be constructed so; as torch's pinning has it."""
+    kind = type(original)
+    with contextlib.suppress(TypeError):
+        is_pythons = isinstance(original, tuple) and not hasattr(kind, "n_fields")
+        return tuple.__new__(kind, contents) if is_pythons else kind(contents)
+    return contents

@@ -45,7 +45,7 @@ def describe(dataset: Any, index: Any) -> tuple[str, str | None]:
     text, inner, file = f"sample {show(index)} of {type(dataset).__name__}", dataset, None
     with contextlib.suppress(Exception):
         while type(inner) in (Subset, ConcatDataset):
-            inner, index = _inside(inner, index)
+            inner, index = inside(inner, index)
         if inner is not dataset:
             text += f", which is sample {show(index)} of {type(inner).__name__}"
         # As torchvision's folders have it.
@@ -79,8 +79,9 @@ def explain_collation(error: Exception, samples: Any, indices: list[Any]) -> Non
         add_note(error, finding)
 
 
-def _inside(wrapper: Any, index: Any) -> tuple[Any, Any]:
-    if type(wrapper) is Subset:
+def inside(wrapper: Any, index: Any) -> tuple[Any, Any]:
+    """The dataset and the index that a `Subset` or a `ConcatDataset` would go on to."""
+    if isinstance(wrapper, Subset):
         return wrapper.dataset, wrapper.indices[index]
     ends = wrapper.cumulative_sizes
     index = index + ends[-1] if index < 0 else index

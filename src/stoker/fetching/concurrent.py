@@ -4,10 +4,12 @@ import math
 import threading
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from stoker.fetching.fetchers import MapFetcher, Recipe
 from stoker.fetching.reader import Calling, Reader
 from stoker.fetching.runways import Flight, Runway
-from stoker.randomness.generators import Generators
+from stoker.randomness.generators import Generators, States
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
 
@@ -26,6 +28,9 @@ class ConcurrentFetcher(MapFetcher):
         self._lock, self._is_waiting = threading.Lock(), False
         #: Whether the dataset has drawn while samples were in flight.
         self.drew = False
+        #: In a worker nothing else draws between two batches, so that time is watched too.
+        self._is_alone = get_worker_info() is not None
+        self._after: States | None = None
 
     def foresee(self, indices: Any) -> None:
         if self._runway.width > 1 and not self._reader.careful:
@@ -39,7 +44,7 @@ class ConcurrentFetcher(MapFetcher):
         if reader.careful or self._runway.width == 1 or reader.failed:
             one = Calling(lambda index: self._runway.launch(self._dataset, index).result()[0])
             return self._finish(reader.each(one, self._listed(indices)))
-        before = None if self.drew else self._generators.read()
+        before = None if self.drew else self._after or self._generators.read()
         with self._lock:
             _, flights = self._coming.pop(id(indices), (None, []))
             flights = flights or self._launch(indices)
@@ -51,7 +56,11 @@ class ConcurrentFetcher(MapFetcher):
             self._is_waiting = False
             _cancel(flights)
             self.drew = self.drew or self._generators.read() != before
-        return self._finish(samples)
+            self._after = None
+        batch = self._finish(samples)
+        if self._is_alone and not self.drew:
+            self._after = self._generators.read()
+        return batch
 
     def close(self) -> None:
         for _, flights in self._coming.values():

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import os
 import queue
 import threading
 import weakref
@@ -17,8 +18,9 @@ from typing import Any, Protocol
 
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
+from stoker.fetching.blame import inside
 from stoker.forking import thread_pools
-from stoker.forking.hooks import holds_up_forks
+from stoker.forking.hooks import holds_up_forks, no_fork
 
 #: A sample, and the seconds that it took.
 Flight = Future[tuple[Any, float]]
@@ -43,9 +45,10 @@ def new_runway(dataset: Any, width: int) -> Runway:
 
 
 def is_asynchronous(dataset: Any) -> bool:
-    if type(dataset) not in _WRAPPERS:
-        return _has_coroutine(type(dataset))  # type: ignore[arg-type]
-    return any(map(is_asynchronous, _parts(dataset)))
+    kind: Any = type(dataset)
+    return _has_coroutine(kind) or (
+        _is_wrapper(kind) and any(map(is_asynchronous, _parts(dataset)))
+    )
 
 
 def reads_whole_batches(dataset: Any) -> bool:
@@ -59,6 +62,12 @@ def reads_whole_batches(dataset: Any) -> bool:
 def _parts(wrapper: Any) -> Iterator[Any]:
     parts = [wrapper.dataset] if isinstance(wrapper, Subset) else wrapper.datasets
     return iter(parts.values() if isinstance(parts, dict) else parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_wrapper(kind: type) -> bool:
+    """Whether it is indexed as one of torch's wrappers is."""
+    return any(getattr(kind, "__getitem__", None) is known.__getitem__ for known in _WRAPPERS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,7 +99,8 @@ class _Threads:
 def _serve(calls: queue.SimpleQueue[Any], libraries: list[Any]) -> None:
     thread_pools.limit_thread(libraries)
     while call := calls.get():
-        _call(*call)
+        with no_fork(may_be_stuck=True):
+            _call(*call)
         del call
 
 
@@ -120,19 +130,33 @@ def _join(threads: list[threading.Thread]) -> None:
             thread.join(max(deadline - perf_counter(), 0))
 
 
-class _Loop:
-    """On a thread of its own, as the trainer's may be running another loop, as a notebook's is."""
+class _Host:
+    """An event loop on a thread of its own: the trainer's may be running one, as in a notebook."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-        self._loop, self._room = asyncio.new_event_loop(), asyncio.Semaphore(width)
-        thread = threading.Thread(target=_spin, args=(self._loop,), name="stoker-loop", daemon=True)
+    def __init__(self) -> None:
+        self.loop = loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=_spin, args=(loop,), name="stoker-loop", daemon=True)
         thread.start()
-        self.close = weakref.finalize(self, _halt, self._loop, thread)
-        self.close.atexit = False
+        weakref.finalize(self, _halt, loop, thread).atexit = False
+
+
+# One for each process, as a session or a semaphore that two datasets share belongs to one loop.
+_hosts: weakref.WeakValueDictionary[int, _Host] = weakref.WeakValueDictionary()
+
+
+class _Loop:
+    def __init__(self, width: int) -> None:
+        self.width, self._room = width, asyncio.Semaphore(width)
+        self._host: _Host | None = _hosts.get(os.getpid()) or _Host()
+        _hosts[os.getpid()] = self._host
 
     def launch(self, dataset: Any, index: Any) -> Flight:
-        return asyncio.run_coroutine_threadsafe(_fly(self._room, dataset, index), self._loop)
+        if self._host is None:
+            raise RuntimeError("This DataLoader was closed.")
+        return asyncio.run_coroutine_threadsafe(_fly(self._room, dataset, index), self._host.loop)
+
+    def close(self) -> None:
+        self._host = None
 
 
 async def _fly(room: asyncio.Semaphore, dataset: Any, index: Any) -> tuple[Any, float]:
@@ -140,14 +164,15 @@ async def _fly(room: asyncio.Semaphore, dataset: Any, index: Any) -> tuple[Any, 
         start = perf_counter()
         try:
             return await _sample(dataset, index), perf_counter() - start
-        except SystemExit as error:  # It would stop the loop, and leave the others waiting.
+        except (SystemExit, KeyboardInterrupt) as error:  # These would stop the loop.
             raise RuntimeError(f"__getitem__ raised {error!r}") from error
 
 
 async def _sample(dataset: Any, index: Any) -> Any:
-    while type(dataset) is Subset:
-        dataset, index = dataset.dataset, dataset.indices[index]
-    if type(dataset) is StackDataset:
+    kind: Any = type(dataset)
+    if _is_wrapper(kind):
+        if not isinstance(dataset, StackDataset):
+            return await _sample(*inside(dataset, index))
         fields = [await _sample(part, index) for part in _parts(dataset)]
         is_keyed = isinstance(dataset.datasets, dict)
         return dict(zip(dataset.datasets, fields, strict=True)) if is_keyed else tuple(fields)

@@ -11,7 +11,7 @@ from stoker.fetching.fetchers import Recipe
 from stoker.fetching.reader import WHOLE_BATCH, Reader
 from stoker.fetching.stream_seeding import StreamSeeding
 from stoker.randomness.generators import Generators, States
-from stoker.saving.stateful import tell
+from stoker.saving.stateful import spend_loaded_state, tell
 from stoker.transport.pool import Pool
 
 _CANNOT_GO_ON = (
@@ -42,6 +42,7 @@ class StreamFetcher:
         self.origins: list[States] = []
         #: Is shown each batch's samples, until it returns False.
         self.observer: Any = None
+        self._was_told = False
         #: The error of the latest sample, if that was skipped.
         self._skipped: Exception | None = None
 
@@ -79,7 +80,7 @@ class StreamFetcher:
             self.seeding.is_split = mark["own"][0]
             self.seeding.own.write(mark["own"][1])
         self.batches, self.samples, self.ended = mark["batches"], mark["samples"], mark["ended"]
-        self.origins = list(mark["origins"])
+        self.origins, self._was_told = list(mark["origins"]), "datasets" in mark
 
     def replay(self, mark: dict[str, Any], size: int) -> None:
         """Make and drop the batches before `mark`. A `collate_fn` may draw, so it runs too."""
@@ -106,7 +107,12 @@ class StreamFetcher:
         reader, recipe = self._reader, self._recipe
         first, size = self.samples, len(indices) if recipe.batched else 1
         reader.indices = range(first, first + size) if recipe.batched else first
-        samples = self._pull(size)
+        try:
+            samples = self._pull(size)
+        finally:
+            if self._was_told:
+                spend_loaded_state(recipe.dataset)
+                self._was_told = False
         reader.indices = range(first, self.samples) if recipe.batched else first
         if self.observer is not None and not self.observer(samples, self.ended):
             self.observer = None

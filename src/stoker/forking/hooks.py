@@ -6,6 +6,7 @@ After it, the child lets go of the channels and idle memory that belong to its p
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ _forks = 0
 _inheritables: set[weakref.ref[Inheritable]] = set()
 # Held by a forking thread, and passed by our threads before each job.
 _turnstile = threading.RLock()
-_working: dict[int, threading.Lock] = {}
+# Each thread's lock, and whether a fork gives up on it.
+_working: dict[int, tuple[threading.Lock, bool]] = {}
+_PATIENCE = 5.0
 
 
 def fork_count() -> int:
@@ -34,15 +37,15 @@ def disown_in_children(thing: Inheritable) -> None:
 
 
 @contextmanager
-def no_fork() -> Iterator[None]:
-    """Make other threads' forks wait until this block is done."""
+def no_fork(*, may_be_stuck: bool = False) -> Iterator[None]:
+    """Make other threads' forks wait until this block is done, or a while if it may be stuck."""
     me, lock = threading.get_ident(), threading.Lock()
     if me in _working:
         yield
         return
     with _turnstile:
         lock.acquire()
-        _working[me] = lock
+        _working[me] = lock, may_be_stuck
     try:
         yield
     finally:
@@ -57,10 +60,11 @@ def holds_up_forks() -> bool:
 def _before() -> None:
     global _forks
     _turnstile.acquire()
-    for thread, lock in _working.copy().items():
-        if thread != threading.get_ident():
-            with lock:
-                pass
+    deadline = time.monotonic() + _PATIENCE
+    for thread, (lock, may_be_stuck) in _working.copy().items():
+        timeout = max(deadline - time.monotonic(), 0) if may_be_stuck else -1
+        if thread != threading.get_ident() and lock.acquire(timeout=timeout):
+            lock.release()
     _forks += 1
 
 

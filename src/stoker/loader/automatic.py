@@ -11,6 +11,7 @@ from stoker.loader.prefetching import Prefetching
 from stoker.loader.progress import Progress
 from stoker.loader.strategy import Place, choose
 from stoker.loader.supplies import Supplies
+from stoker.planning.recognisers import innermost
 from stoker.saving.likeness import Likeness
 from stoker.saving.stateful import has_stateful_dataset
 from stoker.tuning import resources
@@ -18,6 +19,7 @@ from stoker.tuning.stopwatch import Stopwatch
 from stoker.tuning.tuner import Trial, Tuner
 
 _MOST_FOR_A_STREAM = 4
+_SPLITTING = frozenset({"get_worker_info", "num_workers"})
 # Allowed for each worker beyond what it has been seen to hold: it has batches in flight too.
 _SPARE_MEMORY = 128 << 20
 
@@ -29,7 +31,7 @@ def has_fixed_number(dataset: Any) -> bool:
 
 def first_number(dataset: Any) -> int:
     """For a stream, the only one: more than one worker would repeat it, unless it splits itself."""
-    if isinstance(dataset, IterableDataset) and not _asks_which_worker(type(dataset)):
+    if isinstance(dataset, IterableDataset) and not _names_in(dataset) >= _SPLITTING:
         return 1
     return min(resources.cores(), _MOST_FOR_A_STREAM) if has_fixed_number(dataset) else 1
 
@@ -84,11 +86,13 @@ class Automatic:
         self.shown = loader.num_workers = workers
 
     def _first_tuner(self, loader: DataLoader[Any]) -> Tuner:
-        # Without workers, neither would take effect.
-        tuner = Tuner(may_be_inline=not loader.timeout and loader.worker_init_fn is None)
+        code = (*innermost(loader.dataset), loader.collate_fn)
+        asks = any("get_worker_info" in _names_in(part) for part in code)
+        may_be_inline = not (loader.timeout or loader.worker_init_fn or asks)
+        tuner = Tuner(may_be_inline=may_be_inline)
         if has_fixed_number(loader.dataset):
             tuner.settle(loader.num_workers)
-        elif not loader.timeout and loader.worker_init_fn is None:
+        elif may_be_inline:
             place = choose(with_workers(loader, 1), self._supplies.planner).place
             is_tight = place is Place.PROCESSES and resources.free_memory() < 2 * _SPARE_MEMORY
             if place is Place.INLINE or is_tight:
@@ -136,7 +140,8 @@ class Automatic:
             tuner.settle(0)
 
 
-def _asks_which_worker(kind: type) -> bool:
-    functions = (member for base in kind.__mro__ for member in vars(base).values())
-    codes = (f.__code__ for f in functions if type(f) is types.FunctionType)
-    return any("get_worker_info" in code.co_names for code in codes)
+def _names_in(thing: Any) -> set[str]:
+    """The globals and attributes that a function, or an object's methods, name."""
+    methods = [member for base in type(thing).__mro__ for member in vars(base).values()]
+    functions = [f for f in (thing, *methods) if type(f) is types.FunctionType]
+    return {name for function in functions for name in function.__code__.co_names}

@@ -16,7 +16,7 @@ from stoker.loader.state_format import State
 from stoker.randomness.generators import Generators, adapt, global_generators
 from stoker.sampling import opening, stock
 from stoker.sampling.layout import Layout
-from stoker.saving.stateful import ask, is_stateful, tell, tell_after_its_end
+from stoker.saving.stateful import ask, is_stateful, spend_loaded_state, tell, tell_after_its_end
 
 
 def save(loader: DataLoader[Any], ledger: Ledger) -> State:
@@ -71,8 +71,9 @@ def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     ledger.loaded = None
     if body["told"] is not None:
         ledger.announce(loader, body["told"])
-    if not is_foreign:
+    if body["datasets"] and not is_foreign:
         marks.load_datasets(loader.dataset, {"datasets": body["datasets"]})
+        spend_loaded_state(loader.dataset)
     ledger.holdings(loader, anew=True)
     generators = _generators(loader, ledger, layout)
     with global_generators().kept(), generators.kept():

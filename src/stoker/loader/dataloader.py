@@ -1,6 +1,7 @@
 """The public loader."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self, TypeVar
@@ -11,7 +12,7 @@ from torch.utils import data
 from stoker.delivery.couriers import parse_device
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
-from stoker.loader import checkpoints
+from stoker.loader import checkpoints, frameworks
 from stoker.loader.automatic import first_number
 from stoker.loader.engine import Engine
 from stoker.loader.iterator import Iterator
@@ -130,7 +131,10 @@ class DataLoader(data.DataLoader[T_co]):
         Raises:
             StateError: If the state is damaged or does not fit. Nothing has been changed then.
         """
-        self._engine.load(self, state)
+        if frameworks.is_lightning(sys._getframe(1).f_globals.get("__name__", "")):
+            frameworks.load_for_lightning(self, self._engine, state)
+        else:
+            self._engine.load(self, state)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that the next `iter()` gives, and tell the sampler and the dataset."""

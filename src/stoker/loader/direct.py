@@ -1,6 +1,5 @@
 """The feed for `num_workers=0`."""
 
-import contextlib
 import functools
 from time import perf_counter
 from typing import Any
@@ -47,6 +46,8 @@ class Direct:
         is_watched = progress.layout.world > 1 and progress.duty.keys is None and not progress.drew
         self._watched = generators() if is_watched else None
         self._in_hand: int | None = None
+        #: The sampler's end or error, which waits for the batches before it.
+        self._ending: BaseException | None = None
 
     def next(self) -> Any:
         while (made := self._make()) is None:
@@ -93,13 +94,18 @@ class Direct:
 
     def _pull_ahead(self) -> Ticket:
         progress = self._progress
-        with contextlib.suppress(StopIteration):
-            while len(progress.backlog) <= self._ahead and not progress.cursor.ended:
+        try:
+            while len(progress.backlog) <= self._ahead and self._ending is None:
                 ticket = detached(progress.cursor.pull())
                 progress.pending[ticket.number] = ticket
                 progress.backlog.append(ticket)
+        except Exception as ending:
+            self._ending = ending.with_traceback(None) if type(ending) is StopIteration else ending
         for ticket in progress.backlog:
             self._shift.foresee(ticket.indices, None)
-        if not progress.backlog:
-            raise StopIteration
+        if not progress.backlog and self._ending is not None:
+            try:
+                raise self._ending
+            finally:
+                self._ending = None
         return progress.pull()

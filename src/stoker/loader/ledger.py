@@ -36,7 +36,7 @@ class Ledger:
         #: The latest argument of the loader's `set_epoch`.
         self.told: int | None = None
         #: The epoch that was asked for instead of a loaded position's.
-        self._wanted: int | None = None
+        self.wanted: int | None = None
         self._pipes: PipeSeeder | None = None
         self._holdings: Holdings | None = None
 
@@ -91,7 +91,7 @@ class Ledger:
 
     def set_epoch(self, loader: DataLoader[Any], epoch: int) -> None:
         if self.loaded is not None and (position := self.loaded["position"]) is not None:
-            self._wanted = None if epoch == position["epoch"] else epoch
+            self.wanted = None if epoch == position["epoch"] else epoch
             if epoch == self.told == position["epoch"]:
                 return  # Loading has told them, and has restored what followed from that.
         elif self.loaded is not None:
@@ -102,7 +102,7 @@ class Ledger:
 
     def announce(self, loader: DataLoader[Any], epoch: int) -> None:
         self.told = epoch
-        if self.loaded is None or self.loaded["position"] is None or self._wanted is not None:
+        if self.loaded is None or self.loaded["position"] is None or self.wanted is not None:
             Layout(_torch.index_sampler(loader)).set_epoch(epoch)
         if hasattr(type(loader.dataset), "set_epoch"):
             loader.dataset.set_epoch(epoch)  # type: ignore[attr-defined]
@@ -112,7 +112,7 @@ class Ledger:
 
         The sampler can ask only for a later one, as some frameworks count from 0 after a resume.
         """
-        wanted, self._wanted = self._wanted, None
+        wanted, self.wanted = self.wanted, None
         if self.loaded is None or (position := self.loaded["position"]) is None:
             return None
         epoch = Layout(_torch.index_sampler(loader)).epoch
@@ -136,7 +136,7 @@ class Ledger:
             self.epochs.set(progress.layout, following)
 
     def adopt(self, body: State, *, is_foreign: bool) -> None:
-        self.progress, self.is_foreign, self.loaded, self._wanted = None, is_foreign, body, None
+        self.progress, self.is_foreign, self.loaded, self.wanted = None, is_foreign, body, None
 
     def _new_progress(self, loader: DataLoader[Any], layout: Layout, seed: int | None) -> Progress:
         epoch = self.epochs.take(layout, seeded=seed is not None)

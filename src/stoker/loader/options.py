@@ -1,5 +1,6 @@
 """Stoker's own options: their checks, and their values for a loader of any class."""
 
+import functools
 import operator
 from typing import Any, TypeVar
 
@@ -17,10 +18,16 @@ def option(loader: Any, name: str) -> Any:
 
 def with_workers(loader: Loader, workers: int) -> Loader:
     """The loader's options as they are now, but for the number of workers."""
-    twin = object.__new__(type(loader))
+    twin: Loader = object.__new__(_without_finaliser(type(loader)))  # type: ignore[arg-type]
     changes = {"num_workers": workers, "_iterator": None, "_engine": None}
     vars(twin).update(vars(loader), prefetch_factor=loader.prefetch_factor or 2, **changes)
     return twin
+
+
+@functools.lru_cache(maxsize=64)
+def _without_finaliser(kind: type) -> type:
+    has_one = hasattr(kind, "__del__")
+    return type(kind.__name__, (kind,), {"__del__": lambda self: None}) if has_one else kind
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:

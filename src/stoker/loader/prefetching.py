@@ -112,6 +112,7 @@ class Prefetching:
             if self._is_winding_down and scheduler.finished:  # Its last batches were all skipped.
                 self._is_winding_down = False
                 crew.begin_epoch()
+                scheduler = crew.scheduler
             while (result := scheduler.deliver()) is None and not scheduler.finished:
                 self._check_running()
                 crew.await_news()

@@ -19,9 +19,19 @@ def is_stateful(thing: object) -> bool:
     return kind.state_dict is not Module.state_dict and not _loses_its_buffer(thing)
 
 
+def _is_hugging_faces(stream: object) -> bool:
+    return any(str(kind.__module__).startswith("datasets.") for kind in type(stream).__mro__)
+
+
+def spend_loaded_state(stream: object) -> None:
+    """A Hugging Face stream would begin every later pass at the state that it was given."""
+    if _is_hugging_faces(stream) and "_starting_state_dict" in vars(stream):
+        vars(stream)["_starting_state_dict"] = None
+
+
 def _loses_its_buffer(stream: object) -> bool:
     """Whether this is a shuffled Hugging Face stream, whose state leaves samples out."""
-    if not any(str(kind.__module__).startswith("datasets.") for kind in type(stream).__mro__):
+    if not _is_hugging_faces(stream):
         return False
     stages = [vars(stream).get("_ex_iterable")]
     while stages:
@@ -66,6 +76,7 @@ def tell_after_its_end(iterable: Any, state: Any) -> None:
     for _ in iterable:
         break
     else:
+        spend_loaded_state(iterable)
         if checksum(ask(iterable)) != checksum(state):
             warnings.warn(
                 f"{type(iterable).__name__} was saved at its end, and the empty pass that resumed "
