@@ -12,7 +12,6 @@ It is a plain dict, and part of a saved state. Each key is there only where it a
     unsaved                     why the user's state could not be had
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -28,9 +27,13 @@ _PLACE = ("batches", "samples", "origins", "own", "iterator")
 
 
 def merged(mark: Mark, changes: Mark) -> Mark:
-    mark = {key: value for key, value in mark.items() if key not in ("unsaved", "abandoned")}
-    generators = mark.get("generators", {}) | changes.get("generators", {})
-    return mark | changes | ({"generators": generators} if generators else {})
+    result = mark | changes
+    if "generators" in mark and "generators" in changes:
+        result["generators"] = mark["generators"] | changes["generators"]
+    for outdated in ("unsaved", "abandoned"):
+        if outdated in mark and outdated not in changes:
+            del result[outdated]
+    return result
 
 
 def for_next_epoch(mark: Mark) -> Mark:
@@ -107,9 +110,7 @@ class Marker:
     def take(self) -> Mark:
         """Of the generators, only those that have moved since the last mark."""
         stream = self._stream
-        # Nobody may ever save, so a `state_dict` that draws must not change the data.
-        with global_generators().kept() if self._parts else contextlib.nullcontext():
-            mark = self._answers()
+        mark = self._answers() if self._parts or stream else {}
         if stream is not None:
             mark |= stream.place()
         if self._states is not None:
@@ -130,7 +131,9 @@ class Marker:
         answers: Mark = {}
         try:
             if self._parts:
-                answers["datasets"] = list(map(ask, self._parts))
+                # Nobody may ever save, so a `state_dict` that draws must not change the data.
+                with global_generators().kept():
+                    answers["datasets"] = list(map(ask, self._parts))
             if iterator is not self._dataset and is_stateful(iterator):
                 answers["iterator"] = ask(iterator)
         except Exception as error:  # A run that never saves must not fail for this.

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from stoker.loader.deferred import Deferred
 from stoker.loader.direct import Direct
 from stoker.loader.options import with_workers
 from stoker.loader.prefetching import Prefetching
@@ -17,6 +18,8 @@ from stoker.saving.stateful import has_stateful_dataset
 from stoker.tuning import resources
 from stoker.tuning.stopwatch import Stopwatch
 from stoker.tuning.tuner import Trial, Tuner
+
+Feed = Direct | Deferred | Prefetching
 
 _MOST_FOR_A_STREAM = 4
 _SPLITTING = frozenset({"get_worker_info", "num_workers"})
@@ -64,7 +67,7 @@ class Automatic:
         self._options = self._apply(loader, loader)
         return self._options
 
-    def wants_change(self, feed: Direct | Prefetching, progress: Progress) -> bool:
+    def wants_change(self, feed: Feed, progress: Progress) -> bool:
         """Called before each batch. Whether `feed` is to be replaced now."""
         tuner = self._tuner
         assert tuner is not None

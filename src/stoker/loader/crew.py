@@ -13,7 +13,7 @@ from stoker.fetching import marks
 from stoker.loader import sightings, staffing
 from stoker.loader.progress import Progress
 from stoker.loader.recovery import Recovery
-from stoker.loader.strategy import Place
+from stoker.loader.strategy import Place, Strategy
 from stoker.loader.supplies import Supplies
 from stoker.loader.traps import Traps
 from stoker.sampling.cursor import Ticket, as_torch_gives
@@ -30,14 +30,15 @@ class Lost(Failure):
 
 
 class Crew:
-    def __init__(self, loader: DataLoader[Any], supplies: Supplies, progress: Progress) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+    ) -> None:
         self._supplies, self._dataset, self.progress = supplies, loader.dataset, progress
         self._workers, self._prefetch = len(progress.marks), loader.prefetch_factor or 0
         self._in_order, self._timeout = loader.in_order, loader.timeout or None
-        strategy = supplies.prepare(loader)
         self._in_processes = strategy.place is Place.PROCESSES
         # A worker with a state of its own must get the same batches in every run.
-        self._free = progress.duty.keys is not None and strategy.place is not Place.INLINE
+        self._free = progress.duty.keys is not None
         self._free &= not strategy.recipe.is_stream and not has_stateful_dataset(self._dataset)
         if strategy.batches_ahead:
             # A worker hears of a new task only when it begins a batch, which is one batch late.
@@ -51,7 +52,7 @@ class Crew:
         self._recovery: Recovery | None = None
         self.scheduler: Scheduler[Result] = Scheduler(0, 0, in_order=True)
         if not self._in_processes:
-            self.executor = staffing.in_this_process(loader, supplies, strategy, progress)
+            self.executor = staffing.on_threads(loader, supplies, strategy, progress)
             self._likeness = Likeness(self._dataset) if loader.persistent_workers else None
             return
         job = staffing.job_for(loader, supplies, strategy, progress)

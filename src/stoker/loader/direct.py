@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from stoker.fetching import datapipes
 from stoker.fetching.shift import Post, Shift, all_generators
 from stoker.loader.progress import Progress
+from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 from stoker.sampling.cursor import Ticket
 from stoker.sampling.layout import group_rank_and_world
@@ -22,14 +23,16 @@ class Direct:
     #: Why it no longer works.
     stopped: str | None = None
 
-    def __init__(self, loader: DataLoader[Any], supplies: Supplies, progress: Progress) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+    ) -> None:
         if loader.timeout != 0:
             raise AssertionError(
                 "_SingleProcessDataLoaderIter requires timeout == 0: "
                 "a timeout needs num_workers > 0"
             )
         datapipes.shard_pipe(loader.dataset, *group_rank_and_world())
-        strategy, self._pool, self._progress = supplies.prepare(loader), supplies.pool, progress
+        self._pool, self._progress = supplies.pool, progress
         self._courier, self._traps = supplies.courier_for(loader), supplies.traps
         generators = functools.partial(all_generators, strategy.recipe)
         post, planned = Post(self._pool, generators, is_trainer=True), None

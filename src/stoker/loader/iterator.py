@@ -13,10 +13,13 @@ from torch.utils.data import DataLoader
 
 from stoker import _torch
 from stoker.execution import host
-from stoker.loader.automatic import Automatic
+from stoker.loader.automatic import Automatic, Feed
+from stoker.loader.deferred import Deferred
 from stoker.loader.direct import Direct
+from stoker.loader.options import with_workers
 from stoker.loader.prefetching import Prefetching
 from stoker.loader.progress import Progress
+from stoker.loader.strategy import Place
 from stoker.loader.supplies import Supplies
 from stoker.randomness.generators import Generators, global_generators
 
@@ -144,14 +147,16 @@ class Iterator:
         goes_on = loader.persistent_workers and not feed.stopped and self._ledger.loaded is None
         if self._automatic is not None:
             goes_on &= options.num_workers == feed.workers
-        if not isinstance(feed, Prefetching) or not goes_on:
+        if isinstance(feed, Direct) or not goes_on:
             feed.stop("A new epoch has begun.")
             last.close()
             self._start(loader)
             return
         self._was_cut_short = not self._is_new and not last.finished
         last.close()
-        feed.next_epoch(self._begin(feed.options_from(options), last))
+        if options.num_workers != feed.workers:  # Persistent workers stay as many as they were.
+            options = with_workers(options, feed.workers)
+        feed.next_epoch(self._begin(options, last))
         self._count_start()
 
     def _begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
@@ -160,8 +165,14 @@ class Iterator:
         self._reloading, self._is_new = None, True
         return self.progress
 
-    def _hire(self, loader: DataLoader[Any], progress: Progress) -> Direct | Prefetching:
-        return (Prefetching if loader.num_workers else Direct)(loader, self._supplies, progress)
+    def _hire(self, loader: DataLoader[Any], progress: Progress) -> Feed:
+        if loader.num_workers and (loader.prefetch_factor or 0) <= 0:
+            raise AssertionError(
+                "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
+            )
+        strategy = self._supplies.prepare(loader)
+        kind = Prefetching if strategy.place is not Place.INLINE else Deferred
+        return (kind if loader.num_workers else Direct)(loader, self._supplies, strategy, progress)
 
     def _change_feed(self, automatic: Automatic) -> None:
         self._feed.stop("The loader's workers could not be changed.")

@@ -1,4 +1,4 @@
-"""The feed for `num_workers > 0`, wherever its batches are made."""
+"""The feed for batches that are made ahead, on threads or in processes."""
 
 import os
 import weakref
@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from stoker.execution.protocol import Batch, Executor, Result
 from stoker.forking.hooks import disown_in_children
 from stoker.loader.crew import Crew, Lost
-from stoker.loader.options import with_workers
 from stoker.loader.progress import Progress
+from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 
 # Measuring a worker's memory takes milliseconds, which a short epoch would feel.
@@ -29,14 +29,12 @@ class Prefetching:
     #: Why it no longer works.
     stopped: str | None = None
 
-    def __init__(self, loader: DataLoader[Any], supplies: Supplies, progress: Progress) -> None:
-        if (loader.prefetch_factor or 0) <= 0:
-            raise AssertionError(
-                "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
-            )
+    def __init__(
+        self, loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+    ) -> None:
         self.workers, self._persistent = loader.num_workers, loader.persistent_workers
         self._pool, self._is_winding_down = supplies.pool, False
-        self._crew = crew = Crew(loader, supplies, progress)
+        self._crew = crew = Crew(loader, supplies, strategy, progress)
         self._shut_down = weakref.finalize(self, _close_if_ours, crew.executor, os.getpid())
         disown_in_children(self)
         try:
@@ -51,10 +49,6 @@ class Prefetching:
     @property
     def is_spent(self) -> bool:
         return self._crew.scheduler.finished
-
-    def options_from(self, loader: DataLoader[Any]) -> DataLoader[Any]:
-        """Persistent workers stay as many as they were."""
-        return loader if loader.num_workers == self.workers else with_workers(loader, self.workers)
 
     def next_epoch(self, progress: Progress) -> None:
         self._is_winding_down = False

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stoker.execution.local import InlineExecutor, ThreadExecutor
 from stoker.execution.processes import ProcessExecutor
 from stoker.execution.protocol import Executor
+from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.reader import WHOLE_BATCH
 from stoker.fetching.shift import Post, Shift
 from stoker.loader.job import Briefing, WorkerJob
 from stoker.loader.progress import Progress
-from stoker.loader.strategy import Place, Strategy
+from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 from stoker.randomness.generators import Generators, adapt
 from stoker.transport.pool import PATIENCE
@@ -23,7 +23,7 @@ def briefing_for(progress: Progress) -> Briefing:
     return Briefing(progress.duty, progress.base_seed, progress.shared_seed)
 
 
-def in_this_process(
+def on_threads(
     loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
 ) -> Executor:
     """A bound plan plays each worker, with a generator of its own."""
@@ -39,9 +39,7 @@ def in_this_process(
             post.witnesses.append(cache.witness)
         planned = functools.partial(plan.fetcher, pool, generator)
         shifts.append(Shift(strategy.recipe, planned, progress.duty, post, mark))
-    if strategy.place is Place.THREADS:
-        return ThreadExecutor(shifts, boards, strategy.width)
-    return InlineExecutor(shifts)
+    return ThreadExecutor(shifts, boards, strategy.width)
 
 
 def job_for(

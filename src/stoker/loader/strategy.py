@@ -73,7 +73,9 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
         return Place.PROCESSES, workers
     if has_stateful_dataset(loader.dataset):  # Each worker's copy has a state of its own.
         return Place.PROCESSES, workers
-    if plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS:
+    is_small = plan.sample_bytes * (_batch_size(loader) or 64) < _LEAST_BYTES_FOR_THREADS
+    is_carried_ahead = loader.pin_memory or option(loader, "device") is not None
+    if is_small and not plan.draws and not is_carried_ahead:
         return Place.INLINE, 0
     return Place.THREADS, min(workers, usable_cores())
 

@@ -1,4 +1,4 @@
-"""Executors in the training process, for shifts that run none of the user's code."""
+"""Threads of the training process, for shifts that run none of the user's code."""
 
 import contextlib
 import functools
@@ -8,66 +8,20 @@ from collections import deque
 from collections.abc import MutableSequence, Sequence
 from typing import Any
 
-import torch
-
 from stoker.execution.protocol import Death, Job, Result, Shift, Sighting, Task, attempt
 from stoker.forking.lane import Lane
 
 
-class InlineExecutor:
-    """Makes each batch as it is submitted: for batches that cost less than waking a thread."""
-
-    def __init__(self, shifts: Sequence[Shift]) -> None:
-        self._shifts = shifts
-        self._done: deque[Result] = deque()
-
-    def submit(self, task: Task) -> None:
-        shift = self._shifts[task.worker]
-        if torch.is_inference_mode_enabled():
-            # This is a later batch than the caller's, and may be trained on.
-            with torch.inference_mode(False):
-                outcome = attempt(shift, task.indices, task.terms)
-        else:
-            outcome = attempt(shift, task.indices, task.terms)
-        self._done.append(Result(task.number, task.worker, outcome, shift.report()))
-
-    def withdraw(self, worker: int) -> int | None:
-        return None
-
-    def next_epoch(self, briefing: Any) -> None:
-        for shift in self._shifts:
-            shift.next_epoch()
-
-    def replace(self, worker: int, job: Job) -> None:
-        raise AssertionError("only a process can die")
-
-    def wait(self, timeout: float | None) -> bool:
-        return True
-
-    def collect(self) -> list[Result | Death]:
-        done = self._done
-        return [done.popleft() for _ in range(len(done))]
-
-    def look(self, worker: int) -> Sighting:
-        return Sighting(worker, os.getpid(), None, None, "")
-
-    def memory(self) -> list[int]:
-        return []
-
-    def close(self) -> None:
-        self._done.clear()
-
-
-class ThreadExecutor(InlineExecutor):
+class ThreadExecutor:
     """Each worker's tasks run in order on one thread, which several workers may share."""
 
     def __init__(
         self, shifts: Sequence[Shift], boards: Sequence[MutableSequence[int]], threads: int
     ) -> None:
-        super().__init__(shifts)
-        self._boards = boards
+        self._shifts, self._boards = shifts, boards
         self._waiting: list[deque[Task]] = [deque() for _ in shifts]
         self._in_hand: dict[int, int] = {}
+        self._done: deque[Result] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lanes: list[Lane] = []
         self._closed = False
@@ -87,6 +41,13 @@ class ThreadExecutor(InlineExecutor):
             return self._waiting[worker].popleft().number
         return None
 
+    def next_epoch(self, briefing: Any) -> None:
+        for shift in self._shifts:
+            shift.next_epoch()
+
+    def replace(self, worker: int, job: Job) -> None:
+        raise AssertionError("only a process can die")
+
     def wait(self, timeout: float | None) -> bool:
         while not self._bell.empty():
             self._bell.get()
@@ -97,17 +58,24 @@ class ThreadExecutor(InlineExecutor):
                 return False
         return True
 
+    def collect(self) -> list[Result | Death]:
+        done = self._done
+        return [done.popleft() for _ in range(len(done))]
+
     def look(self, worker: int) -> Sighting:
         task, place = self._in_hand.get(worker), self._boards[worker][0]
         stack = "" if task is None else self._lane_of(worker).stack()
         return Sighting(worker, os.getpid(), task, place if place >= 0 else None, stack)
+
+    def memory(self) -> list[int]:
+        return []
 
     def close(self) -> None:
         self._closed = True
         for lane in self._lanes:
             lane.close()
         self._bell.put(None)
-        super().close()
+        self._done.clear()
 
     def _lane_of(self, worker: int) -> Lane:
         return self._lanes[worker % len(self._lanes)]
@@ -117,7 +85,8 @@ class ThreadExecutor(InlineExecutor):
             task = self._waiting[worker].popleft()
         except IndexError:  # It was withdrawn.
             return
-        self._in_hand[worker] = task.number
-        super().submit(task)
+        shift, self._in_hand[worker] = self._shifts[worker], task.number
+        outcome = attempt(shift, task.indices, task.terms)
+        self._done.append(Result(task.number, worker, outcome, shift.report()))
         del self._in_hand[worker]
         self._bell.put(None)
