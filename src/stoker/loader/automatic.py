@@ -47,6 +47,8 @@ class Automatic:
         self._tuner: Tuner | None = None
         #: What `loader.num_workers` was last set to. Any other number is the user's, and stays.
         self.shown = shown
+        #: Whether its one worker is the training thread. A bound plan is quicker than a live one.
+        self._is_stood_in_for = False
         self._watch: Stopwatch | None = None
         self._timed: tuple[Any, Progress] | None = None
         #: The dataset as it was before it first ran in this process.
@@ -97,8 +99,10 @@ class Automatic:
             tuner.settle(loader.num_workers)
         elif may_be_inline:
             place = choose(with_workers(loader, 1), self._supplies.planner).place
-            is_tight = place is Place.PROCESSES and resources.free_memory() < 2 * _SPARE_MEMORY
-            if place is Place.INLINE or is_tight:
+            self._is_stood_in_for = place is Place.INLINE
+            if self._is_stood_in_for:
+                tuner.settle(1)
+            elif place is Place.PROCESSES and resources.free_memory() < 2 * _SPARE_MEMORY:
                 tuner.settle(0)
         return tuner
 
@@ -108,13 +112,16 @@ class Automatic:
         if loader is not None:
             if loader.num_workers != self.shown:
                 tuner.settle(loader.num_workers)
+                self._is_stood_in_for = False
             # torch, and so a framework that rebuilds the loader, refuses these with no workers.
             needs_one = (
                 loader.persistent_workers
                 or loader.prefetch_factor
                 or loader.multiprocessing_context
             )
-            self.shown = loader.num_workers = max(tuner.workers, int(bool(needs_one)))
+            self.shown = loader.num_workers = max(
+                tuner.workers - self._is_stood_in_for, int(bool(needs_one))
+            )
         if tuner.workers == 0 and self._pristine is None and not tuner.is_settled:
             self._pristine = Likeness(options.dataset)
         return with_workers(options, tuner.workers)
