@@ -90,17 +90,17 @@ def test_a_daemonic_process_can_train():
 
 def test_what_workers_print_is_not_lost(tmp_path):
     source = """
-        import os, signal, stoker
+        import multiprocessing, os, signal, stoker
 
         def collate(samples):
             print("batch", samples[0], end=";" if samples[0] < 2 else "\\n")
-            return samples[0] < 2 or signal.pause()
+            return samples[0] < 2 or stuck.release() or signal.pause()
 
-        batches = iter(stoker.DataLoader(range(3), num_workers=1, collate_fn=collate, timeout=1))
-        try:
-            list(batches)
-        except RuntimeError:
-            os._exit(0)
+        stuck = multiprocessing.Semaphore(0)
+        loader = stoker.DataLoader(range(3), num_workers=1, collate_fn=collate, prefetch_factor=3)
+        batches = iter(loader)
+        stuck.acquire()
+        os._exit(0)
     """
     assert run_script(tmp_path, source) == "batch 0;batch 1;batch 2\n"
 

@@ -10,6 +10,7 @@ from torch.utils import data
 
 import stoker
 from stoker.loader import crew
+from stoker.planning.rows import TensorRows
 from tests.helpers import Computed, Stream, outcome
 from tests.resuming import WithIterator, as_stream
 
@@ -98,11 +99,19 @@ def test_a_batch_that_cannot_be_sent_names_the_field():
         list(stoker.DataLoader(dataset, 2, num_workers=1, collate_fn=list))
 
 
-def stuck_until(release):
-    def wait_for_the_disk(index):
-        return release.wait() and index if index in (1, 2) else index
+def stuck_until(release, **options):
+    """An iterator whose two workers are both stuck."""
 
-    return Computed(6, wait_for_the_disk)
+    def wait_for_the_disk(index):
+        if index in (1, 2):
+            stuck.release()
+            release.wait()
+        return index
+
+    stuck = multiprocessing.Semaphore(0)
+    batches = iter(stoker.DataLoader(Computed(6, wait_for_the_disk), 2, num_workers=2, **options))
+    assert all(stuck.acquire(timeout=60) for _ in range(2))
+    return batches
 
 
 STUCK = "(?s)Worker 0 .* on sample 1 of.*in wait_for_the_disk.*Worker 1 .* on sample 2 of"
@@ -110,12 +119,24 @@ STUCK = "(?s)Worker 0 .* on sample 1 of.*in wait_for_the_disk.*Worker 1 .* on sa
 
 def test_a_timeout_shows_each_workers_sample_and_stack():
     release = multiprocessing.Event()
-    batches = iter(stoker.DataLoader(stuck_until(release), 2, num_workers=2, timeout=1))
+    batches = stuck_until(release, timeout=1)
     with pytest.raises(RuntimeError, match=STUCK) as raised:
         next(batches)
     assert "pytest" not in str(raised.value).replace(__file__, "")
     release.set()
     assert len(list(batches)) == 3
+
+
+def test_a_timeout_shows_the_stack_of_a_plans_thread(monkeypatch):
+    release = threading.Event()
+    loader = stoker.DataLoader(torch.zeros(4, 1 << 18), 2, num_workers=1, timeout=1)
+    assert "on 1 thread" in str(loader.explain())
+    monkeypatch.setattr(TensorRows, "gather", lambda *given: release.wait() / 0)
+    batches = iter(loader)
+    with pytest.raises(RuntimeError, match=r"(?s)batch of the samples 0, 1.*in fetch"):
+        next(batches)
+    release.set()
+    assert len(list(batches)) == 2
 
 
 def test_a_stall_is_reported_once_and_waited_out(monkeypatch):
@@ -127,7 +148,7 @@ def test_a_stall_is_reported_once_and_waited_out(monkeypatch):
     monkeypatch.setattr(crew, "STALL", 0.5)
     monkeypatch.setattr(stoker.diagnostics.errors.Warner, "warn", warn)
     with pytest.warns(stoker.DataWarning, match=STUCK) as given:
-        assert len(list(stoker.DataLoader(stuck_until(release), 2, num_workers=2))) == 3
+        assert len(list(stuck_until(release))) == 3
     assert len(given) == 1
 
 
