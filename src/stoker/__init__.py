@@ -22,6 +22,7 @@ from stoker.diagnostics.stats import Stats
 from stoker.fetching.collation import default_collate, default_convert
 from stoker.fetching.padding import PadCollate
 from stoker.loader.dataloader import DataLoader
+from stoker.loader.installation import install, uninstall
 from stoker.sampling.by_length import LengthBatchSampler
 from stoker.sampling.samplers import (
     BatchSampler,
@@ -60,5 +61,7 @@ __all__ = [
     "default_collate",
     "default_convert",
     "get_worker_info",
+    "install",
     "random_split",
+    "uninstall",
 ]

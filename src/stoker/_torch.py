@@ -33,6 +33,13 @@ def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
     return sampler
 
 
+def replace_iterator_factory(factory: Callable[[Any], Any]) -> Any:
+    """For every loader whose class has none of its own. Returns the one that was there."""
+    replaced = DataLoader._get_iterator
+    DataLoader._get_iterator = factory  # type: ignore[method-assign, assignment]
+    return replaced
+
+
 def is_batched(loader: DataLoader[Any]) -> bool:
     return bool(loader._auto_collation)
 

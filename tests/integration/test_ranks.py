@@ -1,6 +1,7 @@
-"""Two gloo ranks are killed with SIGKILL, and resumed to the same weights."""
+"""Two gloo ranks: killed with SIGKILL and resumed to the same weights, and under `stoker run`."""
 
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -36,3 +37,19 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path, seed):
     assert run(broken, seed, 0) == [0, 0]
     for name in ("weights0", "weights1"):
         assert_same(torch.load(broken / name), torch.load(whole / name))
+
+
+def test_stoker_run_under_torchrun(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import torch\ntorch.distributed.init_process_group('gloo')\n"
+        "sampler = torch.utils.data.DistributedSampler(range(8))\n"
+        "list(torch.utils.data.DataLoader(range(8), 2, sampler=sampler))\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
+    done = subprocess.run([*launch, "-m", "stoker", "run", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for rank in (0, 1):
+        assert f"stoker, rank {rank}: range, 8 samples" in done.stderr

@@ -11,14 +11,22 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from stoker.cli import report
+from stoker.cli import report, running
 from stoker.cli.examination import Examination, Findings
 from stoker.cli.targets import TargetError, find_loader, one_line
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stoker", description="Tools for PyTorch data loaders.")
-    doctor = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser(
+        "run",
+        help="run a script with every DataLoader on Stoker",
+        usage="stoker run (SCRIPT.py | -m MODULE) [ARGUMENT ...]",
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="with its own arguments")
+    doctor = commands.add_parser(
         "doctor",
         help="time a loader, check it, and say what to change",
         description="Run a loader briefly with torch and with Stoker, and report on it.",
@@ -37,6 +45,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--workers", type=_counts, metavar="N,N,...", help="to try (default: from 0 to the cores)"
     )
     options = parser.parse_args(arguments)
+    if options.command == "doctor":
+        return _doctor(options)
+    if not options.program:
+        run.error("name a script, or a module after -m")
+    if not options.is_module and not os.path.exists(options.program[0]):
+        run.error(f"there is no file {options.program[0]}")
+    running.run(options.program, is_module=options.is_module)
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
     try:
         with _printing_to_stderr():
             findings = _examine(options)

@@ -1,7 +1,7 @@
 """What a loader keeps from one epoch to the next."""
 
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader
 
@@ -19,6 +19,9 @@ from stoker.loader.supplies import Supplies
 class Engine:
     """Runs any of torch's loaders, by the attributes that it has when an iterator starts."""
 
+    #: For `stoker run`, which then sets `ledger.tallies`.
+    on_first_use: ClassVar[Any] = None
+
     def __init__(self, epoch: int = 0, automatic: int | None = None, drawn: bool = False) -> None:
         """`automatic` is the first number of `num_workers="auto"`, whose seed may be `drawn`."""
         self.ledger = Ledger(epoch)
@@ -28,6 +31,8 @@ class Engine:
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator:
+        if self.on_first_use is not None and self.ledger.tallies is None:
+            self.on_first_use(loader, self)
         iterator = Iterator(loader, self._supplies, self._automatic)
         self._iterators.add(iterator)
         return iterator

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import _torch
 from stoker.diagnostics.errors import Warner
+from stoker.diagnostics.stats import Tally
 from stoker.fetching import marks
 from stoker.fetching.datapipes import PipeSeeder, is_iter_pipe, seed_pipe
 from stoker.fetching.shift import Duty
@@ -37,6 +38,8 @@ class Ledger:
         self.told: int | None = None
         #: The epoch that was asked for instead of a loaded position's.
         self.wanted: int | None = None
+        #: If somebody wants them, every epoch's.
+        self.tallies: list[Tally] | None = None
         self._pipes: PipeSeeder | None = None
         self._holdings: Holdings | None = None
 
@@ -80,6 +83,8 @@ class Ledger:
             )
         if not position:
             self.loaded = None
+        if self.tallies is not None:
+            self.tallies.append(progress.tally)
         self.progress = progress
         return progress
 

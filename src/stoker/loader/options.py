@@ -8,12 +8,17 @@ from torch.utils.data import DataLoader
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 
-_DEFAULTS = {"seed": None, "optimize": True, "cache": 0}
-_DEFAULTS |= {"skip_errors": 0, "concurrency": 1, "device": None}
+DEFAULTS = {"seed": None, "optimize": True, "cache": 0}
+DEFAULTS |= {"skip_errors": 0, "concurrency": 1, "device": None}
+#: Where `install` leaves its options on a loader that is not ours.
+INSTALLED = "_stoker_options"
 
 
 def option(loader: Any, name: str) -> Any:
-    return getattr(loader, name, _DEFAULTS.get(name))
+    """Another library's loader may mean something else by an attribute such as `device`."""
+    if (installed := getattr(loader, "__dict__", {}).get(INSTALLED)) is not None:
+        return installed.get(name, DEFAULTS[name])
+    return getattr(loader, name, DEFAULTS[name])
 
 
 def with_workers(loader: Loader, workers: int) -> Loader:
