@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.loader.options import option
+from stoker.loader.options import DEFAULTS, option
 from stoker.sampling.opening import is_one_pass
 
 _PLAIN = {"pin_memory": False, "in_order": True}
@@ -22,7 +22,7 @@ def line_for(loader: data.DataLoader[Any], workers: int, own: dict[str, Any]) ->
             values[name] = getattr(loader, name)
     if workers and loader.multiprocessing_context is not None:
         values["multiprocessing_context"] = loader.multiprocessing_context.get_start_method()
-    values |= {name: value for name, value in own.items() if value != option(None, name)}
+    values |= {name: value for name, value in own.items() if value != DEFAULTS[name]}
     if own and (device := option(loader, "device")) is not None:
         values["device"] = str(device)
     parts = ["dataset", *_order(loader), *(f"{name}={name}" for name in objects if objects[name])]

@@ -26,7 +26,7 @@ from stoker.diagnostics.errors import DataWarning
 from stoker.diagnostics.stats import Stats
 from stoker.fetching.runways import is_asynchronous, new_runway
 from stoker.loader.dataloader import DataLoader
-from stoker.loader.options import option
+from stoker.loader.options import DEFAULTS, option
 from stoker.randomness.holdings import Holdings
 from stoker.sampling.layout import Layout
 from stoker.tuning import resources
@@ -162,7 +162,7 @@ class Examination:
         findings.identical = self._first_batches(DataLoader, seed=None, concurrency=1) == theirs
         findings.identical_note = f"the first {len(theirs)}, bit for bit"
         for name in ("seed", "concurrency"):
-            if self._own.get(name, option(None, name)) != option(None, name):
+            if self._own.get(name, DEFAULTS[name]) != DEFAULTS[name]:
                 findings.identical_note += f", without {name}="
         if not findings.identical:
             findings.identical_note = "try optimize=False, and please report this"

@@ -41,12 +41,12 @@ class Warner:
     """Gives each kind of `DataWarning` once, at the user's own line."""
 
     def __init__(self) -> None:
-        self.given: dict[str, str] = {}
+        self.given: set[str] = set()
 
     def warn(self, kind: str, message: str) -> None:
         if kind in self.given:
             return
-        self.given[kind] = message
+        self.given.add(kind)
         frame: FrameType | None = sys._getframe()
         level = 1
         while frame and frame.f_globals.get("__name__", "").startswith(("stoker.", "torch.")):

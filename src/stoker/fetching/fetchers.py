@@ -14,6 +14,7 @@ from stoker.fetching.staging import Stager
 from stoker.randomness.generators import global_generators
 from stoker.randomness.seeds import Purpose
 from stoker.sampling.cursor import as_torch_gives
+from stoker.saving.wrappers import parts_of, stacked_sample
 from stoker.transport.pool import Pool
 
 #: Turns a ticket's indices into a batch. `StopIteration` means that a stream has ended.
@@ -101,12 +102,12 @@ class MapFetcher:
                 return dataset, indices  # It fails again, at the sample that is to blame.
             return self._locate(dataset.dataset, inner)
         if is_torchs and isinstance(dataset, StackDataset):
-            return self._locate_stacked(dataset.datasets, indices)
+            return self._locate_stacked(dataset, indices)
         return self._call(getitems, indices)
 
-    def _locate_stacked(self, datasets: Any, indices: Any) -> Any:
+    def _locate_stacked(self, stack: StackDataset[Any], indices: Any) -> Any:
         reader, places, columns = self._reader, range(len(indices)), []
-        for member in datasets.values() if isinstance(datasets, dict) else datasets:
+        for member in parts_of(stack):
             if type(found := self._locate(member, indices)) is _Made:
                 kept = [place for place in places if place not in found.skipped]
                 if len(found.samples) != len(kept):
@@ -120,9 +121,7 @@ class MapFetcher:
             columns.append((found[0], list(found[1])))
 
         def sample(place: int) -> Any:
-            fields = [source[items[place]] for source, items in columns]
-            is_keyed = isinstance(datasets, dict)
-            return dict(zip(datasets, fields, strict=True)) if is_keyed else tuple(fields)
+            return stacked_sample(stack, [source[items[place]] for source, items in columns])
 
         return Calling(sample), places
 

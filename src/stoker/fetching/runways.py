@@ -11,21 +11,20 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Iterator
 from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Protocol
 
-from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
+from torch.utils.data import Dataset, StackDataset
 
 from stoker.fetching.blame import inside
 from stoker.forking import thread_pools
 from stoker.forking.hooks import holds_up_forks, no_fork
+from stoker.saving.wrappers import WRAPPERS, parts_of, stacked_sample
 
 #: A sample, and the seconds that it took.
 Flight = Future[tuple[Any, float]]
 
-_WRAPPERS = (Subset, ConcatDataset, StackDataset)
 # How long `close` waits for the calls in hand.
 _PATIENCE = 0.2
 
@@ -47,7 +46,7 @@ def new_runway(dataset: Any, width: int) -> Runway:
 def is_asynchronous(dataset: Any) -> bool:
     kind: Any = type(dataset)
     return _has_coroutine(kind) or (
-        _is_wrapper(kind) and any(map(is_asynchronous, _parts(dataset)))
+        _is_wrapper(kind) and any(map(is_asynchronous, parts_of(dataset)))
     )
 
 
@@ -56,18 +55,13 @@ def reads_whole_batches(dataset: Any) -> bool:
     if not (getitems := getattr(dataset, "__getitems__", None)):
         return False
     is_torchs = getattr(getitems, "__module__", None) == Dataset.__module__
-    return not is_torchs or any(map(reads_whole_batches, _parts(dataset)))
-
-
-def _parts(wrapper: Any) -> Iterator[Any]:
-    parts = [wrapper.dataset] if isinstance(wrapper, Subset) else wrapper.datasets
-    return iter(parts.values() if isinstance(parts, dict) else parts)
+    return not is_torchs or any(map(reads_whole_batches, parts_of(dataset)))
 
 
 @functools.lru_cache(maxsize=256)
 def _is_wrapper(kind: type) -> bool:
     """Whether it is indexed as one of torch's wrappers is."""
-    return any(getattr(kind, "__getitem__", None) is known.__getitem__ for known in _WRAPPERS)
+    return any(getattr(kind, "__getitem__", None) is known.__getitem__ for known in WRAPPERS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -173,9 +167,7 @@ async def _sample(dataset: Any, index: Any) -> Any:
     if _is_wrapper(kind):
         if not isinstance(dataset, StackDataset):
             return await _sample(*inside(dataset, index))
-        fields = [await _sample(part, index) for part in _parts(dataset)]
-        is_keyed = isinstance(dataset.datasets, dict)
-        return dict(zip(dataset.datasets, fields, strict=True)) if is_keyed else tuple(fields)
+        return stacked_sample(dataset, [await _sample(part, index) for part in parts_of(dataset)])
     sample = dataset[index]
     return await sample if inspect.isawaitable(sample) else sample
 

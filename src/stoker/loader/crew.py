@@ -41,7 +41,7 @@ class Crew:
         self._free = progress.duty.keys is not None
         self._free &= not strategy.recipe.is_stream and not has_stateful_dataset(self._dataset)
         if strategy.batches_ahead:
-            # A worker hears of a new task only when it begins a batch, which is one batch late.
+            # The batch in hand, those being read ahead, and one to spare while a task travels.
             self._free, self._prefetch = False, max(self._prefetch, strategy.batches_ahead + 2)
         #: Otherwise results wait in their channels, which hold only so many, until they are needed.
         self.collects_early = self._free or self._prefetch > 4

@@ -11,7 +11,6 @@ from stoker.loader.progress import Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 from stoker.randomness.generators import Generators
-from stoker.sampling.pulled import detached
 from stoker.saving.likeness import Likeness
 
 
@@ -89,11 +88,7 @@ class Deferred:
             self._pull()
 
     def _pull(self) -> None:
-        progress = self._progress
         try:
-            ticket = progress.cursor.pull()
+            self._progress.pull_ahead()
         except StopIteration:
             return
-        ticket = ticket if progress.cursor.is_stock else detached(ticket)
-        progress.pending[ticket[0]] = ticket
-        progress.backlog.append(ticket)

@@ -13,7 +13,6 @@ from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 from stoker.sampling.cursor import Ticket
 from stoker.sampling.layout import group_rank_and_world
-from stoker.sampling.pulled import detached
 
 
 class Direct:
@@ -99,9 +98,7 @@ class Direct:
         progress = self._progress
         try:
             while len(progress.backlog) <= self._ahead and self._ending is None:
-                ticket = detached(progress.cursor.pull())
-                progress.pending[ticket.number] = ticket
-                progress.backlog.append(ticket)
+                progress.pull_ahead()
         except Exception as ending:
             self._ending = ending.with_traceback(None) if type(ending) is StopIteration else ending
         for ticket in progress.backlog:

@@ -119,15 +119,15 @@ class Iterator:
         with contextlib.suppress(TypeError, NotImplementedError):
             if self.progress.delivered < len(self):
                 return
-        held = self._ledger.holdings(loader) | global_generators()
-        before = Generators(held).read()
+        held = Generators(self._ledger.holdings(loader) | global_generators())
+        before = held.read()
         try:
             self._feed.next()
         except StopIteration:
             return
         except Exception:
             pass  # That batch was never asked for.
-        Generators(held).write(before)
+        held.write(before)
         self._feed.stop("Another epoch was asked for.")
         self._open(loader)
 

@@ -12,6 +12,7 @@ from stoker.fetching.reader import Terms
 from stoker.fetching.shift import Duty, Report
 from stoker.sampling.cursor import Cursor, IndexArray, Ticket
 from stoker.sampling.layout import Layout
+from stoker.sampling.pulled import detached
 from stoker.transport.remote_errors import RemoteError
 
 
@@ -54,6 +55,13 @@ class Progress:
         ticket = self.backlog.popleft() if self.backlog else self.cursor.pull()
         self.pending[ticket[0]] = ticket
         return ticket
+
+    def pull_ahead(self) -> None:
+        """Add the sampler's next ticket to the backlog."""
+        ticket = self.cursor.pull()
+        ticket = ticket if self.cursor.is_stock else detached(ticket)
+        self.pending[ticket[0]] = ticket
+        self.backlog.append(ticket)
 
     def terms(self, ticket: Ticket) -> Terms | None:
         if (keys := self.duty.keys) is None and not self.fatal:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
-from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 from stoker.diagnostics.errors import DataWarning
 from stoker.saving.plain import checksum, from_plain, to_plain
+from stoker.saving.wrappers import WRAPPERS, parts_of
 
 
 def is_stateful(thing: object) -> bool:
@@ -46,11 +46,8 @@ def stateful_datasets(dataset: Any) -> Iterator[Any]:
     """`dataset`, or those inside torch's wrappers, that can be asked for their state."""
     if is_stateful(dataset):
         yield dataset
-    elif isinstance(dataset, Subset):
-        yield from stateful_datasets(dataset.dataset)
-    elif isinstance(dataset, ConcatDataset | StackDataset):
-        parts = dataset.datasets
-        for part in parts.values() if isinstance(parts, dict) else parts:
+    elif isinstance(dataset, WRAPPERS):
+        for part in parts_of(dataset):
             yield from stateful_datasets(part)
 
 
