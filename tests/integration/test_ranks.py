@@ -1,7 +1,6 @@
 """Two gloo ranks: killed with SIGKILL and resumed to the same weights, and under `stoker run`."""
 
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same
+from tests.integration.ranks import torchrun
 
 
 def run(folder, seed, last):
@@ -46,10 +46,7 @@ def test_stoker_run_under_torchrun(tmp_path):
         "list(torch.utils.data.DataLoader(range(8), 2, sampler=sampler))\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
-    done = subprocess.run([*launch, "-m", "stoker", "run", script], capture_output=True, text=True)
+    done = torchrun("-m", "stoker", "run", script)
     assert done.returncode == 0, done.stderr
     for rank in (0, 1):
         assert f"stoker, rank {rank}: range, 8 samples" in done.stderr

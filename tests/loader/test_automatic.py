@@ -69,7 +69,7 @@ def workers_after(dataset, step=0.0, epochs=2, **options):
         for _ in range(epochs):
             for _ in loader:
                 time.sleep(step)
-        assert type(loader.num_workers) is int
+        assert isinstance(loader.num_workers, int)
         data.DataLoader(
             dataset, num_workers=loader.num_workers, prefetch_factor=loader.prefetch_factor
         )

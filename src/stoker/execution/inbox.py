@@ -5,7 +5,7 @@ import pickle
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from stoker.execution.protocol import Failure, Shift
@@ -15,6 +15,10 @@ from stoker.transport.messages import Settlement
 #: A task's number, its indices, its terms and a settlement. Indices other than a list of ints are
 #: pickled apart, so that if they cannot be unpickled only their own task fails.
 Order = tuple[int, Any, Any, Settlement | None]
+
+
+def for_order(indices: Any, dumps: Callable[[Any], bytes]) -> list[int] | bytes:
+    return indices if type(indices) is list and set(map(type, indices)) == {int} else dumps(indices)
 
 
 class NextEpoch(NamedTuple):

@@ -9,14 +9,14 @@ import socket
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from stoker.diagnostics.errors import add_note
 from stoker.execution import host, lifetime, open_files, worker
 from stoker.execution.board import Board
-from stoker.execution.inbox import NextEpoch, Order
-from stoker.execution.protocol import Death, Failure, Job, Outcome, Result, Sighting, Task
+from stoker.execution.inbox import NextEpoch, Order, for_order
+from stoker.execution.protocol import Death, Job, Result, Sighting, Task
 from stoker.execution.shipping import Shipment
 from stoker.execution.tokens import Tokens
 from stoker.transport.channel import Channel
+from stoker.transport.messages import Parcel
 from stoker.transport.pickling import dumps
 from stoker.transport.receiver import Headroom, Receiver
 from stoker.transport.segments import Segment
@@ -73,12 +73,12 @@ class Link:
             self._send(shipment.pickled)
 
     def submit(self, task: Task) -> None:
-        indices = task.indices
-        if type(indices) is not list or set(map(type, indices)) != {int}:
-            indices = dumps(indices)
-        order: Order = task.number, indices, task.terms, self.receiver.settle()
+        self.order(task.number, for_order(task.indices, dumps), task.terms)
+
+    def order(self, number: int, indices: list[int] | bytes, terms: Any) -> None:
+        order: Order = number, indices, terms, self.receiver.settle()
         if self.tokens is not None:
-            self.tokens.issue(task.number)
+            self.tokens.issue(number)
         self._send(pickle.dumps(order))
 
     def next_epoch(self, briefing: Any) -> None:
@@ -95,14 +95,7 @@ class Link:
         """Add what has arrived to `news`. False once the worker is gone."""
         try:
             while (parcel := self.receiver.receive()) is not None:
-                outcome: Outcome
-                try:
-                    answer, report = self.receiver.open(parcel)
-                    outcome = worker.read_answer(answer)
-                except Exception as error:
-                    add_note(error, f"The batch of worker {self.number} could not be unpickled.")
-                    outcome, report = Failure(error), None
-                news.append(Result(parcel.label, self.number, outcome, report))
+                news.append(self._result(parcel))
         except ConnectionError:
             exited = True
         if exited:
@@ -146,6 +139,9 @@ class Link:
             with contextlib.suppress(ValueError):
                 self._process.close()
             self._process = None
+
+    def _result(self, parcel: Parcel) -> Result:
+        return worker.read_result(parcel.label, self.number, self.receiver.open, parcel)
 
     def _send(self, message: bytes) -> None:
         self.channel.queue(message)

@@ -1,9 +1,11 @@
 """What the loader, the scheduler and the executors agree on."""
 
+import abc
 from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from stoker.transport.pool import Pool
 from stoker.transport.sender import Sender
 
 
@@ -55,6 +57,8 @@ class Sighting:
     #: Of the sample in hand, in its batch. None if it is at work on the batch as a whole.
     place: int | None
     stack: str
+    #: Such as " on Ray node …", if it is not on this machine.
+    where: str = ""
 
 
 @dataclass(slots=True)
@@ -64,6 +68,8 @@ class Death:
     exit_code: int | None
     #: Whether its own code raised `SystemExit`.
     deliberate: bool = False
+    #: If its machine or its supervisor went, and not the worker alone: what is known of that.
+    loss: str | None = None
 
 
 class Shift(Protocol):
@@ -122,6 +128,21 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Stop the workers, and return when they are gone."""
+
+
+class Cluster(abc.ABC):
+    """What `executor=` takes: somewhere else to run worker processes."""
+
+    #: For `explain()`.
+    _name: str
+
+    @abc.abstractmethod
+    def _start(self, job: Any, workers: int, pool: Pool) -> Executor:
+        """Start workers, whose batches are to arrive in `pool`."""
+
+    @abc.abstractmethod
+    def _rest(self) -> None:
+        """Give back what is held between epochs, unless another loader is using it."""
 
 
 def attempt(shift: Shift, indices: Any, terms: Any) -> Outcome:

@@ -14,6 +14,7 @@ import pickle
 import shutil
 import sys
 import types
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -44,9 +45,9 @@ class Shipment:
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
         # It keeps alive the tensors that a `__reduce__` makes, whose descriptors are passed later.
-        pickler = self._pickler = _JobPickler(file)
+        pickler = self._pickler = JobPickler(file)
         try:
-            pickler.dump(self._job)
+            pickler.pack(self._job)
         except Exception as error:
             error.add_note(
                 "The dataset, collate_fn and worker_init_fn are pickled for workers that are not "
@@ -54,42 +55,57 @@ class Shipment:
                 "multiprocessing_context='fork'."
             )
             raise
-        pickler.dump(pickler.origins.copy())
         self.pickled = file.getvalue()
         return type(None), ()
 
 
-def unpack(pickled: bytes | bytearray) -> Job:
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
-    job: Job = unpickler.load()
+def unpack(pickled: bytes | bytearray, buffers: Iterable[Any] = ()) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=buffers)
+    job = unpickler.load()
     definitions.origins.update(unpickler.load())
     return job
 
 
-class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, **options: Any) -> None:
         reducers = ForkingPickler(file).dispatch_table
         self.dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
-        super().__init__(file)
-        self.origins: dict[type, int] = {}
+        super().__init__(file, **options)
+        self._origins: dict[type, int] = {}
         self._shared = 0
+
+    def pack(self, job: object) -> None:
+        """For `unpack`."""
+        self.dump(job)
+        self.dump(self._origins.copy())
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type | types.FunctionType):
-            if obj.__module__ == "__main__" and _in_workers_main(obj):
+            if obj.__module__ == "__main__" and self._is_in_workers_main(obj):
                 return NotImplemented
             reduced = super().reducer_override(obj)
             if isinstance(obj, type) and reduced is not NotImplemented:
-                self.origins[obj] = id(obj)
+                self._origins[obj] = id(obj)
             return reduced
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
-            # torch shares every storage. Past the host's limits, those not yet shared are copied.
-            self._shared += 1
-            if not obj.is_shared() and (self._shared > _MOST_SHARED or not _fits_in_shm(obj)):
-                return reduce_storage(obj)
+            return NotImplemented if self._shares(obj) else reduce_storage(obj)
         if type(obj) is np.ndarray:
             return reduce_array(obj)
         return _torch.reduce_datapipe_wrapper(obj) or NotImplemented
+
+    def _shares(self, storage: torch.UntypedStorage) -> bool:
+        """torch shares every storage. Past the host's limits, those not yet shared are copied."""
+        self._shared += 1
+        return storage.is_shared() or (self._shared <= _MOST_SHARED and _fits_in_shm(storage))
+
+    def _is_in_workers_main(self, definition: Any) -> bool:
+        """Whether the worker gets this definition by importing the main script, as under torch."""
+        missing = _missing_from_workers_main()
+        return (
+            missing is not None
+            and definition.__qualname__.partition(".")[0] not in missing
+            and definitions.has_importable_name(definition)
+        )
 
 
 def _fits_in_shm(storage: torch.UntypedStorage) -> bool:
@@ -101,16 +117,6 @@ def _free_shm() -> int:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
         return 0
-
-
-def _in_workers_main(definition: Any) -> bool:
-    """Whether the worker gets this definition by importing the main script, as under torch."""
-    missing = _missing_from_workers_main()
-    return (
-        missing is not None
-        and definition.__qualname__.partition(".")[0] not in missing
-        and definitions.has_importable_name(definition)
-    )
 
 
 @functools.cache

@@ -3,14 +3,15 @@
 import contextlib
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker.diagnostics.errors import add_note
 from stoker.execution import board, host, lifetime, open_files, shipping
 from stoker.execution.inbox import Inbox, ListeningInbox, NextEpoch, Order
-from stoker.execution.protocol import Batch, End, Failure, Job, Outcome, Shift, attempt
+from stoker.execution.protocol import Batch, End, Failure, Job, Outcome, Result, Shift, attempt
 from stoker.execution.tokens import Claims
 from stoker.forking import thread_pools
 from stoker.transport.channel import Channel
@@ -19,6 +20,8 @@ from stoker.transport.pickling import unsendable_field
 from stoker.transport.remote_errors import RemoteError
 from stoker.transport.segments import Segment
 from stoker.transport.sender import Packed, Sender
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -145,10 +148,16 @@ class _Worker:
         return outcome, self._shift.report()
 
 
-def read_answer(answer: tuple[Any] | RemoteError | None) -> Outcome:
-    if answer is None:
-        return End()
-    return Failure(answer.rebuild()) if isinstance(answer, RemoteError) else Batch(answer[0])
+def read_result(number: int, worker: int, unpickle: Callable[[T], Any], message: T) -> Result:
+    """In the trainer: what `_answer` made."""
+    try:
+        answer, report = unpickle(message)
+    except Exception as error:
+        add_note(error, f"The batch of worker {worker} could not be unpickled.")
+        return Result(number, worker, Failure(error))
+    if isinstance(answer, RemoteError):
+        return Result(number, worker, Failure(answer.rebuild()), report)
+    return Result(number, worker, End() if answer is None else Batch(answer[0]), report)
 
 
 def _flush_output() -> None:

@@ -27,6 +27,18 @@ _SPLITTING = frozenset({"get_worker_info", "num_workers"})
 _SPARE_MEMORY = 128 << 20
 
 
+class Tuned(int):
+    """`loader.num_workers` under `"auto"`. A loader that a framework rebuilds with it is too."""
+
+    #: The loader's seed, if it was given none.
+    drawn_seed: int | None = None
+
+    @classmethod
+    def of(cls, workers: int, drawn_seed: int | None) -> "Tuned":
+        (number := cls(workers)).drawn_seed = drawn_seed
+        return number
+
+
 def has_fixed_number(dataset: Any) -> bool:
     """Whether each worker's copy has a place or a state of its own."""
     return isinstance(dataset, IterableDataset) or has_stateful_dataset(dataset)
@@ -42,7 +54,7 @@ def first_number(dataset: Any) -> int:
 class Automatic:
     """One loader's."""
 
-    def __init__(self, supplies: Supplies, shown: int) -> None:
+    def __init__(self, supplies: Supplies, shown: Tuned) -> None:
         self._supplies = supplies
         self._tuner: Tuner | None = None
         #: What `loader.num_workers` was last set to. Any other number is the user's, and stays.
@@ -88,7 +100,10 @@ class Automatic:
     def keep(self, loader: DataLoader[Any], workers: int) -> None:
         self._tuner = Tuner(may_be_inline=False)
         self._tuner.settle(workers)
-        self.shown = loader.num_workers = workers
+        self._show(loader, workers)
+
+    def _show(self, loader: DataLoader[Any], workers: int) -> None:
+        self.shown = loader.num_workers = Tuned.of(workers, self.shown.drawn_seed)
 
     def _first_tuner(self, loader: DataLoader[Any]) -> Tuner:
         code = (*innermost(loader.dataset), loader.collate_fn)
@@ -119,9 +134,7 @@ class Automatic:
                 or loader.prefetch_factor
                 or loader.multiprocessing_context
             )
-            self.shown = loader.num_workers = max(
-                tuner.workers - self._is_stood_in_for, int(bool(needs_one))
-            )
+            self._show(loader, max(tuner.workers - self._is_stood_in_for, int(bool(needs_one))))
         if tuner.workers == 0 and self._pristine is None and not tuner.is_settled:
             self._pristine = Likeness(options.dataset)
         return with_workers(options, tuner.workers)

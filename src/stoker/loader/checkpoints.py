@@ -21,7 +21,7 @@ from stoker.saving.stateful import ask, is_stateful, spend_loaded_state, tell, t
 
 def save(loader: DataLoader[Any], ledger: Ledger) -> State:
     layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-    generators, progress = _generators(loader, ledger, layout), ledger.progress
+    generators, progress = generators_of(loader, ledger, layout), ledger.progress
     if ledger.loaded is not None:
         current = {} if ledger.is_foreign else {"generators": generators.read()}
         return state_format.seal(ledger.loaded | current)
@@ -75,7 +75,7 @@ def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
         marks.load_datasets(loader.dataset, {"datasets": body["datasets"]})
         spend_loaded_state(loader.dataset)
     ledger.holdings(loader, anew=True)
-    generators = _generators(loader, ledger, layout)
+    generators = generators_of(loader, ledger, layout)
     with global_generators().kept(), generators.kept():
         if body["sampler"] is not None:
             own = body["sampler"]
@@ -90,7 +90,7 @@ def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     ledger.adopt(body, is_foreign=is_foreign)
 
 
-def _generators(loader: DataLoader[Any], ledger: Ledger, layout: Layout) -> Generators:
+def generators_of(loader: DataLoader[Any], ledger: Ledger, layout: Layout) -> Generators:
     """Those of the training process that the loader uses."""
     is_seeded = option(loader, "seed") is not None
     found = opening.generators_of(layout, loader.dataset, seeded=is_seeded)

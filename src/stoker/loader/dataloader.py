@@ -12,11 +12,12 @@ from torch.utils import data
 from stoker.delivery.couriers import parse_device
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
+from stoker.execution.protocol import Cluster
 from stoker.loader import checkpoints, frameworks
-from stoker.loader.automatic import first_number
+from stoker.loader.automatic import Tuned, first_number
 from stoker.loader.engine import Engine
 from stoker.loader.iterator import Iterator
-from stoker.loader.options import whole_number
+from stoker.loader.options import check_executor, whole_number
 from stoker.planning.cache import parse_size
 from stoker.sampling.orders import draw_seed
 
@@ -38,6 +39,7 @@ class DataLoader(data.DataLoader[T_co]):
         skip_errors: How many failing samples one epoch may leave out.
         concurrency: How many samples each worker keeps in flight, for data behind a network.
         device: Where the batches' tensors are delivered.
+        executor: Where the workers run, if not on this machine: a `RayExecutor`.
     """
 
     # Frameworks rebuild a loader by matching these names to attributes, so each is spelled out,
@@ -68,6 +70,7 @@ class DataLoader(data.DataLoader[T_co]):
         skip_errors: int = 0,
         concurrency: int = 1,
         device: torch.device | str | None = None,
+        executor: Cluster | None = None,
     ) -> None:
         if not isinstance(optimize, bool):
             raise TypeError(f"optimize should be True or False, but got optimize={optimize!r}")
@@ -84,14 +87,17 @@ class DataLoader(data.DataLoader[T_co]):
             parse_device(device)
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers should be a number or 'auto', not {num_workers!r}")
-        is_automatic = isinstance(num_workers, str)
+        is_automatic = isinstance(num_workers, str | Tuned)
+        if executor is not None:
+            check_executor(executor, "auto" if is_automatic else num_workers, parse_size(cache))
+        workers = first_number(dataset) if isinstance(num_workers, str) else num_workers
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=first_number(dataset) if isinstance(num_workers, str) else num_workers,
+            num_workers=workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -104,16 +110,19 @@ class DataLoader(data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
-        is_drawn = is_automatic and seed is None
-        self.seed = draw_seed(generator) if is_drawn else seed
+        self.seed = draw_seed(generator) if is_automatic and seed is None else seed
         self.optimize = optimize
         self.cache = cache
         self.skip_errors = skip_errors
         self.concurrency = concurrency
         self.device = device
+        self.executor = executor
+        tuned = None
         if is_automatic:
+            is_drawn = seed in (None, getattr(num_workers, "drawn_seed", None))
+            tuned = self.num_workers = Tuned.of(workers, self.seed if is_drawn else None)
             self.prefetch_factor = prefetch_factor
-        self._engine = Engine(0, self.num_workers if is_automatic else None, is_drawn)
+        self._engine = Engine(0, tuned)
 
     def __iter__(self) -> Any:
         iterator: Any = super().__iter__()
@@ -155,6 +164,8 @@ class DataLoader(data.DataLoader[T_co]):
         """
         self._engine.close()
         self._iterator = None
+        if self.executor is not None:
+            self.executor._rest()
 
     def __enter__(self) -> Self:
         return self

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
 from stoker.loader import checkpoints, state_format, strategy
-from stoker.loader.automatic import Automatic, has_fixed_number
+from stoker.loader.automatic import Automatic, Tuned, has_fixed_number
 from stoker.loader.iterator import Iterator
 from stoker.loader.ledger import Ledger
 from stoker.loader.options import with_workers
@@ -22,12 +22,11 @@ class Engine:
     #: For `stoker run`, which then sets `ledger.tallies`.
     on_first_use: ClassVar[Any] = None
 
-    def __init__(self, epoch: int = 0, automatic: int | None = None, drawn: bool = False) -> None:
-        """`automatic` is the first number of `num_workers="auto"`, whose seed may be `drawn`."""
+    def __init__(self, epoch: int = 0, automatic: Tuned | None = None) -> None:
+        """`automatic` is the first number of `num_workers="auto"`."""
         self.ledger = Ledger(epoch)
         self._supplies = Supplies(self.ledger)
         self._automatic = None if automatic is None else Automatic(self._supplies, automatic)
-        self._is_seed_drawn = drawn
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator:
@@ -65,13 +64,13 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         automatic = None if self._automatic is None else self._automatic.shown
-        return Engine, (self.ledger.epochs.counted, automatic, self._is_seed_drawn)
+        return Engine, (self.ledger.epochs.counted, automatic)
 
     def _load_choices(self, loader: Any, automatic: Automatic, body: State) -> None:
         """What `"auto"` chose by chance or by machine, and the data depends on, is the state's."""
         saved, is_fixed = body["loader"], has_fixed_number(loader.dataset)
         options = with_workers(loader, saved["num_workers"] if is_fixed else loader.num_workers)
-        if self._is_seed_drawn and saved["seed"] is not None:
+        if automatic.shown.drawn_seed is not None and saved["seed"] is not None:
             options.seed = saved["seed"]
         checkpoints.load(options, self.ledger, body)
         loader.seed = options.seed

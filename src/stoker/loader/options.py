@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
+from stoker.execution.protocol import Cluster
+
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 
 DEFAULTS = {"seed": None, "optimize": True, "cache": 0}
-DEFAULTS |= {"skip_errors": 0, "concurrency": 1, "device": None}
+DEFAULTS |= {"skip_errors": 0, "concurrency": 1, "device": None, "executor": None}
 #: Where `install` leaves its options on a loader that is not ours.
 INSTALLED = "_stoker_options"
 
@@ -33,6 +35,21 @@ def with_workers(loader: Loader, workers: int) -> Loader:
 def _without_finaliser(kind: type) -> type:
     has_one = hasattr(kind, "__del__")
     return type(kind.__name__, (kind,), {"__del__": lambda self: None}) if has_one else kind
+
+
+def check_executor(executor: object, workers: object, cache_bytes: int) -> None:
+    if not isinstance(executor, Cluster):
+        raise TypeError(
+            "executor should be a stoker.integrations.ray.RayExecutor(), but got "
+            f"executor={executor!r}"
+        )
+    if workers in (0, "auto"):
+        raise ValueError(f"executor= needs a number of workers, but got num_workers={workers!r}")
+    if cache_bytes:
+        raise ValueError(
+            "cache= is memory that the workers of one machine share, so it cannot go with "
+            "executor=. Leave one of them out."
+        )
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:

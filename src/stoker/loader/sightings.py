@@ -27,13 +27,20 @@ def doing(seen: Sighting, progress: Progress, dataset: Any) -> str:
 
 def stall_report(sightings: list[Sighting], progress: Progress, dataset: Any) -> str:
     return "\n".join(
-        f"Worker {seen.worker} (pid {seen.pid}) is {doing(seen, progress, dataset)}{_stack(seen)}"
+        f"Worker {seen.worker} (pid {seen.pid}{seen.where}) is "
+        f"{doing(seen, progress, dataset)}{_stack(seen)}"
         for seen in sightings
     )
 
 
 def ending(death: Death) -> str:
+    return f"{death.last_seen.where} {_ending(death)}".strip()
+
+
+def _ending(death: Death) -> str:
     code = death.exit_code
+    if death.loss is not None:
+        return f"was lost ({death.loss})"
     if death.deliberate:
         return f"raised SystemExit, with exit code {code},"
     if code is None or code >= 0:
@@ -46,7 +53,9 @@ def ending(death: Death) -> str:
 
 def death_error(death: Death, activity: str, why_final: str) -> WorkerError:
     seen, advice = death.last_seen, "Rerun with num_workers=0 to see a crash in this process."
-    if death.exit_code == -getattr(signal, "SIGKILL", 0):
+    if death.loss is not None:
+        advice = "Ray's logs on that node say why its actor ended."
+    elif death.exit_code == -getattr(signal, "SIGKILL", 0):
         advice = (
             "SIGKILL often means that the machine, or the job's limit, ran out of memory: "
             "lower num_workers or prefetch_factor, and see stats().worker_memory."

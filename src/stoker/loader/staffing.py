@@ -7,11 +7,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker.execution.processes import ProcessExecutor
-from stoker.execution.protocol import Executor
+from stoker.execution.protocol import Cluster, Executor
 from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.reader import WHOLE_BATCH
 from stoker.fetching.shift import Post, Shift
 from stoker.loader.job import Briefing, WorkerJob
+from stoker.loader.options import option
 from stoker.loader.progress import Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
@@ -66,6 +67,10 @@ def job_for(
 def in_processes(
     loader: DataLoader[Any], supplies: Supplies, job: WorkerJob, prefetch: int, *, free: bool
 ) -> Executor:
-    loader.check_worker_number_rationality()
     workers, context = len(job.marks), loader.multiprocessing_context
+    cluster: Cluster | None = option(loader, "executor")
+    if cluster is not None:
+        supplies.pool.patience = PATIENCE + workers * prefetch
+        return cluster._start(job, workers, supplies.pool)
+    loader.check_worker_number_rationality()
     return ProcessExecutor(job, workers, prefetch, context, supplies.reserve, withdrawable=free)

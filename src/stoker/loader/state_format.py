@@ -45,13 +45,7 @@ def unseal(state: object) -> State:
             else f"is a {type(state).__name__}"
         )
         raise StateError(f"this is not a state from Stoker's DataLoader.state_dict(): it {what}")
-    if type(version := state["format_version"]) is not int or version < 1:
-        raise StateError(f"the state is damaged: its format_version is {version!r}")
-    if version > VERSION:
-        raise StateError(
-            f"the state has format version {version}, which is newer than the {VERSION} that this "
-            "release reads. Upgrade Stoker."
-        )
+    check_version(state["format_version"], VERSION)
     if missing := [key for key in (*_KEYS, "checksum") if key not in state]:
         raise StateError(f"the state is damaged: it lacks {', '.join(map(repr, missing))}")
     body = {key: state[key] for key in _KEYS}
@@ -60,6 +54,16 @@ def unseal(state: object) -> State:
             "the state is damaged: its checksum shows that it changed after it was saved"
         )
     return copy_plain(body)  # type: ignore[no-any-return]
+
+
+def check_version(version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise StateError(f"the state is damaged: its format_version is {version!r}")
+    if version > newest:
+        raise StateError(
+            f"the state has format version {version}, which is newer than the {newest} that this "
+            "release reads. Upgrade Stoker."
+        )
 
 
 def is_for_trainer(body: State) -> bool:

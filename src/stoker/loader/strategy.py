@@ -69,6 +69,8 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
     workers = loader.num_workers
     if workers == 0:
         return Place.INLINE, 0
+    if option(loader, "executor") is not None:
+        return Place.PROCESSES, workers
     if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
         return Place.PROCESSES, workers
     if has_stateful_dataset(loader.dataset):  # Each worker's copy has a state of its own.
@@ -99,7 +101,10 @@ def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
         use = "images before the first random or unfused step"
         use = use if strategy.caches else f"unused ({NOTHING_TO_CACHE})"
         steps.append(Step(f"cache of {format_size(strategy.cache_bytes)}", use))
-    return Explanation(level, _subject(loader, recipe), _place(strategy), tuple(steps))
+    place = _place(strategy)
+    if strategy.place is Place.PROCESSES and (cluster := option(loader, "executor")) is not None:
+        place += f" on {cluster._name}"
+    return Explanation(level, _subject(loader, recipe), place, tuple(steps))
 
 
 def _batch_size(loader: DataLoader[Any]) -> int | None:

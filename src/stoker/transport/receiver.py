@@ -91,9 +91,14 @@ class Receiver:
         return None
 
     def open(self, parcel: Parcel) -> Any:
+        pickled, buffers = self.contents(parcel)
+        return pickle.loads(pickled, buffers=buffers)
+
+    def contents(self, parcel: Parcel) -> tuple[Any, list[Any]]:
+        """A pickle and its buffers, which keep their segments on lease."""
         self._parcels += 1
         if not parcel.buffers and isinstance(parcel.pickled, bytes):
-            return pickle.loads(parcel.pickled)
+            return parcel.pickled, []
         leased: dict[int, Bytes] = {}
 
         def resolve(span: Span) -> Bytes:
@@ -107,7 +112,7 @@ class Receiver:
         pickled: Any = parcel.pickled
         if isinstance(pickled, tuple):
             pickled = resolve(pickled)
-        return pickle.loads(pickled, buffers=map(bytearray, buffers) if copy else buffers)
+        return pickled, list(map(bytearray, buffers)) if copy else buffers
 
     def settle(self) -> Settlement | None:
         """What the sender has yet to be told."""

@@ -1,0 +1,150 @@
+"""`RayExecutor`: a set of actors, kept from one epoch to the next."""
+
+import contextlib
+import functools
+import numbers
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+import ray
+
+from stoker.diagnostics.errors import WorkerError
+from stoker.execution.protocol import Cluster, Executor
+from stoker.forking.hooks import disown_in_children
+from stoker.integrations.ray import hiring
+from stoker.integrations.ray.cargo import Cargo, Packing
+from stoker.integrations.ray.hiring import Actor
+from stoker.integrations.ray.workers import RemoteWorkers
+from stoker.randomness.generators import global_generators
+from stoker.transport.pool import Pool
+
+_inherited: list[object] = []
+
+
+class RayExecutor(Cluster):
+    """Runs a loader's workers on Ray: the one that this process has joined, or else `ray.init()`'s.
+
+    The actors start with the first epoch and stay until `close()`. Loaders that are given the same
+    executor share them.
+
+    Args:
+        num_cpus: What Ray reserves for each worker. It may be a fraction.
+        resources: Ray's custom resources for each worker, to keep them to some of the nodes.
+        wait: Seconds to wait for a cluster that is too small to grow.
+    """
+
+    __module__ = "stoker.integrations.ray"
+    _name = "Ray"
+
+    def __init__(
+        self, *, num_cpus: float = 1, resources: Mapping[str, float] | None = None, wait: float = 0
+    ) -> None:
+        self._needs = {**(resources or {}), "CPU": num_cpus}
+        amounts = {f"resources[{name!r}]": v for name, v in (resources or {}).items()}
+        for name, amount in (amounts | {"num_cpus": num_cpus, "wait": wait or 1}).items():
+            if not isinstance(amount, numbers.Real) or not 0 < float(amount) < float("inf"):
+                raise ValueError(f"{name} should be a positive number, but got {name}={amount!r}")
+        self._wait, self._staff = wait, _Staff()
+        weakref.finalize(self, self._staff.dismiss)
+
+    def close(self) -> None:
+        """End the actors, and any workers on them. Another epoch would start new ones."""
+        self._staff.dismiss()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        return f"RayExecutor({options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self._options()), ()
+
+    def _options(self) -> dict[str, Any]:
+        resources = self._needs.copy()
+        return {"num_cpus": resources.pop("CPU"), "resources": resources, "wait": self._wait}
+
+    def _start(self, job: Any, workers: int, pool: Pool) -> Executor:
+        with global_generators().kept():  # Ray draws from `random`.
+            if not ray.is_initialized():
+                hiring.start_ray()
+            self._staff.check_session()
+            packing = Packing(job, self._staff.cargo)
+            self._hire(workers)
+        actors = self._staff.actors
+        places = [actors[worker % len(actors)] for worker in range(workers)]
+        return RemoteWorkers(job, packing, places, self._find_place, pool)
+
+    def _rest(self) -> None:
+        if not any(actor.guests for actor in self._staff.actors):
+            self.close()
+
+    def _hire(self, workers: int) -> None:
+        """Once nodes have been lost, fewer actors will do."""
+        staff = self._staff
+        staff.drop_the_lost()
+        if (missing := workers - len(staff.actors)) <= 0:
+            return
+        if workers > staff.most:
+            staff.actors += hiring.hire(missing, self._needs, self._wait)
+            staff.most = workers
+            return
+        missing = min(missing, hiring.room(self._needs, ray.available_resources()))
+        if not staff.actors:
+            staff.actors += hiring.hire(max(missing, 1), self._needs, self._wait)
+        elif missing:
+            with contextlib.suppress(WorkerError):
+                staff.actors += hiring.hire(missing, self._needs, 0)
+
+    def _find_place(self) -> Actor:
+        """For a worker whose actor is lost. Others may be too, and not have been missed yet."""
+        for actor in sorted(self._staff.actors, key=lambda actor: actor.guests):
+            with contextlib.suppress(ray.exceptions.RayError):
+                if not actor.is_lost and ray.get(actor.handle.greet.remote()):
+                    return actor
+            actor.is_lost = True
+        with global_generators().kept():
+            self._staff.check_session()
+            self._hire(self._staff.most or 1)
+        return min(self._staff.actors, key=lambda actor: actor.guests)
+
+
+class _Staff:
+    """What an executor holds of one Ray session."""
+
+    actors: list[Actor]
+    cargo: dict[int, Cargo]
+    #: The most actors that there have been at once.
+    most: int
+    _session: hiring.Session | None
+
+    def __init__(self) -> None:
+        self._forget()
+        disown_in_children(self)
+
+    def check_session(self) -> None:
+        if self._session != (current := hiring.session()):
+            self._forget()
+            self._session = current
+
+    def drop_the_lost(self) -> None:
+        hiring.dismiss([actor for actor in self.actors if actor.is_lost])
+        self.actors = [actor for actor in self.actors if not actor.is_lost]
+
+    def dismiss(self) -> None:
+        if self.actors and self._session == hiring.session():
+            hiring.dismiss(self.actors)
+        self._forget()
+
+    def disown(self) -> None:
+        # To drop Ray's handles in a forked child would write to the parent's connections.
+        _inherited.append((self.actors, self.cargo))
+        self._forget()
+
+    def _forget(self) -> None:
+        self.actors, self.cargo, self.most, self._session = [], {}, 0, None
