@@ -1,0 +1,123 @@
+"""The callback, which adds every rank's place to a checkpoint."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from stoker.diagnostics.errors import DataWarning, StateError
+from stoker.integrations import bookmarks
+from stoker.integrations.lightning import loops
+from stoker.integrations.lightning.feeding import Feeding
+
+_KEY = "stoker"
+# Lightning is published under two names, and each accepts only callbacks of its own.
+_PACKAGES = [
+    package
+    for package in ("lightning.pytorch", "pytorch_lightning")
+    if importlib.util.find_spec(package.partition(".")[0])
+]
+_BASES = [importlib.import_module(name).Callback for name in _PACKAGES or ["lightning.pytorch"]]
+
+
+class ExactResume(*_BASES):  # type: ignore[misc]
+    """Makes `trainer.fit(ckpt_path=...)` go on as the run that saved the checkpoint did.
+
+    Each rank gets back its own loaders' states and its own generators, the model's included.
+    """
+
+    __module__ = "stoker.integrations.lightning"
+
+    def __init__(self) -> None:
+        self._feeding: Feeding | None = None
+        self._has_validated = False
+        #: This rank's part as `fit` ended, after which Lightning drops what it is made from.
+        self._last: dict[str, Any] | Exception | None = None
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._feeding, self._last = Feeding(trainer), None
+        loops.watch_fetches(trainer, self._feeding.before_fetch)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        assert self._feeding is not None
+        self._feeding.begin_epoch()
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._has_validated = False
+
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._has_validated = True
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        try:
+            self._last = self._part(trainer)
+        except Exception as error:  # A run that never saves must not fail for this.
+            self._last = error
+        self._feeding = None
+        loops.let_go(trainer)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, module)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        loops.let_go(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        parts = [self._part(trainer)]
+        if dist.is_available() and dist.is_initialized():
+            own, parts = parts[0], [None] * dist.get_world_size()
+            dist.all_gather_object(parts, own)
+        checkpoint[_KEY] = {"format_version": bookmarks.VERSION, "ranks": parts}
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        if _KEY in checkpoint:
+            bookmarks.check(checkpoint[_KEY])
+        parts = checkpoint[_KEY]["ranks"] if _KEY in checkpoint else [None]
+        if (part := parts[trainer.global_rank % len(parts)]) is None:
+            if checkpoint["global_step"]:
+                _warn("without ExactResume")
+            return
+        place, is_own = part["place"], len(parts) == trainer.world_size
+        if loops.is_in_epoch(place) and not is_own:
+            raise StateError(
+                f"the checkpoint was saved within an epoch on {len(parts)} ranks, and this run has "
+                f"{trainer.world_size}, so Lightning's count of batches does not fit. Use as many "
+                "ranks, or a checkpoint from an epoch's end."
+            )
+        if place["doubt"] is not None:
+            _warn(place["doubt"])
+        restore = functools.partial(self._restore, trainer, part, is_own=is_own)
+        loops.take_over(trainer, checkpoint["loops"]["fit_loop"], place, restore)
+
+    def _part(self, trainer: Any) -> dict[str, Any] | None:
+        """None before the first batch."""
+        if isinstance(self._last, Exception):
+            raise self._last
+        if self._feeding is None or not trainer.fit_loop.epoch_loop.batch_progress.total.ready:
+            return self._last
+        return {
+            "place": loops.locate(trainer, has_validated=self._has_validated),
+            "feeding": self._feeding.save(),
+            # For the plateau schedulers and callbacks that are due before the next are logged.
+            "metrics": {name: v.detach().cpu() for name, v in trainer.callback_metrics.items()},
+        }
+
+    def _restore(self, trainer: Any, part: dict[str, Any], *, is_own: bool) -> None:
+        assert self._feeding is not None
+        trainer.callback_metrics.update(part["metrics"])
+        try:
+            is_in_epoch = loops.is_in_epoch(part["place"])
+            self._feeding.restore(part["feeding"], is_in_epoch=is_in_epoch, is_own=is_own)
+        except StateError as error:
+            error.add_note("To go on inexactly, resume once without ExactResume.")
+            raise
+
+
+def _warn(when: str) -> None:
+    message = f"The checkpoint was saved {when}, so this run will differ from an unbroken one."
+    warnings.warn(message, DataWarning, stacklevel=2)

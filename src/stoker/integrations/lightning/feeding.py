@@ -1,0 +1,108 @@
+"""One rank's loaders as Lightning holds them: combined, and for a stream one batch ahead."""
+
+import contextlib
+from typing import Any
+
+from stoker.diagnostics.errors import StateError
+from stoker.integrations import bookmarks
+from stoker.loader.installation import engine_of
+from stoker.loader.options import option
+
+
+class Feeding:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._fit = trainer, trainer.fit_loop
+        #: Where the loaders were before the batch that Lightning has read ahead.
+        self._behind: dict[str, Any] | None = None
+        for loader in self._loaders:
+            if engine_of(loader) is None:
+                kind = type(loader)
+                raise TypeError(
+                    f"ExactResume cannot resume a {kind.__module__}.{kind.__qualname__}. Train "
+                    "from a stoker.DataLoader, or call stoker.install() first."
+                )
+
+    def before_fetch(self) -> None:
+        fetcher = self._fit._data_fetcher
+        reads_ahead = fetcher.length is None and hasattr(fetcher, "batches")
+        self._behind = self._here() if reads_ahead else None
+
+    def begin_epoch(self) -> None:
+        """A loader that has been made anew would give its epoch 0 again."""
+        if self._fit._last_train_dl_reload_epoch == (epoch := self._trainer.current_epoch) > 0:
+            for loader in self._loaders:
+                if option(loader, "seed") is not None:
+                    bookmarks.choose_epoch(loader, epoch)
+
+    def save(self) -> dict[str, Any]:
+        behind = None if self._fit.epoch_loop.batch_progress.is_last_batch else self._behind
+        here = behind or self._here()
+        return here | {
+            "bookmarks": list(map(bookmarks.usable, here["bookmarks"])),
+            "is_ahead": behind is not None,
+            "generators": self._generators().read(),
+            "validators": [_has_workers(loader) for loader in self._validators],
+        }
+
+    def restore(self, saved: dict[str, Any], *, is_in_epoch: bool, is_own: bool) -> None:
+        """`is_own` says that this very rank saved it."""
+        if len(saved["bookmarks"]) != len(self._loaders):
+            raise StateError(
+                f"the checkpoint was saved with {len(saved['bookmarks'])} training loaders, and "
+                f"this run has {len(self._loaders)}"
+            )
+        self._start_validators(saved["validators"])
+        for loader in self._loaders:  # As Lightning did, for the epoch that the bookmarks are in.
+            samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
+            for sampler in samplers:
+                if callable(getattr(sampler, "set_epoch", None)):
+                    sampler.set_epoch(self._trainer.current_epoch - (not is_in_epoch))
+        # A loader that is about to be made anew may be another one already.
+        is_outgoing = not is_in_epoch and self._fit._should_reload_train_dl
+        with contextlib.suppress(*[StateError] * bool(is_outgoing)):
+            self._reopen(saved)
+        if is_own:
+            self._generators().write(saved["generators"])
+
+    @property
+    def _loaders(self) -> list[Any]:
+        return list(self._fit._combined_loader.flattened)
+
+    @property
+    def _validators(self) -> list[Any]:
+        combined = self._fit.epoch_loop.val_loop._combined_loader
+        return [] if combined is None else list(combined.flattened)
+
+    def _generators(self) -> Any:
+        return bookmarks.generators(self._loaders, self._trainer.strategy.root_device)
+
+    def _here(self) -> dict[str, Any]:
+        # Where shorter loaders are cycled, Lightning notes which have run out.
+        spent = getattr(self._fit._combined_loader._iterator, "_consumed", [])
+        return {"bookmarks": list(map(bookmarks.take, self._loaders)), "spent": list(spent)}
+
+    def _reopen(self, saved: dict[str, Any]) -> None:
+        fetcher, combined = self._fit._data_fetcher, self._fit._combined_loader._iterator
+        for loader, bookmark in zip(self._loaders, saved["bookmarks"], strict=True):
+            bookmarks.load(loader, bookmark)
+        combined.iterators = list(map(bookmarks.reopen, self._loaders))
+        if saved["spent"]:
+            combined._consumed = list(saved["spent"])
+        fetcher.reset()
+        if saved["is_ahead"]:
+            self._behind = {key: saved[key] for key in ("bookmarks", "spent")}
+            fetcher.batches.append(next(fetcher.iterator))
+
+    def _start_validators(self, had_workers: list[bool]) -> None:
+        """Persistent workers take a draw from the model's generator only when they start."""
+        if any(had_workers) and not self._validators:
+            self._trainer.validating = True
+            self._fit.epoch_loop.val_loop.setup_data()
+            self._trainer.training = True
+        for loader, had in zip(self._validators, had_workers, strict=False):
+            if had and not _has_workers(loader):
+                iter(loader)
+
+
+def _has_workers(loader: Any) -> bool:
+    return bool(getattr(loader, "persistent_workers", False) and loader._iterator is not None)

@@ -1,0 +1,119 @@
+"""Where in Lightning's loops a checkpoint was saved, and going on from that very line.
+
+Left to itself, Lightning restarts near it. It may pass over a validation, an epoch's last hooks or
+a plateau scheduler's step, each of which changes the weights, if only by its draws. So its own
+restart is switched off, and the rest of the saved epoch is run from here.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+#: The stages, by what comes next. In the first four, an epoch is running.
+FINISH_STEP = "finish step"
+VALIDATE = "validate"
+END_VALIDATION = "end validation"
+TRAIN = "train"
+END_EPOCH = "end epoch"
+BEGIN_EPOCH = "begin epoch"
+
+_BETWEEN = (END_EPOCH, BEGIN_EPOCH)
+
+
+def locate(trainer: Any, *, has_validated: bool) -> dict[str, Any]:
+    """The stage, the epoch that is running or comes next, and why it cannot be exact, if so."""
+    loop = trainer.fit_loop.epoch_loop
+    epochs, batches = trainer.fit_loop.epoch_progress.current, loop.batch_progress.current
+    stage, epoch, doubt = TRAIN, epochs.processed, None
+    if epochs.started == epochs.processed:
+        was_stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if was_stopped and not loop._num_ready_batches_reached():
+            epoch -= 1  # Lightning counts it as done, and a longer run would not have.
+        else:
+            stage = END_EPOCH if epochs.completed < epochs.processed else BEGIN_EPOCH
+    elif batches.processed < batches.ready:
+        stage, doubt = FINISH_STEP, "in the middle of a step, which is not repeated"
+    elif batches.completed < batches.ready:
+        stage = VALIDATE
+    elif trainer.validating:
+        stage = END_VALIDATION if has_validated else VALIDATE
+        doubt = None if has_validated else "in the middle of a validation, which is begun anew"
+    if stage not in _BETWEEN and loop._should_accumulate():
+        doubt = doubt or "between two optimiser steps, and the gradients so far are not in it"
+    reloaded = trainer.fit_loop._last_train_dl_reload_epoch
+    return {"stage": stage, "epoch": epoch, "doubt": doubt, "reloaded": reloaded}
+
+
+def is_in_epoch(place: dict[str, Any]) -> bool:
+    return place["stage"] not in _BETWEEN
+
+
+def take_over(
+    trainer: Any, saved: dict[str, Any], place: dict[str, Any], restore: Callable[[], None]
+) -> None:
+    """Have `fit` go on from `place`. `saved` is the checkpoint's state of the fit loop.
+
+    `restore` is called after the last hook that an unbroken run would not have called.
+    """
+    fit, begun = trainer.fit_loop, place["epoch"] + is_in_epoch(place)
+    saved["state_dict"].pop("combined_loader", None)  # Rank 0's.
+    for scope in ("current", "total"):
+        epochs, batches = saved["epoch_progress"][scope], saved["epoch_loop.batch_progress"][scope]
+        epochs.update(
+            ready=begun, started=begun, processed=place["epoch"], completed=place["epoch"]
+        )
+        batches.update(dict.fromkeys(batches, batches["ready"]))
+    saved = copy.deepcopy(saved)
+
+    def on_run_start() -> None:
+        del fit.on_run_start
+        fit.load_state_dict(saved)  # Again, as Lightning has moved its counters on.
+        for loop in _loops_in(fit):
+            loop.on_iteration_done()
+        fit._last_train_dl_reload_epoch = place["reloaded"]
+        fit.on_run_start()
+        restore()
+        _go_on(fit, place["stage"])
+
+    fit.on_run_start = on_run_start
+
+
+def let_go(trainer: Any) -> None:
+    vars(trainer.fit_loop).pop("on_run_start", None)
+    vars(trainer.fit_loop.epoch_loop).pop("_on_before_fetch", None)
+
+
+def watch_fetches(trainer: Any, before: Callable[[], None]) -> None:
+    loop = trainer.fit_loop.epoch_loop
+
+    def on_before_fetch() -> None:
+        before()
+        type(loop)._on_before_fetch(loop)
+
+    loop._on_before_fetch = on_before_fetch
+
+
+def _go_on(fit: Any, stage: str) -> None:
+    loop = fit.epoch_loop
+    if stage == END_EPOCH and loop._num_ready_batches_reached():
+        fit.epoch_progress.current.completed -= 1
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        fit.epoch_progress.current.completed += 1
+    if stage in _BETWEEN:
+        return
+    if stage != TRAIN:
+        loop._skip_next_val = stage == END_VALIDATION
+        loop.on_advance_end(fit._data_fetcher)
+    # The epoch's counters are not to be reset, nor its loaders iterated anew.
+    loop.reset, fit._resuming_from_checkpoint = lambda: None, True
+    try:
+        fit.advance()
+    finally:
+        del loop.reset
+        fit.on_iteration_done()
+    fit.on_advance_end()
+
+
+def _loops_in(loop: Any) -> list[Any]:
+    children = [each for each in vars(loop).values() if hasattr(each, "on_iteration_done")]
+    return [loop, *(inner for child in children for inner in _loops_in(child))]

@@ -1,0 +1,237 @@
+"""`ExactResume`: from every checkpoint of a run, another run reaches the same weights."""
+
+import itertools
+import logging
+import os
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+
+import stoker
+from stoker.integrations.lightning import ExactResume
+from stoker.loader.automatic import Tuned
+from tests.helpers import assert_same, seed_everything
+from tests.integration.ranks import on_two_ranks
+from tests.integration.toys import KEPT, Augmented, Network, Rows, shuffled
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+HOOKS = ("on_train_epoch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+
+
+def module(package=lightning):
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = Network()
+
+        def training_step(self, batch):
+            batches = batch if isinstance(batch, list) else [batch]
+            loss = sum(self.network(**each)["loss"] for each in batches if each is not None)
+            self.log("watched", 1.0, batch_size=1)
+            return loss
+
+        def validation_step(self, batch):
+            self.log("checked", self.network(**batch)["loss"], batch_size=1)
+
+        def on_train_epoch_start(self):
+            if isinstance(rows := getattr(self.trainer.train_dataloader, "dataset", None), Rows):
+                rows.set_epoch(self.current_epoch)
+
+        def configure_optimizers(self):
+            optimiser = torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)
+            schedulers = torch.optim.lr_scheduler
+            plateau = schedulers.ReduceLROnPlateau(optimiser, factor=0.5, patience=0)
+            return [optimiser], [
+                {"scheduler": schedulers.ExponentialLR(optimiser, 0.9), "interval": "epoch"},
+                {"scheduler": schedulers.ExponentialLR(optimiser, 0.99), "interval": "step"},
+                {"scheduler": plateau, "monitor": "watched"},
+            ]
+
+    return Module()
+
+
+def saver(folder, saved, hooks=HOOKS, package=lightning):
+    def save(self, trainer, *arguments):
+        if not trainer.sanity_checking and trainer.global_step:
+            saved.append(path := folder / f"{len(saved)}.ckpt")
+            trainer.save_checkpoint(path, weights_only=False)
+
+    base = getattr(package, "pytorch", package).callbacks.Checkpoint
+    return type("Saver", (base,), dict.fromkeys(hooks, save))()
+
+
+def fit(make, seed, callbacks=(), checkpoint=None, package=lightning, **options):
+    seed_everything(seed + 10 * int(os.environ.get("RANK", 0)))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = quiet | {"max_epochs": 3, "enable_checkpointing": bool(callbacks)} | options
+    trainer = package.Trainer(accelerator="cpu", callbacks=[ExactResume(), *callbacks], **options)
+    if "reload_dataloaders_every_n_epochs" in options:
+        (model := module(package)).train_dataloader = make
+        trainer.fit(model, ckpt_path=checkpoint, weights_only=True)
+    else:
+        loaders = made if isinstance(made := make(), tuple) else (made,)
+        trainer.fit(model := module(package), *loaders, ckpt_path=checkpoint, weights_only=True)
+    assert all(weights.isfinite().all() for weights in model.parameters())
+    return trainer, [trainer.global_step, trainer.current_epoch, dict(model.state_dict())]
+
+
+def checker(kind=stoker.DataLoader, **options):
+    return kind(Augmented(4), 2, **options)
+
+
+class PrivateEpoch(stoker.Sampler):
+    _epoch = 0
+
+    def set_epoch(self, epoch):
+        self._epoch = epoch
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        return ((index + 3 * self._epoch) % 14 for index in range(14))
+
+
+RUNS = {
+    "no workers": (shuffled, {"enable_progress_bar": True}),
+    "workers, validation": (lambda: (shuffled(num_workers=2), checker()), {}),
+    "persistent workers": (
+        lambda: (shuffled(**KEPT), checker(torch.utils.data.DataLoader, **KEPT)),
+        {},
+    ),
+    "seed": (lambda: (shuffled(seed=3), checker()), {"val_check_interval": 2}),
+    "auto": (lambda: shuffled(num_workers="auto"), {}),
+    "generator": (lambda: shuffled(12, generator=torch.Generator().manual_seed(1)), {}),
+    "own sampler": (lambda: stoker.DataLoader(Augmented(), 4, sampler=PrivateEpoch()), {}),
+    "limits": (lambda: (shuffled(), checker()), {"limit_train_batches": 3, "max_steps": 8}),
+    "rare validation": (lambda: (shuffled(), checker(**KEPT)), {"check_val_every_n_epoch": 2}),
+    "stream": (lambda: (stoker.DataLoader(Rows(), 4), checker()), {}),
+    "stream, workers": (lambda: stoker.DataLoader(Rows(), 4, num_workers=2), {}),
+    "cycled": (lambda: [stoker.DataLoader(Rows(), 4), shuffled(6)], {}),
+    "max_size": (lambda: CombinedLoader([shuffled(), shuffled(6, seed=1)], "max_size"), {}),
+    "reloaded": (lambda: shuffled(seed=1), {"reload_dataloaders_every_n_epochs": 2}),
+}
+
+
+def assert_resumes(name, folder, **more):
+    make, options, saved = RUNS[name][0], RUNS[name][1] | more, []
+    _, expected = fit(make, 0, [saver(folder, saved)], **options)
+    assert len(saved) > 10
+    for path in saved:
+        resumed = fit(make, 1, checkpoint=path, **options)[1]
+        assert_same(resumed[2], expected[2], f"{name} from {path.name}")
+        assert resumed[0] == expected[0]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_checkpoint_resumes_to_the_same_weights(name, tmp_path):
+    assert_resumes(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["workers, validation", "stream"])
+def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
+    make, path = RUNS[name][0], None
+    _, expected = fit(make, 0)
+    for run in itertools.count():
+        (folder := tmp_path / str(run)).mkdir()
+        hooks = HOOKS[1:]
+        _, reached = fit(make, run, [saver(folder, saved := [], hooks)], path)
+        assert_same(reached, expected)
+        if not saved:
+            break
+        path = saved[0]
+    assert run > 12
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+@pytest.mark.parametrize("name", ["no workers", "stream"])
+def test_a_run_that_was_cut_short_goes_on_as_a_longer_one(name, steps, tmp_path):
+    make = RUNS[name][0]
+    trainer, _ = fit(make, 0, max_steps=steps)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt", weights_only=False)
+    assert_same(fit(make, 1, checkpoint=path)[1], fit(make, 0)[1])
+
+
+def test_the_callback_leaves_the_numbers_of_torch_s_loader(tmp_path):
+    seed_everything(0)
+    loader = torch.utils.data.DataLoader(Augmented(), 4, shuffle=True)
+    plain = lightning.Trainer(max_epochs=3, logger=False, enable_checkpointing=False)
+    plain.fit(model := module(), loader, checker(torch.utils.data.DataLoader))
+    trainer, reached = fit(lambda: (shuffled(), checker()), 0, [saver(tmp_path, [])])
+    assert_same(reached[2], dict(model.state_dict()))
+    assert trainer.train_dataloader.stats().samples == 14
+
+
+def test_loaders_that_are_made_anew_do_not_repeat_their_epoch():
+    anew = fit(lambda: shuffled(seed=1), 0, reload_dataloaders_every_n_epochs=1)[1]
+    assert_same(anew, fit(lambda: shuffled(seed=1), 0)[1])
+
+
+def test_the_package_s_other_name_and_an_installed_loader(tmp_path):
+    def make():
+        return torch.utils.data.DataLoader(Augmented(), 4, shuffle=True)
+
+    with pytest.raises(TypeError, match=r"cannot resume a torch\.utils.*stoker\.install"):
+        fit(make, 0)
+    stoker.install()
+    try:
+        callback = saver(tmp_path, saved := [], package=pytorch_lightning)
+        expected = fit(make, 0, [callback], package=pytorch_lightning)[1]
+        assert_same(fit(make, 1, checkpoint=saved[6], package=pytorch_lightning)[1], expected)
+    finally:
+        stoker.uninstall()
+
+
+@pytest.mark.parametrize(
+    ("hook", "options", "words"),
+    [
+        ("on_before_backward", {}, "middle of a step"),
+        ("on_validation_batch_end", {}, "middle of a validation"),
+        ("on_train_batch_end", {"accumulate_grad_batches": 2}, "between two optimiser steps"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_exact_says_so(hook, options, words, tmp_path):
+    make = RUNS["workers, validation"][0]
+    expected = fit(make, 0, [saver(tmp_path, saved := [], [hook])], **options)[1]
+    with pytest.warns(stoker.DataWarning, match=words):
+        assert fit(make, 1, checkpoint=saved[1], **options)[1][1] == expected[1]
+
+
+def test_checkpoints_that_do_not_fit(tmp_path):
+    fit(shuffled, 0, [saver(tmp_path, saved := [])])
+    with pytest.raises(stoker.StateError, match=r"length: 14(.|\n)*without ExactResume"):
+        fit(lambda: shuffled(15), 0, checkpoint=saved[1])
+    checkpoint = torch.load(saved[1], weights_only=True)
+    checkpoint["stoker"]["ranks"] *= 2
+    torch.save(checkpoint, saved[1])
+    with pytest.raises(stoker.StateError, match="within an epoch on 2 ranks"):
+        fit(shuffled, 0, checkpoint=saved[1])
+    del checkpoint["stoker"]
+    torch.save(checkpoint, saved[1])
+    with pytest.warns(stoker.DataWarning, match="saved without ExactResume"):
+        assert fit(shuffled, 0, checkpoint=saved[1])[1][0] == 12
+
+
+def on_a_rank(folder):
+    for name in ("workers, validation", "persistent workers", "seed", "auto", "stream"):
+        assert_resumes(name, folder / name, devices=2)
+    options = {"seed": 1, "optimize": False, "skip_errors": 2, "concurrency": 1, "cache": 1000}
+    with pytest.warns(stoker.DataWarning, match="cache"):
+        trainer, _ = fit(lambda: shuffled(num_workers="auto", **options), 0, devices=2)
+    rebuilt = trainer.train_dataloader
+    assert isinstance(rebuilt.sampler, torch.utils.data.DistributedSampler)
+    assert {name: getattr(rebuilt, name) for name in options} == options
+    assert (type(rebuilt.num_workers), rebuilt.stats().samples) == (Tuned, 7)
+
+
+def test_on_two_ranks_and_then_on_one(tmp_path):
+    on_two_ranks(on_a_rank, tmp_path)
+    epoch_s_end = tmp_path / "seed" / "4.ckpt"
+    assert fit(RUNS["seed"][0], 0, checkpoint=epoch_s_end)[1][:2] == [2 + 4 + 4, 3]
