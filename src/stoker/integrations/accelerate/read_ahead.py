@@ -1,0 +1,71 @@
+"""A loader that can be saved while Accelerate holds batches that it has not handed on."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stoker.integrations import bookmarks
+from stoker.loader.dataloader import DataLoader
+from stoker.loader.state_format import State
+
+
+class ReadAhead(DataLoader[Any]):
+    #: How many batches are read for each step, one step before they are wanted.
+    stride = 1
+    #: Where it was before the latest step's batches, and how often `next()` was called since.
+    _behind: State | Exception | None = None
+    _reads = 0
+    #: Whether `_behind` has been loaded, and its batches have yet to be read again.
+    _is_loaded = False
+    _resumed: tuple[Iterator[Any], deque[Any]] | None = None
+
+    def __iter__(self) -> Any:
+        if self._is_loaded:  # By `bookmarks.reopen`.
+            return super().__iter__()
+        resumed, self._resumed = self._resumed, None
+        if resumed is None:
+            self._behind, self._reads, resumed = None, 0, (super().__iter__(), deque())
+        return self._follow(*resumed)
+
+    def save(self, device: torch.device | None, *, is_ahead: bool) -> State:
+        behind = self._behind if is_ahead or self._is_loaded else None
+        return {
+            "bookmark": bookmarks.usable(behind or bookmarks.take(self)),
+            "reads": self._reads if behind else 0,
+            "generators": bookmarks.generators([self], device).read(),
+        }
+
+    def load(self, saved: State, device: torch.device | None) -> None:
+        """Workers start only in `catch_up`, so that they see what the loop does to the dataset."""
+        bookmarks.load(self, saved["bookmark"])
+        self._behind, self._reads, self._is_loaded = saved["bookmark"], saved["reads"], True
+        self._resumed = None
+        bookmarks.generators([self], device).write(saved["generators"])
+
+    def catch_up(self, *, goes_on: bool) -> None:
+        """If a state was loaded, become what its loader was. The next pass `goes_on`, or is new."""
+        if not self._is_loaded:
+            return
+        with bookmarks.generators([self], None).kept():
+            try:
+                iterator = bookmarks.reopen(self)
+            finally:
+                self._is_loaded = False
+            held = deque(itertools.islice(iterator, self._reads))
+        self._resumed = (iterator, held) if goes_on else None
+
+    def _follow(self, iterator: Iterator[Any], held: deque[Any]) -> Iterator[Any]:
+        while held:
+            yield held.popleft()
+        while True:
+            if self._reads % self.stride == 0:
+                self._behind, self._reads = bookmarks.take(self), 0
+            self._reads += 1
+            try:
+                held.append(next(iterator))
+            except StopIteration:
+                return
+            yield held.pop()  # With no name for it here, its memory is free when the user's is.

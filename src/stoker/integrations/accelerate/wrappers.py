@@ -1,0 +1,169 @@
+"""Accelerate's two wrappers around a loader, made to hold Stoker's and to resume in mid-epoch."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.utils import recursively_apply
+from torch.utils.data import IterableDataset
+
+from stoker.integrations import bookmarks
+from stoker.integrations.accelerate.read_ahead import ReadAhead
+from stoker.loader.state_format import State
+from stoker.randomness.seeds import Purpose, derive
+
+
+def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> None:
+    """Change what Accelerate has prepared in place, as it keeps its own references."""
+    if type(wrapper) in (_Shard, _Dispatcher):
+        return
+    if (kind := _OURS.get(type(wrapper))) is None:
+        raise TypeError(
+            "Stoker's adapter needs the DataLoaderShard or DataLoaderDispatcher that Accelerate's "
+            f"prepare makes, and this is a {type(wrapper).__name__}"
+        )
+    stock = wrapper.base_dataloader
+    base = ReadAhead(stock.dataset, num_workers=stock.num_workers, **options)
+    vars(base).update({name: v for name, v in vars(stock).items() if name != "num_workers"})
+    if kind is _Dispatcher and not (wrapper.split_batches or wrapper.submesh_tp):
+        base.stride = wrapper.state.num_processes
+    vars(wrapper).update(base_dataloader=base, use_stateful_dataloader=False, _model_device=device)
+    # The wrappers hide `__class__` behind a property.
+    vars(object)["__class__"].__set__(wrapper, kind)
+
+
+class Resumable:
+    base_dataloader: ReadAhead
+    iteration: int
+    end_of_dataloader: bool
+    _model_device: torch.device
+    #: Whether a pass has begun and not ended, and whether the next one is the rest of it.
+    is_open = _goes_on = False
+    #: Whether the next `set_epoch` is the one with which Accelerate begins each pass.
+    _is_beginning = False
+
+    def __iter__(self) -> Iterator[Any]:
+        goes_on = self._goes_on
+        is_over = goes_on and self.end_of_dataloader
+        self.base_dataloader.catch_up(goes_on=goes_on and not is_over)
+        if is_over:
+            self._goes_on, self.iteration = False, self.iteration + 1
+        else:
+            self.is_open = self._is_beginning = True
+            yield from self._batches(goes_on=goes_on)
+        self.is_open = False
+
+    def set_epoch(self, epoch: int) -> None:
+        is_chosen, self._is_beginning = not self._is_beginning, False
+        if self._goes_on and epoch == self.iteration:
+            self._goes_on = is_chosen
+            return
+        self._goes_on = False
+        self.base_dataloader.catch_up(goes_on=False)
+        if is_chosen:
+            self.is_open = False
+            bookmarks.choose_epoch(self.base_dataloader, epoch)
+        super().set_epoch(epoch)  # type: ignore[misc]
+
+    def state_dict(self) -> State:
+        is_ahead = self.is_open and not self.end_of_dataloader
+        return self.base_dataloader.save(self._model_device, is_ahead=is_ahead) | {
+            "format_version": bookmarks.VERSION,
+            "iteration": self.iteration,
+            "is_open": self.is_open,
+            "is_ahead": is_ahead,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        bookmarks.check(state)
+        if state["is_open"]:
+            super().set_epoch(state["iteration"])  # type: ignore[misc]
+        self.base_dataloader.load(state, self._model_device)
+        self.iteration, self.end_of_dataloader = state["iteration"], not state["is_ahead"]
+        self.is_open = self._goes_on = state["is_open"]
+
+    @property
+    def torch_device_mesh(self) -> Any:
+        """Only `skip_first_batches` reads this, to build another loader in this one's place."""
+        if self._goes_on:
+            raise RuntimeError(
+                "This loader has been resumed, and its next pass is the rest of the saved epoch. "
+                "Iterate it as it is: with skip_first_batches, those batches would come twice."
+            )
+        return vars(self)["torch_device_mesh"]
+
+    def _update_state_dict(self) -> None:
+        """Accelerate's own snapshot is not needed."""
+
+    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
+        return super().__iter__()  # type: ignore[misc, no-any-return]
+
+
+class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
+    """Each rank reads its own batches."""
+
+    rng_types: Any
+
+    @property
+    def _shuffler(self) -> Any:
+        """The generator that Accelerate gives the sampler, so that all ranks shuffle alike."""
+        return None if isinstance(self.dataset, IterableDataset) else self.synchronized_generator
+
+    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
+        batches, base = super()._batches(goes_on=goes_on), self.base_dataloader
+        if goes_on:
+            # The ranks' generators are made equal at the start of an epoch, which this is not.
+            types, self.rng_types = self.rng_types, None
+            try:
+                with contextlib.suppress(StopIteration):
+                    batches = _after(next(batches), batches)
+            finally:
+                self.rng_types = types
+        elif base.seed is not None and self._shuffler is not None:
+            self._shuffler.manual_seed(derive(base.seed, bookmarks.next_epoch(base), Purpose.ORDER))
+        return batches
+
+
+class _Dispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
+    """Rank 0 reads for all. It fills a short last batch up from the first, which is saved too."""
+
+    _filling: list[torch.Tensor] | None = None
+    _is_first_slice = False
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"filling": self._filling}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self._filling = state.get("filling")
+
+    def _slice(self, *arguments: Any, **keywords: Any) -> Any:
+        part = vars(self)["slice_fn"](*arguments, **keywords)
+        is_first, self._is_first_slice = self._is_first_slice, False
+        if not is_first:
+            return part
+        if self._filling is None:
+            leaves: list[torch.Tensor] = []
+            recursively_apply(lambda leaf: leaves.append(leaf.to("cpu", copy=True)) or leaf, part)  # type: ignore[func-returns-value]
+            self._filling = leaves
+            return part
+        saved = iter(self._filling)
+        return recursively_apply(lambda leaf: next(saved).to(leaf.device), part)
+
+    slice_fn = property(lambda self: self._slice)
+
+    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
+        self._is_first_slice = not self._drop_last and self.state.num_processes > 1
+        self._filling = self._filling if goes_on else None
+        return super()._batches(goes_on=goes_on)
+
+
+def _after(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+    yield first
+    del first
+    yield from rest
+
+
+_OURS = {DataLoaderShard: _Shard, DataLoaderDispatcher: _Dispatcher}

@@ -1,0 +1,121 @@
+"""The `Trainer`: from every checkpoint of a run, another run reaches the same weights."""
+
+import pytest
+import torch
+import transformers
+
+import stoker
+from stoker.integrations.transformers import Trainer
+from tests.helpers import assert_same, seed_everything
+from tests.integration.ranks import on_two_ranks
+from tests.integration.toys import Augmented, Network, Rows
+
+EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
+KEPT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+
+
+def train(folder, checkpoint=None, *, kind=Trainer, dataset=Augmented, ours=None, **options):
+    usual = {"per_device_train_batch_size": 4, "learning_rate": 0.05, "save_strategy": "no"}
+    quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "use_cpu": True}
+    seed_everything(0)
+    trainer = kind(
+        network := Network(),
+        transformers.TrainingArguments(folder, **usual | quiet | options),
+        train_dataset=dataset(),
+        eval_dataset=Augmented(4),
+        **{"loader_options": ours} if ours else {},
+    )
+    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    trainer.accelerator.wait_for_everyone()
+    assert all(weights.isfinite().all() for weights in network.parameters())
+    return trainer, [trainer.state.global_step, dict(network.state_dict())]
+
+
+def checkpoints(folder):
+    return sorted(folder.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
+
+
+RUNS = {
+    "no workers": EACH_STEP,
+    "workers": EACH_STEP | {"dataloader_num_workers": 2, "eval_strategy": "epoch"},
+    "persistent workers": EACH_STEP | KEPT | {"eval_strategy": "steps", "eval_steps": 2},
+    "by epoch": {"save_strategy": "epoch", "eval_strategy": "epoch"},
+    "accumulation": EACH_STEP | {"gradient_accumulation_steps": 3},
+    "seed": EACH_STEP | {"ours": {"seed": 3}},
+    "stream": EACH_STEP | {"dataset": Rows, "max_steps": 9, "eval_strategy": "epoch"},
+    "stream, accumulation": EACH_STEP
+    | {"dataset": Rows, "max_steps": 5, "gradient_accumulation_steps": 3},
+}
+
+
+def assert_resumes(name, folder):
+    trainer, expected = train(folder, **RUNS[name])
+    loader = trainer.callback_handler.train_dataloader
+    assert trainer.args.process_index or loader.stats().samples
+    assert len(checkpoints(folder)) >= 3
+    for path in checkpoints(folder):
+        resumed = train(folder / f"from {path.name}", path, **RUNS[name])[1]
+        assert_same(resumed, expected, f"{name} from {path.name}")
+
+
+def assert_gives_the_stock_numbers(name, folder):
+    stock = train(folder / "stock", kind=transformers.Trainer, **RUNS[name])[1]
+    assert_same(train(folder / "ours", **RUNS[name])[1], stock, name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_checkpoint_resumes_to_the_same_weights(name, tmp_path):
+    assert_resumes(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["workers", "stream"])
+def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
+    expected = train(folder := tmp_path, **RUNS[name])[1]
+    for step in range(1, expected[0]):
+        path, folder = folder / f"checkpoint-{step}", tmp_path / str(step)
+        assert_same(train(folder, path, **RUNS[name])[1], expected)
+
+
+@pytest.mark.parametrize("name", ["no workers", "persistent workers", "stream, accumulation"])
+def test_the_numbers_are_those_of_the_stock_trainer(name, tmp_path):
+    assert_gives_the_stock_numbers(name, tmp_path)
+
+
+def test_the_stock_trainer_s_checkpoint_resumes_as_it_does_there(tmp_path):
+    options = RUNS["workers"]
+    unbroken = train(tmp_path, kind=transformers.Trainer, **options)[1]
+    path = checkpoints(tmp_path)[5]
+    stock = train(tmp_path / "stock", path, kind=transformers.Trainer, **options)[1]
+    assert not torch.equal(stock[1]["layers.0.bias"], unbroken[1]["layers.0.bias"])
+    with pytest.warns(stoker.DataWarning, match="saved without Stoker's adapter"):
+        assert_same(train(tmp_path / "ours", path, **options)[1], stock)
+
+
+def test_another_trainer_with_a_loader_of_its_own(tmp_path):
+    class Other(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(stoker.DataLoader(self.train_dataset, 5, True))
+
+    options = EACH_STEP | {"kind": type("Mine", (Trainer, Other), {})}
+    expected = train(tmp_path, **options)[1]
+    assert expected[0] == 9
+    assert_same(train(tmp_path / "again", checkpoints(tmp_path)[3], **options)[1], expected)
+
+
+def test_options_and_checkpoints_that_do_not_fit(tmp_path):
+    with pytest.raises(TypeError, match=r"loader_options takes seed, .* and not batch_size"):
+        train(tmp_path, ours={"batch_size": 2})
+    train(tmp_path, **EACH_STEP)
+    with pytest.raises(stoker.StateError, match=r"length: 14(.|\n)*delete the checkpoint's"):
+        train(tmp_path, checkpoints(tmp_path)[1], dataset=lambda: Augmented(15))
+
+
+def on_a_rank(folder):
+    for name in RUNS:
+        assert_resumes(name, folder / name)
+    for name in ("workers", "stream"):
+        assert_gives_the_stock_numbers(name, folder / name)
+
+
+def test_on_two_ranks(tmp_path):
+    on_two_ranks(on_a_rank, tmp_path)
