@@ -172,6 +172,9 @@ def on_a_rank(folder):
     assert_gives_torch_s_numbers(Augmented, shuffle=True, num_workers=1)
     assert_gives_torch_s_numbers(Rows)
     test_a_seed_decides_the_data()
+    for options in ({}, {"seed": 1}, {"num_workers": "auto"}):
+        run = Run(lambda options=options: stoker.DataLoader(range(16), 4, True, **options), 0)
+        assert sorted(run.accelerator.gather(torch.cat([*run.loader])).tolist()) == [*range(16)]
 
 
 def test_on_two_ranks(tmp_path):

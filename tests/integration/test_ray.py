@@ -281,6 +281,16 @@ def test_options_that_do_not_go_with_it(options, words):
         RayExecutor(num_cpus=0)
 
 
+def test_loaders_that_others_build(executor):
+    dataset = Computed(2, lambda index: os.environ.get("NODE", "here"))
+    stoker.install(executor=executor)
+    try:
+        made = [[*torch.utils.data.DataLoader(dataset, None, num_workers=n)] for n in (2, 0)]
+    finally:
+        stoker.uninstall()
+    assert list(map(sorted, made)) == [["first", "second"], ["here", "here"]]
+
+
 def test_without_ray(tmp_path):
     source = """
         import sys

@@ -76,6 +76,16 @@ def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
         assert_same(train(folder, path, **RUNS[name])[1], expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "short"), [("by epoch", {"num_train_epochs": 2}), ("no workers", {"max_steps": 6})]
+)
+def test_a_run_that_was_cut_short_goes_on_as_a_longer_one(name, short, tmp_path):
+    options = RUNS[name] | {"lr_scheduler_type": "constant"}
+    train(tmp_path, **options, **short)
+    longer = train(tmp_path / "longer", checkpoints(tmp_path)[-1], **options)[1]
+    assert_same(longer, train(tmp_path / "whole", **options)[1])
+
+
 @pytest.mark.parametrize("name", ["no workers", "persistent workers", "stream, accumulation"])
 def test_the_numbers_are_those_of_the_stock_trainer(name, tmp_path):
     assert_gives_the_stock_numbers(name, tmp_path)

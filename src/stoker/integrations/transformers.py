@@ -67,6 +67,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._saved is not None:
             # After an epoch's last step it is run with no batches, for the evaluation at its end.
             epoch, batches = self._saved["epoch"], self._saved["steps"] * accumulated
+            if self.state.global_step >= steps:  # The Trainer would take a step before it checks.
+                epoch = epochs
         self._epochs.epoch, self._epochs.steps = epoch, batches // accumulated
         return epoch, batches
 
@@ -115,6 +117,7 @@ class _Epochs(transformers.TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.steps += 1
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not control.should_training_stop:
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """An epoch that was cut short by the end of training goes on in a longer run."""
+        if not control.should_training_stop or objects["train_dataloader"].end_of_dataloader:
             self.epoch, self.steps = self.epoch + 1, 0
