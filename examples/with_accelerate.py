@@ -21,7 +21,7 @@ class Augmented(Dataset):
 
 
 if __name__ == "__main__":
-    accelerator, folder = Accelerator(), Path(sys.argv[1])
+    accelerator, folder = Accelerator(cpu=not torch.cuda.is_available()), Path(sys.argv[1])
     set_seed(0, device_specific=True)
     model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 2))
     optimiser = torch.optim.Adam(model.parameters())
