@@ -233,5 +233,14 @@ def on_a_rank(folder):
 
 def test_on_two_ranks_and_then_on_one(tmp_path):
     on_two_ranks(on_a_rank, tmp_path)
-    epoch_s_end = tmp_path / "seed" / "4.ckpt"
-    assert fit(RUNS["seed"][0], 0, checkpoint=epoch_s_end)[1][:2] == [2 + 4 + 4, 3]
+    seen, watcher = [], lightning.Callback()
+    watcher.on_train_batch_start = lambda trainer, model, batch, index: seen.append(batch)
+    second_epoch_s_end = tmp_path / "seed" / "9.ckpt"
+    assert fit(RUNS["seed"][0], 0, [watcher], second_epoch_s_end, enable_checkpointing=False)[1][
+        :2
+    ] == [2 + 2 + 4, 3]
+    (expected := shuffled(seed=3)).set_epoch(2)
+    assert_same(seen, [*expected])
+    assert fit(RUNS["no workers"][0], 0, checkpoint=tmp_path / "workers, validation" / "4.ckpt")[1][
+        :2
+    ] == [2 + 4 + 4, 3]

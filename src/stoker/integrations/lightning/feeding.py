@@ -1,6 +1,5 @@
 """One rank's loaders as Lightning holds them: combined, and for a stream one batch ahead."""
 
-import contextlib
 from typing import Any
 
 from stoker.diagnostics.errors import StateError
@@ -29,10 +28,8 @@ class Feeding:
 
     def begin_epoch(self) -> None:
         """A loader that has been made anew would give its epoch 0 again."""
-        if self._fit._last_train_dl_reload_epoch == (epoch := self._trainer.current_epoch) > 0:
-            for loader in self._loaders:
-                if option(loader, "seed") is not None:
-                    bookmarks.choose_epoch(loader, epoch)
+        if self._fit._last_train_dl_reload_epoch == self._trainer.current_epoch > 0:
+            self._choose_epoch()
 
     def save(self) -> dict[str, Any]:
         behind = None if self._fit.epoch_loop.batch_progress.is_last_batch else self._behind
@@ -57,10 +54,14 @@ class Feeding:
             for sampler in samplers:
                 if callable(getattr(sampler, "set_epoch", None)):
                     sampler.set_epoch(self._trainer.current_epoch - (not is_in_epoch))
-        # A loader that is about to be made anew may be another one already.
-        is_outgoing = not is_in_epoch and self._fit._should_reload_train_dl
-        with contextlib.suppress(*[StateError] * bool(is_outgoing)):
+        try:
             self._reopen(saved)
+        except StateError:
+            # Between epochs it may rightly be another loader: one for another number of ranks, or
+            # one that is about to be made anew.
+            if is_in_epoch or (is_own and not self._fit._should_reload_train_dl):
+                raise
+            self._choose_epoch()
         if is_own:
             self._generators().write(saved["generators"])
 
@@ -72,6 +73,11 @@ class Feeding:
     def _validators(self) -> list[Any]:
         combined = self._fit.epoch_loop.val_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
+
+    def _choose_epoch(self) -> None:
+        for loader in self._loaders:
+            if option(loader, "seed") is not None:
+                bookmarks.choose_epoch(loader, self._trainer.current_epoch)
 
     def _generators(self) -> Any:
         return bookmarks.generators(self._loaders, self._trainer.strategy.root_device)
