@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# A command to run the multi-rank tests under, such as one that allows no network but loopback.
+# A command to run Ray and several ranks under, such as one that allows no network but loopback.
 ISOLATED ?=
 
 .PHONY: demo test test-integration test-gpu soak lint bench bench-gpu
@@ -29,7 +29,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(ISOLATED) $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

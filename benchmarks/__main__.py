@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from benchmarks import automatic, own_classes, remote, scaling, seeded, sequences, startup
+from benchmarks import automatic, on_ray, own_classes, remote, scaling, seeded, sequences, startup
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, Workload
@@ -60,9 +60,12 @@ def main() -> None:
         "sequences": lambda: sequences.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),
+        "ray": lambda: on_ray.measure(
+            [workloads[name] for name in on_ray.NAMES], options.rounds, peers=not options.no_peers
+        ),
     }
     # Importing torchvision makes every fork slower, so only its own workloads do.
-    if len(options.names) != 1 or options.names[0] not in workloads | others:
+    if len(options.names) != 1 or options.names[0] not in {*workloads, *others} - {"ray"}:
         from benchmarks import vision
 
         workloads |= {workload.name: workload for workload in vision.workloads(options.data)}

@@ -50,9 +50,10 @@ def check(workload: Workload, dataset: Any, contenders: list[Contender]) -> None
             raise SystemExit(f"{workload.name}: {contender.name} differs from torch")
 
 
-def seconds(loader: Iterable[Any], epochs: int = 1) -> float:
+def seconds(loader: Iterable[Any], epochs: int = 1, *, collect: bool = True) -> float:
     """The time for a whole epoch, with its start and its end."""
-    gc.collect()
+    if collect:
+        gc.collect()
     start = time.perf_counter()
     for _ in range(epochs):
         for _batch in loader:

@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from benchmarks.quiet_ray import kept_to_loopback
+
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 
@@ -12,20 +14,6 @@ def only_loopback(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def quiet_ray(tmp_path_factory):
-    """Left to itself, Ray asks cloud metadata services about the machine, and reports its use."""
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")  # Only this turns the first off.
-    settings = {
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache")),
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # The node's address is then loopback.
-        "TPU_NAME": "none",
-        "TPU_WORKER_ID": "0",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in settings.items():
-            patch.setenv(name, value)
-        patch.delenv("RAY_ADDRESS", raising=False)
+def quiet_ray():
+    with kept_to_loopback():
         yield
