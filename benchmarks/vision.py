@@ -1,4 +1,4 @@
-"""Unchanged torchvision pipelines, with DALI as one more peer and the limit of each."""
+"""Unchanged torchvision pipelines, with the limit of each."""
 
 import dataclasses
 import functools
@@ -15,9 +15,8 @@ from torchvision import transforms as T
 
 from benchmarks import vision_data
 from benchmarks.contenders import WORKERS, Contender, Epochs
+from benchmarks.image_peers import DALI, FFCV_JPEG, FFCV_RAW, MEAN, STD
 from benchmarks.workloads import Workload
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _on_threads(work: Callable[[Any], object], shares: list[Any]) -> Iterable[Any]:
@@ -47,35 +46,8 @@ def _decode(workload: Workload, dataset: Any) -> Iterable[Any]:
     return _on_threads(decode, [dataset.samples[n::WORKERS] for n in range(WORKERS)])
 
 
-def _dali(workload: Workload, dataset: Any) -> Iterable[Any]:
-    from nvidia.dali import fn, pipeline_def, types
-
-    size = workload.arguments["batch_size"]
-
-    @pipeline_def(batch_size=size, num_threads=WORKERS, device_id=None)
-    def define() -> Any:
-        files, labels = fn.readers.file(file_root=str(dataset.root), random_shuffle=True)
-        # DALI's quickest form: it decodes only the crop.
-        images = fn.decoders.image_random_crop(files, device="cpu", output_type=types.RGB)
-        images = fn.crop_mirror_normalize(
-            fn.resize(images, size=[224, 224]),
-            mirror=fn.random.coin_flip(),
-            mean=[255 * value for value in MEAN],
-            std=[255 * value for value in STD],
-        )
-        return images, labels
-
-    def start() -> Iterator[Any]:
-        pipeline = define()
-        pipeline.build()
-        return (pipeline.run() for _ in range(len(dataset) // size))
-
-    return Epochs(start)
-
-
 COPY = Contender("limit: copying the output", _copy, checked=False)
 DECODE = Contender("limit: decoding whole files", _decode, checked=False)
-DALI = Contender(f"DALI, {WORKERS} threads", _dali, package="nvidia.dali", checked=False)
 
 
 class OwnPhotos(Dataset):
@@ -112,15 +84,25 @@ def workloads(folder: Path | None) -> list[Workload]:
     cifar, mnist, photos = vision_data.cifar, vision_data.mnist, vision_data.photos
     training = workload("photos", "photos: RandomResizedCrop, flip", photos, 1024, resized)
     return [
-        workload("cifar", "CIFAR-10: pad and crop, flip", cifar, 20_480, crop, target=50),
-        dataclasses.replace(training, target=2, extras=(DALI, DECODE), rival=(DALI.name, 1.3)),
+        workload(
+            "cifar",
+            "CIFAR-10: pad and crop, flip",
+            cifar,
+            20_480,
+            crop,
+            target=50,
+            extras=(FFCV_RAW, COPY),
+        ),
+        dataclasses.replace(
+            training, target=2, extras=(DALI, FFCV_JPEG, DECODE), rival=(DALI.name, 1.3)
+        ),
         dataclasses.replace(
             training,
             name="cached",
             title=f"{training.title}, with a full cache",
             target=6,
             options={"cache": "8GB"},
-            extras=(COPY,),
+            extras=(FFCV_RAW, COPY),
         ),
         dataclasses.replace(
             training,
