@@ -1,6 +1,7 @@
 import dataclasses
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -88,6 +89,15 @@ def test_a_datapipe_with_a_lambda():
     pipe = IterableWrapper(range(6)).sharding_filter().map(lambda n: n * n)
     loader = stoker.DataLoader(pipe, None, num_workers=2, multiprocessing_context="forkserver")
     assert list(loader) == [0, 1, 4, 9, 16, 25]
+
+
+def test_a_lambda_that_holds_a_global_generator_s_method_draws_as_if_forked():
+    def epoch(kind, method):
+        torch.manual_seed(0)
+        dataset = Computed(2, lambda index, draw=random.random: draw())
+        return [*kind(dataset, None, num_workers=2, multiprocessing_context=method)]
+
+    assert epoch(stoker.DataLoader, "forkserver") == epoch(data.DataLoader, "fork")
 
 
 def test_a_dataset_that_cannot_be_pickled_says_so():

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import pickle
+import random
 import select
+import sys
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import psutil
 import pytest
 import ray
 import torch
+import torch.distributed as dist
 from ray.cluster_utils import Cluster
 from torchvision import datasets, transforms
 
@@ -90,6 +93,9 @@ ARGUMENTS = {
         "batch_size": 2,
     },
     "odd indices": {"dataset": Computed(3, repr), "sampler": [Path("a"), (1, 2), np.int8(3)]},
+    "global generators' own methods": {
+        "dataset": Computed(4, lambda _, held=(random.random, np.random.rand): [f() for f in held])
+    },
     "errors": {"dataset": Computed(6, lambda index: 1 // (index % 3))},
 }
 
@@ -140,6 +146,52 @@ def test_options_and_settings_reach_the_workers(executor, monkeypatch, tmp_path)
         torch.set_default_dtype(torch.float32)
     slow = Computed(12, lambda index: time.sleep(0.01) or index)
     assert [*on(executor, slow, None, concurrency=4)] == [*range(12)]
+
+
+def test_a_stream_learns_its_rank_from_torch(executor, monkeypatch):
+    monkeypatch.setattr(dist.distributed_c10d._world, "default_pg", dist.ProcessGroup(1, 3))
+    stream = Stream(lambda worker: range(dist.get_rank(), 8, dist.get_world_size()))
+    assert [*on(executor, stream, None, num_workers=1)] == [1, 4, 7]
+    monkeypatch.undo()
+    assert [*on(executor, Computed(2, lambda _: dist.is_initialized()), None)] == [False] * 2
+
+
+def test_loaders_that_share_actors_have_their_own_copies_of_a_class(executor):
+    class Data:
+        mode = None
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return self.mode
+
+    loaders = {mode: on(executor, Data(), None) for mode in ("train", "check")}
+    for Data.mode in [*loaders] * 2:
+        assert [*loaders[Data.mode]] == [Data.mode]
+
+
+def test_the_script_of_a_spawned_rank(executor, monkeypatch):
+    script = type(sys)("__mp_main__")
+    exec("class Index(int): pass\ndef sample(index): return index", vars(script))
+    for name in ("__main__", "__mp_main__"):
+        monkeypatch.setitem(sys.modules, name, script)
+    [index] = on(executor, Computed(1, script.sample), None, sampler=[script.Index(0)])
+    assert type(index) is script.Index
+
+
+def test_the_trainer_s_folders_come_before_installed_packages(executor, monkeypatch, tmp_path):
+    (tmp_path / "this.py").write_text("mine = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert [*on(executor, Computed(1, lambda _: __import__("this").mine), None)] == [True]
+
+
+def test_unpickling_is_no_part_of_the_timeout(executor):
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (1.5,)
+
+    assert [*on(executor, [Slow()], None, timeout=1)] == [None]
 
 
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"seed": 1}], ids=str)
@@ -264,6 +316,37 @@ def test_an_actor_where_it_is_asked_for_is_given_back_and_must_be_alike(executor
     monkeypatch.setattr(hiring, "versions", lambda: {"numpy": "1.0"})
     with pytest.raises(stoker.WorkerError, match=r"it has numpy \d.* the trainer has 1\.0"):
         iter(loader)
+
+
+def test_a_trainer_that_is_killed_gives_its_cpus_back():
+    @ray.remote(num_cpus=0)
+    class Trainer:
+        def train(self):
+            self.executor = RayExecutor(num_cpus=0.5, resources={"second": 2})
+            dataset = Computed(1, lambda index: os.getppid())
+            return [*stoker.DataLoader(dataset, None, num_workers=1, executor=self.executor)]
+
+    [pid] = ray.get((trainer := Trainer.remote()).train.remote())
+    ray.kill(trainer)
+    await_end(pid)
+    group = ray.util.placement_group([{"second": 2}])
+    assert group.wait(30)
+    ray.util.remove_placement_group(group)
+
+
+def test_an_actor_that_is_lost_between_epochs_is_not_used(executor):
+    stream = Stream(lambda worker: [(worker, os.getppid())])
+    with on(own := RayExecutor(num_cpus=0.5), stream, None, num_workers=1) as loader:
+        [(_, pid)] = loader
+        ray.kill(own._staff.actors[0].handle)
+        await_end(pid)
+        [(_, other)] = loader
+        assert (other != pid, loader.stats().restarts) == (True, 0)
+        ray.kill(own._staff.actors[0].handle)
+        await_end(other)
+        own._needs["gone"] = 1
+        with pytest.raises(stoker.WorkerError, match=r"Every Ray actor .* was lost.* 0 gone"):
+            iter(loader)
 
 
 @pytest.mark.parametrize(

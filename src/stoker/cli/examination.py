@@ -164,6 +164,8 @@ class Examination:
         for name in ("seed", "concurrency"):
             if self._own.get(name, DEFAULTS[name]) != DEFAULTS[name]:
                 findings.identical_note += f", without {name}="
+        if option(self._loader, "executor") is not None and isinstance(self._loader, DataLoader):
+            findings.identical_note += ", without executor=: every run here is on this machine"
         if not findings.identical:
             findings.identical_note = "try optimize=False, and please report this"
             if self._first_batches(data.DataLoader) != theirs:

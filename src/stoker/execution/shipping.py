@@ -24,6 +24,7 @@ import torch
 
 from stoker import _torch
 from stoker.execution.protocol import Job
+from stoker.randomness import generators
 from stoker.transport import definitions
 from stoker.transport.pickling import reduce_array, reduce_storage
 
@@ -73,6 +74,9 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, **options)
         self._origins: dict[type, int] = {}
         self._shared = 0
+        #: torch's spawned workers get copies of the global generators, which nothing seeds. That is
+        #: followed only as long as torch could have pickled the job.
+        self._follows_torch = True
 
     def pack(self, job: object) -> None:
         """For `unpack`."""
@@ -84,9 +88,15 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if obj.__module__ == "__main__" and self._is_in_workers_main(obj):
                 return NotImplemented
             reduced = super().reducer_override(obj)
-            if isinstance(obj, type) and reduced is not NotImplemented:
-                self._origins[obj] = id(obj)
+            if reduced is not NotImplemented:
+                self._follows_torch = False
+                if isinstance(obj, type):
+                    self._origins[obj] = id(obj)
             return reduced
+        if not self._follows_torch and issubclass(type(obj), generators.KINDS):
+            for place, each in enumerate(generators.global_objects()):
+                if obj is each:
+                    return _global_generator, (place,)
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
             return NotImplemented if self._shares(obj) else reduce_storage(obj)
         if type(obj) is np.ndarray:
@@ -106,6 +116,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             and definition.__qualname__.partition(".")[0] not in missing
             and definitions.has_importable_name(definition)
         )
+
+
+def _global_generator(place: int) -> object:
+    return generators.global_objects()[place]
 
 
 def _fits_in_shm(storage: torch.UntypedStorage) -> bool:

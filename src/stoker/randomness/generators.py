@@ -124,8 +124,12 @@ def core_of(generator: Any) -> Any:
         generator = generator.bit_generator
     if isinstance(generator, random.Random) and type(generator).random != random.Random.random:
         return None
-    shared = torch.default_generator, _PYTHONS, _NUMPYS, _NUMPYS._bit_generator
-    return None if any(generator is other for other in shared) else generator
+    return None if any(generator is other for other in global_objects()) else generator
+
+
+def global_objects() -> tuple[object, ...]:
+    """What `random.randint`, `numpy.random.rand` and their like are methods of."""
+    return torch.default_generator, _PYTHONS, _NUMPYS, _NUMPYS._bit_generator
 
 
 def adapt(core: Any) -> Generator:

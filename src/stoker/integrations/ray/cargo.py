@@ -7,19 +7,23 @@ import io
 import os
 import pickle
 import sys
+import sysconfig
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import ray
 import torch
+import torch.distributed as dist
 
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
 from stoker.execution import shipping
+from stoker.integrations.ray import scripts
 from stoker.loader.job import WorkerJob
 from stoker.loader.modes import Modes
 from stoker.planning.planner import Planner
+from stoker.sampling.layout import group_rank_and_world
 from stoker.transport.segments import Bytes, View
 
 # By which streams split themselves among the ranks.
@@ -45,13 +49,16 @@ class Papers:
     job: bytes
     has_plan: bool
     folder: str
-    import_path: list[str]
+    #: The entries of `sys.path` before the standard library, and the rest.
+    import_path: tuple[list[str], list[str]]
     variables: dict[str, str]
 
     def settle_in(self) -> None:
         """Make this process like the trainer, as far as that makes sense on another machine."""
         os.environ.update(self.variables)
-        sys.path += [each for each in self.import_path if each not in sys.path]
+        (early, late), (own_early, own_late) = self.import_path, _import_path()
+        from_ray = [each for each in own_early if each not in early]  # A runtime_env comes first.
+        sys.path[:] = dict.fromkeys(from_ray + early + own_late + late)
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
 
@@ -80,7 +87,7 @@ class Packing:
         if (cargo := known.pop(slot, None)) is None or cargo.digest != digest:
             cargo = Cargo(slot, digest, [ray.put(parts)])
         self.cargo = remember(known, slot, cargo)
-        self._shared, self._modes = pickler.shared, _SentModes()
+        self._shared, self._modes = pickler.shared, _SentModes(*group_rank_and_world())
         self._shared_digest = self._digest_shared()
         rank, world = job.rank_and_world
         self._variables = {"RANK": str(rank), "WORLD_SIZE": str(world)} if world > 1 else {}
@@ -92,7 +99,7 @@ class Packing:
             dataclasses.replace(job, modes=self._modes, **bulk)
         )
         has_plan = job.planner is not None
-        return Papers(file.getvalue(), has_plan, os.getcwd(), sys.path.copy(), self._variables)
+        return Papers(file.getvalue(), has_plan, os.getcwd(), _import_path(), self._variables)
 
     def check_shared_memory(self) -> None:
         if self._digest_shared() != self._shared_digest:
@@ -112,12 +119,16 @@ class Unpacked:
     """A cargo on its host."""
 
     def __init__(self, digest: bytes, parts: list[Bytes]) -> None:
-        self.digest, self._planner = digest, Planner()
-        # The object store's memory is read-only, and a dataset may write to its arrays.
-        unpacked = shipping.unpack(parts[0].tobytes(), map(_own_copy, parts[1:]))
+        self.digest, self._planner, self._classes = digest, Planner(), scripts.Classes()
+        with self._classes.in_force():
+            # The object store's memory is read-only, and a dataset may write to its arrays.
+            unpacked = shipping.unpack(parts[0].tobytes(), map(_own_copy, parts[1:]))
         self._recipe, self._worker_init_fn, self._collators = unpacked
 
     def job(self, papers: Papers) -> WorkerJob:
+        with self._classes.in_force():
+            light: WorkerJob = shipping.unpack(papers.job)
+        _torch.collate_fn_map.clear()
         _torch.collate_fn_map.update(self._collators)
         planner = self._planner if papers.has_plan else None
         if planner is not None:
@@ -125,7 +136,6 @@ class Unpacked:
             with contextlib.suppress(Exception):
                 planner.plan(self._recipe, 0)
         bulk = {"recipe": self._recipe, "worker_init_fn": self._worker_init_fn}
-        light: WorkerJob = shipping.unpack(papers.job)
         return dataclasses.replace(light, planner=planner, **bulk)
 
 
@@ -140,11 +150,26 @@ def remember(slots: dict[int, Any], slot: int, cargo: Any) -> Any:
 class _SentModes(Modes):
     __reduce__ = object.__reduce__  # type: ignore[assignment]
 
+    def __init__(self, rank: int, world: int) -> None:
+        super().__init__()
+        self._place = (rank, world) if dist.is_available() and dist.is_initialized() else None
+
+    def restore(self) -> None:
+        super().restore()
+        if self._place is not None:
+            # Streams split themselves by `get_rank()`. With no backend, a collective is an error.
+            dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), *self._place)  # type: ignore[attr-defined]
+
 
 class _CargoPickler(shipping.JobPickler):
     def __init__(self, file: io.BytesIO, **options: Any) -> None:
         super().__init__(file, **options)
         self.shared: list[torch.UntypedStorage] = []
+        self._follows_torch = False
+
+    def pack(self, job: object) -> None:
+        with scripts.by_value():
+            super().pack(job)
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
@@ -161,6 +186,12 @@ class _CargoPickler(shipping.JobPickler):
 
     def _is_in_workers_main(self, definition: Any) -> bool:
         return False
+
+
+def _import_path() -> tuple[list[str], list[str]]:
+    library = sysconfig.get_path("stdlib")
+    split = sys.path.index(library) if library in sys.path else 0
+    return sys.path[:split], sys.path[split:]
 
 
 def _digest(parts: list[Bytes]) -> bytes:

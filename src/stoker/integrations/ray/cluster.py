@@ -78,7 +78,9 @@ class RayExecutor(Cluster):
             self._hire(workers)
         actors = self._staff.actors
         places = [actors[worker % len(actors)] for worker in range(workers)]
-        return RemoteWorkers(job, packing, places, self._find_place, pool)
+        return RemoteWorkers(
+            job, packing, places, functools.partial(self._find_place, workers), pool
+        )
 
     def _rest(self) -> None:
         if not any(actor.guests for actor in self._staff.actors):
@@ -96,21 +98,22 @@ class RayExecutor(Cluster):
             return
         missing = min(missing, hiring.room(self._needs, ray.available_resources()))
         if not staff.actors:
-            staff.actors += hiring.hire(max(missing, 1), self._needs, self._wait)
+            try:
+                staff.actors += hiring.hire(max(missing, 1), self._needs, self._wait)
+            except WorkerError as error:
+                raise WorkerError(
+                    "Every Ray actor that the workers ran on was lost, perhaps with its node, and "
+                    f"no other can take over: {error}"
+                ) from None
         elif missing:
             with contextlib.suppress(WorkerError):
                 staff.actors += hiring.hire(missing, self._needs, 0)
 
-    def _find_place(self) -> Actor:
-        """For a worker whose actor is lost. Others may be too, and not have been missed yet."""
-        for actor in sorted(self._staff.actors, key=lambda actor: actor.guests):
-            with contextlib.suppress(ray.exceptions.RayError):
-                if not actor.is_lost and ray.get(actor.handle.greet.remote()):
-                    return actor
-            actor.is_lost = True
+    def _find_place(self, workers: int) -> Actor:
+        """For one of `workers`, whose actor is lost."""
         with global_generators().kept():
             self._staff.check_session()
-            self._hire(self._staff.most or 1)
+            self._hire(workers)
         return min(self._staff.actors, key=lambda actor: actor.guests)
 
 
@@ -119,7 +122,7 @@ class _Staff:
 
     actors: list[Actor]
     cargo: dict[int, Cargo]
-    #: The most actors that there have been at once.
+    #: The most actors that there have been at once. Up to that, a loader makes do with fewer.
     most: int
     _session: hiring.Session | None
 
@@ -133,6 +136,7 @@ class _Staff:
             self._session = current
 
     def drop_the_lost(self) -> None:
+        hiring.call_roll([actor for actor in self.actors if not actor.is_lost])
         hiring.dismiss([actor for actor in self.actors if actor.is_lost])
         self.actors = [actor for actor in self.actors if not actor.is_lost]
 

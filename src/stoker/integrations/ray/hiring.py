@@ -17,7 +17,7 @@ from stoker.integrations.ray.host import Greeting, Host, versions
 # For Ray to reserve what it has, which actors that are ending may still hold.
 _SECONDS_TO_RESERVE = 5
 # Importing torch on a cold node, or building a runtime_env.
-_SECONDS_TO_START = 600
+SECONDS_TO_START = 600
 
 Session = tuple[str, str]
 
@@ -71,17 +71,28 @@ def hire(count: int, needs: dict[str, float], wait: float) -> list[Actor]:
     raise error
 
 
+def call_roll(actors: list[Actor]) -> None:
+    """Mark those that are lost, but have not been missed yet."""
+    for actor, reply in [(actor, actor.handle.greet.remote()) for actor in actors]:
+        try:
+            ray.get(reply)
+        except ray.exceptions.RayError:
+            actor.is_lost = True
+
+
 def dismiss(actors: list[Actor]) -> None:
     _free([actor.group for actor in actors])
 
 
 def _start(groups: list[Any], needs: dict[str, float]) -> list[Actor]:
     others = {name: amount for name, amount in needs.items() if name != "CPU"}
-    kind = ray.remote(num_cpus=needs["CPU"], resources=others)(Host)
+    kind = ray.remote(num_cpus=needs["CPU"], resources=others, lifetime="detached")(Host)
     strategies = map(PlacementGroupSchedulingStrategy, groups)
     handles = [kind.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     try:
-        greetings = ray.get([each.greet.remote() for each in handles], timeout=_SECONDS_TO_START)
+        for handle in handles:
+            handle.free_after.remote([handle.never.remote()])
+        greetings = ray.get([each.greet.remote() for each in handles], timeout=SECONDS_TO_START)
     except ray.exceptions.RayError as error:
         raise WorkerError(
             f"cannot start workers on Ray. Is Stoker installed on every node?\n{error}"

@@ -67,11 +67,24 @@ class Host:
     def __init__(self) -> None:
         self._guests: defaultdict[int, _Guest] = defaultdict(_Guest)
         self._unpacked: dict[int, Unpacked] = {}
-        self._reserve = Reserve()
+        self._reserve, self._group = Reserve(), ray.util.get_current_placement_group()
 
     async def greet(self) -> Greeting:
         node = ray.get_runtime_context().get_node_id()[:8]
         return Greeting(f" on Ray node {node} ({socket.gethostname()})", os.getpid(), versions())
+
+    async def never(self) -> None:
+        await asyncio.Event().wait()
+
+    async def free_after(self, trainers: list[Any]) -> None:
+        """Given the trainer's reference to `never`, which fails when the trainer dies.
+
+        Ray keeps a placement group to the end of the job, even if a task or an actor made it. So a
+        host is detached, to outlive such a trainer and give its own back.
+        """
+        with contextlib.suppress(ray.exceptions.RayError):
+            await trainers[0]
+        ray.util.remove_placement_group(self._group)
 
     async def start(self, key: int, turn: int, worker: int, bulk: Cargo, papers: Papers) -> None:
         async with (guest := self._guests[key]).in_turn(turn):

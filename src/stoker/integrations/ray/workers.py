@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import ray
 
 from stoker.diagnostics.errors import WorkerError, add_note
@@ -18,8 +17,8 @@ from stoker.execution.inbox import for_order
 from stoker.execution.protocol import Death, Failure, Result, Sighting, Task
 from stoker.execution.worker import read_result
 from stoker.forking.lane import GRACE, Lane
-from stoker.integrations.ray import hiring
-from stoker.integrations.ray.cargo import Packing
+from stoker.integrations.ray import hiring, scripts
+from stoker.integrations.ray.cargo import Packing, Papers
 from stoker.integrations.ray.hiring import Actor
 from stoker.integrations.ray.relay import Sealed
 from stoker.transport.pool import Pool
@@ -73,9 +72,10 @@ class RemoteWorkers:
         self._landed: deque[_Worker] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._lane, self._closed = Lane("stoker-ray"), False
+        self._starts: list[concurrent.futures.Future[None]] = []
         try:
             for worker in self._workers:
-                worker.tell("start", worker.number, packing.cargo, papers)
+                self._start(worker, papers)
         except BaseException:
             self.close()
             raise
@@ -84,7 +84,7 @@ class RemoteWorkers:
         self._check_session()
         if (worker := self._workers[task.worker]).is_dead:
             return
-        indices = for_order(task.indices, cloudpickle.dumps)
+        indices = for_order(task.indices, scripts.dumps)
         worker.owed.append(owed := _Owed(task.number))
         # Ray brings a future's value to this node as soon as it exists.
         future = worker.tell("fetch", task.number, indices, task.terms).future()
@@ -106,17 +106,21 @@ class RemoteWorkers:
         actor = self._find_place() if dead.actor.is_lost else dead.actor
         self._stop(dead)
         self._workers[worker] = new = _Worker(worker, actor)
-        new.tell("start", worker, self._packing.cargo, self._packing.papers(job))
+        self._start(new, self._packing.papers(job))
 
     def wait(self, timeout: float | None) -> bool:
         while not self._bell.empty():
             self._bell.get()
         if not self._landed and not self._closed:
             self._check_session()
+            self._starts = [start for start in self._starts if not start.done()]
             try:
                 self._bell.get(timeout=timeout)
             except queue.Empty:
-                return False
+                if not (timeout and self._starts):
+                    return False
+                # An actor's imports and unpickling are no part of `timeout=`.
+                return not concurrent.futures.wait(self._starts, hiring.SECONDS_TO_START).not_done
         return True
 
     def collect(self) -> list[Result | Death]:
@@ -154,6 +158,10 @@ class RemoteWorkers:
         if self._session == hiring.session():
             _answers([reply for reply in map(self._stop, workers) if reply], GRACE + 1)
 
+    def _start(self, worker: _Worker, papers: Papers) -> None:
+        reply = worker.tell("start", worker.number, self._packing.cargo, papers)
+        self._starts.append(reply.future())
+
     def _stop(self, worker: _Worker) -> Any:
         worker.actor.guests -= 1
         worker.owed.clear()
@@ -161,7 +169,10 @@ class RemoteWorkers:
 
     def _check_session(self) -> None:
         if self._session != hiring.session():
-            raise WorkerError("Ray was shut down while this loader's workers were running on it.")
+            raise WorkerError(
+                "Ray was shut down while this loader's workers were running on it. After the "
+                "loader's close(), the next epoch starts new ones."
+            )
 
     def _on_arrival(self, worker: _Worker, owed: _Owed, future: Any) -> None:
         """On a thread of Ray's, which must not be held up."""
