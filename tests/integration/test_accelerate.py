@@ -1,16 +1,23 @@
 """`prepare`: from every `save_state` of a run, another run reaches the same weights."""
 
 import itertools
+import random
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import GradientState
 
 import stoker
 from stoker.integrations.accelerate import prepare
-from tests.helpers import Computed, assert_same, seed_everything
+from tests.helpers import Computed, Stream, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
 from tests.integration.toys import KEPT, Augmented, Network, Rows, shuffled
+
+
+@pytest.fixture(autouse=True)
+def no_accumulation_is_left_over():
+    GradientState._reset_state()
 
 
 class Run:
@@ -126,6 +133,64 @@ def test_the_options_are_kept():
     assert loader.stats().skipped == [2]
 
 
+def test_the_options_of_install_are_kept():
+    stoker.install(skip_errors=1)
+    try:
+        failing = torch.utils.data.DataLoader(Computed(3, lambda index: 2 // index), 3)
+        assert [batch.tolist() for batch in prepare(Accelerator(cpu=True), failing)] == [[2, 1]]
+    finally:
+        stoker.uninstall()
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("a", "a", [[1, 2]]),  # Saved after a break, as when a job is pre-empted.
+        ("ab", "ab", [[0, 1, 2], [0, 1, 2]]),  # Both had been capped.
+        ("ba", "ab", [[1, 2], [0, 1, 2]]),  # A look at the other, and then training.
+    ],
+)
+def test_a_pass_that_was_left_is_over_once_another_loader_delivers(
+    before, after, expected, tmp_path
+):
+    def start():
+        made = [stoker.DataLoader(range(3)) for _ in "ab"]
+        prepared = prepare(accelerator := Accelerator(cpu=True), *made)
+        return accelerator, dict(zip("ab", prepared, strict=True))
+
+    accelerator, loaders = start()
+    for name in before:
+        next(iter(loaders[name]))
+    accelerator.save_state(tmp_path)
+    accelerator, loaders = start()
+    accelerator.load_state(tmp_path)
+    assert [list(map(int, loaders[name])) for name in after] == expected
+
+
+def test_loaders_that_were_left_together_go_on_together(tmp_path):
+    made = [stoker.DataLoader(range(3)) for _ in "ab"]
+    loaders = prepare(accelerator := Accelerator(cpu=True), *made)
+    next(zip(*loaders, strict=True))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    assert [(int(a), int(b)) for a, b in zip(*loaders, strict=True)] == [(1, 1), (2, 2)]
+
+
+def test_what_cannot_be_exact_says_so(tmp_path):
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    network, loader = prepare(accelerator, Network(), shuffled())
+    next(batches := iter(loader))
+    with accelerator.accumulate(network):
+        accelerator.save_state(tmp_path)
+    batches.close()
+    with pytest.warns(stoker.DataWarning, match="between two optimiser steps"):
+        accelerator.load_state(tmp_path)
+    prepare(accelerator := Accelerator(cpu=True), Network())
+    accelerator.load_state(tmp_path)
+    with pytest.warns(stoker.DataWarning, match="loaded before this loader was prepared"):
+        prepare(accelerator, shuffled())
+
+
 def test_a_seed_decides_the_data():
     def epochs(process_seed):
         seed_everything(process_seed)
@@ -174,6 +239,11 @@ def on_a_rank(folder):
     test_a_seed_decides_the_data()
     for options in ({}, {"seed": 1}, {"num_workers": "auto"}):
         run = Run(lambda options=options: stoker.DataLoader(range(16), 4, True, **options), 0)
+        assert sorted(run.accelerator.gather(torch.cat([*run.loader])).tolist()) == [*range(16)]
+    stream = Stream(lambda worker: random.sample(range(16), 16))
+    for workers in (0, 1):
+        loader = stoker.DataLoader(stream, 4, num_workers=workers, seed=1)
+        run = Run(lambda loader=loader: loader, 0, dispatch_batches=False)
         assert sorted(run.accelerator.gather(torch.cat([*run.loader])).tolist()) == [*range(16)]
 
 

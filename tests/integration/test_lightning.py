@@ -8,14 +8,19 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+)
 from lightning.pytorch.utilities import CombinedLoader
 
 import stoker
 from stoker.integrations.lightning import ExactResume
 from stoker.loader.automatic import Tuned
-from tests.helpers import assert_same, seed_everything
+from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
-from tests.integration.toys import KEPT, Augmented, Network, Rows, shuffled
+from tests.integration.toys import KEPT, Augmented, Network, Rows, augmented, shuffled
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
@@ -34,13 +39,16 @@ def module(package=lightning):
         def training_step(self, batch):
             batches = batch if isinstance(batch, list) else [batch]
             loss = sum(self.network(**each)["loss"] for each in batches if each is not None)
-            self.log("watched", 1.0, batch_size=1)
+            self.log("watched", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=1)
             return loss
 
         def validation_step(self, batch):
             self.log("checked", self.network(**batch)["loss"], batch_size=1)
 
         def on_train_epoch_start(self):
+            self.network.layers[1].p = torch.rand(()).item() / 2  # Not in a checkpoint.
+            self.network.layers[0].bias.data *= 0.9  # In one.
+            self.optimizers().param_groups[0]["momentum"] *= 0.9
             if isinstance(rows := getattr(self.trainer.train_dataloader, "dataset", None), Rows):
                 rows.set_epoch(self.current_epoch)
 
@@ -157,6 +165,68 @@ def test_a_run_that_was_cut_short_goes_on_as_a_longer_one(name, steps, tmp_path)
     trainer, _ = fit(make, 0, max_steps=steps)
     trainer.save_checkpoint(path := tmp_path / "last.ckpt", weights_only=False)
     assert_same(fit(make, 1, checkpoint=path)[1], fit(make, 0)[1])
+
+
+@pytest.mark.parametrize("name", ["workers, validation", "persistent workers", "stream"])
+def test_the_validation_that_a_stop_adds_leaves_no_draws(name, tmp_path):
+    stopper = lightning.Callback()
+    stopper.on_train_batch_end = lambda t, *_: setattr(t, "should_stop", t.global_step == 2)
+    saved, make = [], RUNS[name][0]
+    fit(make, 0, [stopper, saver(tmp_path, saved, HOOKS[2:])])
+    assert len(saved) == 2
+    for path in saved:
+        assert_same(fit(make, 1, checkpoint=path, max_epochs=2)[1], fit(make, 0, max_epochs=2)[1])
+
+
+def test_an_accumulation_that_a_callback_sets_and_its_checkpoints(tmp_path):
+    def callbacks(folder):
+        steps = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        return [GradientAccumulationScheduler({1: 2}), steps]
+
+    expected = fit(shuffled, 0, callbacks(tmp_path))[1]
+    (path := tmp_path / "step=5.ckpt").rename(start := tmp_path / "start")
+    assert_same(fit(shuffled, 1, callbacks(tmp_path), start)[1], expected)
+    assert not path.exists()
+
+
+def test_a_dataset_that_a_hook_deals_anew(tmp_path):
+    def deal(trainer, model):
+        trainer.train_dataloader.dataset.indices = torch.randperm(14)[:12].tolist()
+
+    (dealer := lightning.Callback()).on_train_epoch_start = deal
+    for workers in (0, 1):
+
+        def make(workers=workers):
+            return stoker.DataLoader(stoker.Subset(Augmented(), range(12)), 4, num_workers=workers)
+
+        steps = saver(tmp_path, saved := [], ["on_train_batch_end"])
+        expected = fit(make, 0, [dealer, steps], max_epochs=2)[1]
+        for path in saved:
+            options = {"max_epochs": 2, "enable_checkpointing": False}
+            assert_same(fit(make, 1, [dealer], path, **options)[1], expected)
+
+
+def test_an_epoch_s_end_that_needs_its_steps_is_passed_over_after_the_last_batch(tmp_path):
+    def stacker():
+        callback, losses = lightning.Callback(), []
+        callback.on_train_batch_end = lambda trainer, model, out, *_: losses.append(out["loss"])
+        callback.on_train_epoch_end = lambda *_: torch.stack(losses)
+        return callback
+
+    expected = fit(shuffled, 0, [stacker(), saver(tmp_path, saved := [], HOOKS[1:2])])[1]
+    with pytest.warns(stoker.DataWarning, match="last batch.* non-empty TensorList"):
+        reached = fit(shuffled, 1, [stacker()], saved[3], enable_checkpointing=False)[1]
+    assert reached[:2] == expected[:2]
+
+
+def test_a_checkpoint_after_a_failed_batch_says_so(tmp_path):
+    def make(bad):
+        return stoker.DataLoader(Computed(14, lambda i: augmented(i // (i != bad))), 4)
+
+    with pytest.raises(ZeroDivisionError):
+        fit(lambda: make(9), 0, [OnExceptionCheckpoint(tmp_path, "failed")])
+    with pytest.warns(stoker.DataWarning, match="a batch had failed to load"):
+        fit(lambda: make(None), 0, checkpoint=tmp_path / "failed.ckpt")
 
 
 def test_the_callback_leaves_the_numbers_of_torch_s_loader(tmp_path):

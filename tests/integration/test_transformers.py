@@ -1,20 +1,24 @@
 """The `Trainer`: from every checkpoint of a run, another run reaches the same weights."""
 
+import types
+
 import pytest
 import torch
 import transformers
 
 import stoker
 from stoker.integrations.transformers import Trainer
-from tests.helpers import assert_same, seed_everything
+from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
-from tests.integration.toys import Augmented, Network, Rows
+from tests.integration.toys import Augmented, Network, Rows, augmented
 
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
 KEPT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 
 
-def train(folder, checkpoint=None, *, kind=Trainer, dataset=Augmented, ours=None, **options):
+def train(
+    folder, checkpoint=None, *, kind=Trainer, dataset=Augmented, ours=None, parts=dict, **options
+):
     usual = {"per_device_train_batch_size": 4, "learning_rate": 0.05, "save_strategy": "no"}
     quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "use_cpu": True}
     seed_everything(0)
@@ -23,6 +27,7 @@ def train(folder, checkpoint=None, *, kind=Trainer, dataset=Augmented, ours=None
         transformers.TrainingArguments(folder, **usual | quiet | options),
         train_dataset=dataset(),
         eval_dataset=Augmented(4),
+        **parts(),
         **{"loader_options": ours} if ours else {},
     )
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
@@ -35,7 +40,28 @@ def checkpoints(folder):
     return sorted(folder.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
 
 
+class Masking(transformers.DataCollatorForLanguageModeling):
+    def torch_mask_tokens(self, inputs, **_):
+        return inputs * torch.rand(inputs.shape, generator=self.generator), None
+
+    def torch_call(self, rows):
+        return {"x": super().torch_call([row["x"] for row in rows])["input_ids"]}
+
+
+def masking():
+    tokenizer = types.SimpleNamespace(mask_token="?", pad_token_id=0, save_pretrained=str)
+    return {"data_collator": Masking(tokenizer, seed=1)}
+
+
+class ShortEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step % 2 == 0
+
+
 RUNS = {
+    "seeded collator": EACH_STEP | {"parts": masking, "num_train_epochs": 2},
+    "seeded collator, workers": EACH_STEP | KEPT | {"parts": masking, "num_train_epochs": 2},
+    "epochs cut short": EACH_STEP | {"parts": lambda: {"callbacks": [ShortEpochs()]}},
     "no workers": EACH_STEP,
     "workers": EACH_STEP | {"dataloader_num_workers": 2, "eval_strategy": "epoch"},
     "persistent workers": EACH_STEP | KEPT | {"eval_strategy": "steps", "eval_steps": 2},
@@ -86,7 +112,9 @@ def test_a_run_that_was_cut_short_goes_on_as_a_longer_one(name, short, tmp_path)
     assert_same(longer, train(tmp_path / "whole", **options)[1])
 
 
-@pytest.mark.parametrize("name", ["no workers", "persistent workers", "stream, accumulation"])
+@pytest.mark.parametrize(
+    "name", ["no workers", "persistent workers", "stream, accumulation", "seeded collator, workers"]
+)
 def test_the_numbers_are_those_of_the_stock_trainer(name, tmp_path):
     assert_gives_the_stock_numbers(name, tmp_path)
 
@@ -104,12 +132,24 @@ def test_the_stock_trainer_s_checkpoint_resumes_as_it_does_there(tmp_path):
 def test_another_trainer_with_a_loader_of_its_own(tmp_path):
     class Other(transformers.Trainer):
         def get_train_dataloader(self):
-            return self.accelerator.prepare(stoker.DataLoader(self.train_dataset, 5, True))
+            return self.accelerator.prepare(stoker.DataLoader(self.train_dataset, 5, True, seed=2))
 
     options = EACH_STEP | {"kind": type("Mine", (Trainer, Other), {})}
-    expected = train(tmp_path, **options)[1]
-    assert expected[0] == 9
+    trainer, expected = train(tmp_path, **options)
+    assert (expected[0], trainer.callback_handler.train_dataloader.seed) == (9, 2)
     assert_same(train(tmp_path / "again", checkpoints(tmp_path)[3], **options)[1], expected)
+
+
+def test_install_s_options_hold_and_an_evaluation_skips_nothing(tmp_path):
+    failing = Computed(8, lambda index: augmented(index // (index != 2)))
+    stoker.install(skip_errors=1)
+    try:
+        trainer, _ = train(tmp_path, dataset=lambda: failing)
+        assert trainer.callback_handler.train_dataloader.stats().skipped == [2]
+        with pytest.raises(ZeroDivisionError):
+            trainer.evaluate(failing)
+    finally:
+        stoker.uninstall()
 
 
 def test_options_and_checkpoints_that_do_not_fit(tmp_path):
@@ -118,6 +158,8 @@ def test_options_and_checkpoints_that_do_not_fit(tmp_path):
     train(tmp_path, **EACH_STEP)
     with pytest.raises(stoker.StateError, match=r"length: 14(.|\n)*delete the checkpoint's"):
         train(tmp_path, checkpoints(tmp_path)[1], dataset=lambda: Augmented(15))
+    with pytest.raises(stoker.StateError, match="accumulation_steps=1, and this run has 2"):
+        train(tmp_path, checkpoints(tmp_path)[1], gradient_accumulation_steps=2)
 
 
 def on_a_rank(folder):

@@ -1,5 +1,7 @@
 """A `transformers.Trainer` whose loaders are Stoker's, and whose resume is exact."""
 
+import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +9,10 @@ import transformers
 
 from stoker.diagnostics.errors import StateError
 from stoker.integrations.accelerate import files
+from stoker.integrations.accelerate.preparing import options_of
 from stoker.integrations.accelerate.wrappers import adopt
-from stoker.loader.installation import checked_options, fitting
+from stoker.loader.dataloader import DataLoader
+from stoker.loader.installation import checked_options, fitting, installed_options
 
 __all__ = ["Trainer"]
 
@@ -36,24 +40,38 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._epochs = _Epochs()
         #: What `_save_rng_state` wrote, until it is loaded; and whether there was such a thing.
         self._saved: dict[str, Any] | None = None
-        self._is_exact = False
+        self._is_exact = self._ends_epoch = False
         self._train_loader: Any = None
         super().__init__(*arguments, **keywords)
         self.add_callback(self._epochs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        stock = self.accelerator.prepare_data_loader
+
+        def prepare(given: Any, *arguments: Any, **keywords: Any) -> Any:
+            """A subclass may prepare a `stoker.DataLoader` with options of its own."""
+            made = stock(given, *arguments, **keywords)
+            return self._adopted(made, options_of(given)) if isinstance(given, DataLoader) else made
+
+        self.accelerator.prepare_data_loader = prepare
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not self._is_exact:
             return super().get_resumed_dataloader(dataloader, num_batches)
         self._restore()
-        return dataloader if dataloader.is_open else ()  # A stream may have run out.
+        # A stream may have run out.
+        return dataloader if dataloader.is_open and not self._ends_epoch else ()
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         # A subclass may have made the loader without `_get_dataloader`.
-        self._train_loader = self._adopted(dataloader)
+        self._train_loader = self._adopted(dataloader, {})
         return super().set_initial_training_values(args, dataloader)
 
     def _get_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._adopted(super()._get_dataloader(*arguments, **keywords))
+        # Smaller batches would falsify an evaluation, and could not be gathered from the ranks.
+        changes = {} if keywords.get("is_training") else {"skip_errors": 0}
+        return self._adopted(super()._get_dataloader(*arguments, **keywords), changes)
 
     def _init_training_state(
         self, steps: int, per_epoch: int, epochs: int, folder: str | None, trial: Any
@@ -65,6 +83,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._saved = files.read(folder, self.accelerator)
         self._is_exact, accumulated = self._saved is not None, self.args.gradient_accumulation_steps
         if self._saved is not None:
+            if self._saved["steps"] and self._saved["accumulated"] != accumulated:
+                raise StateError(
+                    f"{folder} was saved within an epoch with gradient_accumulation_steps="
+                    f"{self._saved['accumulated']}, and this run has {accumulated}, so its count "
+                    "of batches does not fit. Use the same, or a checkpoint from an epoch's end."
+                )
+            self._ends_epoch = self._saved["ends_epoch"]
             # After an epoch's last step it is run with no batches, for the evaluation at its end.
             epoch, batches = self._saved["epoch"], self._saved["steps"] * accumulated
             if self.state.global_step >= steps:  # The Trainer would take a step before it checks.
@@ -77,6 +102,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         saved = {
             "epoch": self._epochs.epoch,
             "steps": self._epochs.steps,
+            "accumulated": self.args.gradient_accumulation_steps,
+            "ends_epoch": self.control.should_epoch_stop,
             "loaders": [self._train_loader.state_dict()],
             "evaluated": list(getattr(self, "_eval_dataloaders", ())),
         }
@@ -104,9 +131,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             error.add_note("To go on inexactly, delete the checkpoint's stoker_*.pt files.")
             raise
 
-    def _adopted(self, loader: Any) -> Any:
-        adopt(loader, fitting(self._loader_options, loader), self.args.device)
+    def _adopted(self, loader: Any, changes: Mapping[str, Any]) -> Any:
+        options = {**installed_options, **self._loader_options, **changes}
+        adopt(loader, fitting(options, loader), self.args.device)
+        base = loader.base_dataloader
+        collator = getattr(base.collate_fn, "data_collator", base.collate_fn)
+        if hasattr(collator, "create_rng") and collator.seed is not None:
+            if base.num_workers:
+                base.worker_init_fn = functools.partial(_seed, collator, base.worker_init_fn)
+            else:
+                _seed(collator, None, 0)
         return loader
+
+
+def _seed(collator: Any, worker_init_fn: Any, worker: int) -> None:
+    """The masking collator would make its generator on first use, too late for it to be saved."""
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+    if collator.generator is None or collator._generator_pid != os.getpid():
+        collator.create_rng(collator.return_tensors)
 
 
 class _Epochs(transformers.TrainerCallback):  # type: ignore[misc]

@@ -16,6 +16,8 @@ from stoker.loader.options import DEFAULTS, INSTALLED
 
 _ENGINE = "_stoker_engine"
 _original: Any = None
+#: Those that `install` was given, while it is in force.
+installed_options: dict[str, Any] = {}
 
 
 def install(**options: Any) -> None:
@@ -27,6 +29,8 @@ def install(**options: Any) -> None:
     """
     global _original
     options = checked_options("install()", options)
+    installed_options.clear()
+    installed_options.update(options)
 
     def iterate(loader: data.DataLoader[Any]) -> Any:
         fields = vars(loader)
@@ -65,6 +69,7 @@ def engine_of(loader: object) -> Engine | None:
 def uninstall() -> None:
     """Undo `install`. Iterators that exist, and so persistent workers, go on as they are."""
     global _original
+    installed_options.clear()
     if _original is not None:
         _torch.replace_iterator_factory(_original)
         _original = None

@@ -146,7 +146,7 @@ class Ledger:
     def _new_progress(self, loader: DataLoader[Any], layout: Layout, seed: int | None) -> Progress:
         epoch = self.epochs.take(layout, seeded=seed is not None)
         dataset, batched = loader.dataset, _torch.is_batched(loader)
-        keys = None if seed is None else _keys(seed, epoch, layout)
+        keys = None if seed is None else _keys(seed, epoch, layout, dataset)
         cursor: Cursor
         if isinstance(dataset, IterableDataset):
             cursor = EndlessCursor(loader.batch_sampler)
@@ -174,9 +174,8 @@ class Ledger:
             progress.base_seed, progress.shared_seed = base_seed, pipes.reseed(loader.generator)
 
     def _seed(self, progress: Progress, loader: DataLoader[Any], seed: int) -> None:
-        progress.base_seed = (
-            derive(seed, progress.epoch, Purpose.WORKERS, progress.layout.rank) >> 2
-        )
+        rank = 0 if _is_read_by_every_rank(loader.dataset) else progress.layout.rank
+        progress.base_seed = derive(seed, progress.epoch, Purpose.WORKERS, rank) >> 2
         if is_iter_pipe(loader.dataset):
             progress.shared_seed = derive(seed, progress.epoch, Purpose.PIPES) >> 1
             seed_pipe(loader.dataset, progress.shared_seed)
@@ -209,7 +208,13 @@ class Ledger:
         return self._pipes
 
 
-def _keys(seed: int, epoch: int, layout: Layout) -> tuple[int, int]:
+def _keys(seed: int, epoch: int, layout: Layout, dataset: object) -> tuple[int, int]:
     # A DistributedSampler's positions are over all ranks, which must then have one key.
-    rank = layout.rank if layout.distributed is None else 0
+    rank = layout.rank if layout.distributed is None and not _is_read_by_every_rank(dataset) else 0
     return derive(seed, epoch, Purpose.SAMPLES, rank), derive(seed, epoch, Purpose.STREAM)
+
+
+def _is_read_by_every_rank(dataset: object) -> bool:
+    """Accelerate's wrapper reads a whole stream and keeps a share, so all ranks must draw alike."""
+    kind = type(dataset)
+    return (kind.__module__, kind.__name__) == ("accelerate.data_loader", "IterableDatasetShard")

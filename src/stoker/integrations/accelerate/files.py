@@ -19,14 +19,18 @@ def write(folder: str | os.PathLike[str], accelerator: Any, content: dict[str, A
     unfinished.replace(path)
 
 
+def exist(folder: str | os.PathLike[str]) -> bool:
+    return _any_in(folder) is not None
+
+
 def read(folder: str | os.PathLike[str], accelerator: Any) -> dict[str, Any] | None:
     """None, with a warning, for a checkpoint that was saved without the adapter."""
     own = _path(folder, accelerator.process_index)
-    path = own if own.exists() else next(own.parent.glob(_path(".", "*").name), None)
+    path = own if own.exists() else _any_in(folder)
     if path is None:
         warnings.warn(
-            f"{folder} was saved without Stoker's adapter, so the data goes on as it does with "
-            "torch's loader, which is not exact.",
+            f"{folder} was saved without Stoker's adapter, or with the model alone, so the data "
+            "goes on as it does with torch's loader, which is not exact.",
             DataWarning,
             stacklevel=2,
         )
@@ -44,6 +48,10 @@ def read(folder: str | os.PathLike[str], accelerator: Any) -> dict[str, Any] | N
     if path != own:
         raise StateError(f"{own} is missing: this rank had not finished saving.")
     return content
+
+
+def _any_in(folder: str | os.PathLike[str]) -> Path | None:
+    return next(Path(folder).glob(_path(".", "*").name), None)
 
 
 def _path(folder: str | os.PathLike[str], rank: object) -> Path:

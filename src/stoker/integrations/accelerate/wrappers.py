@@ -1,7 +1,8 @@
 """Accelerate's two wrappers around a loader, made to hold Stoker's and to resume in mid-epoch."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import enum
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
     if (kind := _OURS.get(type(wrapper))) is None:
         raise TypeError(
             "Stoker's adapter needs the DataLoaderShard or DataLoaderDispatcher that Accelerate's "
-            f"prepare makes, and this is a {type(wrapper).__name__}"
+            f"prepare makes, and this is a {type(wrapper).__name__}. Pass it through prepare."
         )
     stock = wrapper.base_dataloader
     base = ReadAhead(stock.dataset, num_workers=stock.num_workers, **options)
@@ -34,26 +35,63 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
     vars(object)["__class__"].__set__(wrapper, kind)
 
 
+class Pass(enum.Enum):
+    """How the latest pass over a loader stands."""
+
+    OVER = "over"
+    RUNNING = "running"
+    #: By a `break` or an exception. It is over once another loader delivers a batch.
+    LEFT = "left"
+
+
 class Resumable:
     base_dataloader: ReadAhead
     iteration: int
     end_of_dataloader: bool
     _model_device: torch.device
-    #: Whether a pass has begun and not ended, and whether the next one is the rest of it.
-    is_open = _goes_on = False
+    #: The loaders that were prepared with this one.
+    _company: Sequence[Any] = ()
+    _pass = Pass.OVER
+    #: Whether the latest pass is a loaded one, and the next is the rest of it.
+    _goes_on = False
     #: Whether the next `set_epoch` is the one with which Accelerate begins each pass.
     _is_beginning = False
+    #: Counts the passes, since an old one's generator may be closed during a new one.
+    _passes = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self._pass is not Pass.OVER
 
     def __iter__(self) -> Iterator[Any]:
         goes_on = self._goes_on
         is_over = goes_on and self.end_of_dataloader
         self.base_dataloader.catch_up(goes_on=goes_on and not is_over)
         if is_over:
-            self._goes_on, self.iteration = False, self.iteration + 1
-        else:
-            self.is_open = self._is_beginning = True
-            yield from self._batches(goes_on=goes_on)
-        self.is_open = False
+            self._end_pass()
+            self.iteration += 1
+            return
+        # Loaders that were left together, as under `zip`, go on together.
+        spares_company = goes_on and self._pass is Pass.LEFT
+        self._pass, self._is_beginning = Pass.RUNNING, True
+        self._passes = number = self._passes + 1
+        ending, held = Pass.LEFT, []
+        try:
+            for batch in self._batches(goes_on=goes_on):
+                for other in () if spares_company else self._company:
+                    if isinstance(other, Resumable) and other._pass is Pass.LEFT:
+                        other._end_pass()
+                held.append(batch)
+                spares_company = False
+                del batch  # With no name for it here, its memory is free when the user's is.
+                yield held.pop()
+            ending = Pass.OVER
+        finally:
+            if number == self._passes and self._pass is Pass.RUNNING:
+                self._pass = ending
+
+    def _end_pass(self) -> None:
+        self._pass, self._goes_on = Pass.OVER, False
 
     def set_epoch(self, epoch: int) -> None:
         is_chosen, self._is_beginning = not self._is_beginning, False
@@ -63,7 +101,7 @@ class Resumable:
         self._goes_on = False
         self.base_dataloader.catch_up(goes_on=False)
         if is_chosen:
-            self.is_open = False
+            self._end_pass()
             bookmarks.choose_epoch(self.base_dataloader, epoch)
         super().set_epoch(epoch)  # type: ignore[misc]
 
@@ -72,17 +110,19 @@ class Resumable:
         return self.base_dataloader.save(self._model_device, is_ahead=is_ahead) | {
             "format_version": bookmarks.VERSION,
             "iteration": self.iteration,
-            "is_open": self.is_open,
+            "pass": self._pass.value,
             "is_ahead": is_ahead,
         }
 
     def load_state_dict(self, state: State) -> None:
         bookmarks.check(state)
-        if state["is_open"]:
+        stood = Pass(state["pass"])
+        if stood is not Pass.OVER:
             super().set_epoch(state["iteration"])  # type: ignore[misc]
         self.base_dataloader.load(state, self._model_device)
         self.iteration, self.end_of_dataloader = state["iteration"], not state["is_ahead"]
-        self.is_open = self._goes_on = state["is_open"]
+        self._pass, self._goes_on = stood, stood is not Pass.OVER
+        self._passes += 1
 
     @property
     def torch_device_mesh(self) -> Any:

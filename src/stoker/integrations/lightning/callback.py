@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from stoker.diagnostics.errors import DataWarning, StateError
 from stoker.integrations import bookmarks
-from stoker.integrations.lightning import loops
+from stoker.integrations.lightning import logs, loops
 from stoker.integrations.lightning.feeding import Feeding
+from stoker.integrations.lightning.rehearsal import rehearse
 
 _KEY = "stoker"
 # Lightning is published under two names, and each accepts only callbacks of its own.
@@ -36,14 +37,17 @@ class ExactResume(*_BASES):  # type: ignore[misc]
         self._has_validated = False
         #: This rank's part as `fit` ended, after which Lightning drops what it is made from.
         self._last: dict[str, Any] | Exception | None = None
+        #: The part that is being restored, for a hook that saves meanwhile.
+        self._loading: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._feeding, self._last = Feeding(trainer), None
-        loops.watch_fetches(trainer, self._feeding.before_fetch)
+        loops.watch(trainer, self._feeding)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         assert self._feeding is not None
-        self._feeding.begin_epoch()
+        if self._loading is None:
+            self._feeding.begin_epoch()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._has_validated = False
@@ -100,22 +104,27 @@ class ExactResume(*_BASES):  # type: ignore[misc]
             raise self._last
         if self._feeding is None or not trainer.fit_loop.epoch_loop.batch_progress.total.ready:
             return self._last
-        return {
-            "place": loops.locate(trainer, has_validated=self._has_validated),
-            "feeding": self._feeding.save(),
-            # For the plateau schedulers and callbacks that are due before the next are logged.
-            "metrics": {name: v.detach().cpu() for name, v in trainer.callback_metrics.items()},
-        }
+        if self._loading is not None:
+            return self._loading
+        place = loops.locate(
+            trainer, has_validated=self._has_validated, is_fetching=self._feeding.is_fetching
+        )
+        return {"place": place, "feeding": self._feeding.save(), "logs": logs.save(trainer)}
 
     def _restore(self, trainer: Any, part: dict[str, Any], *, is_own: bool) -> None:
         assert self._feeding is not None
-        trainer.callback_metrics.update(part["metrics"])
+        is_in_epoch, self._loading = loops.is_in_epoch(part["place"]), part
+        trainer.callback_metrics.update(part["logs"]["latest"])
         try:
-            is_in_epoch = loops.is_in_epoch(part["place"])
-            self._feeding.restore(part["feeding"], is_in_epoch=is_in_epoch, is_own=is_own)
+            hooks = functools.partial(rehearse, trainer) if is_in_epoch else None
+            self._feeding.restore(part["feeding"], hooks, is_own=is_own)
         except StateError as error:
             error.add_note("To go on inexactly, resume once without ExactResume.")
             raise
+        finally:
+            self._loading = None
+        if is_in_epoch:
+            logs.restore(trainer, part["logs"]["gathered"])
 
 
 def _warn(when: str) -> None:

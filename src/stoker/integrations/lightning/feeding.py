@@ -1,9 +1,11 @@
 """One rank's loaders as Lightning holds them: combined, and for a stream one batch ahead."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stoker.diagnostics.errors import StateError
 from stoker.integrations import bookmarks
+from stoker.integrations.lightning import loops
 from stoker.loader.installation import engine_of
 from stoker.loader.options import option
 
@@ -13,6 +15,11 @@ class Feeding:
         self._trainer, self._fit = trainer, trainer.fit_loop
         #: Where the loaders were before the batch that Lightning has read ahead.
         self._behind: dict[str, Any] | None = None
+        #: The generators before this epoch's first hook, and before a validation on stopping.
+        self._at_start: dict[str, Any] = {}
+        self._at_stop: dict[str, Any] | None = None
+        #: How many batches Lightning had taken when it last asked for one.
+        self._taken: int | None = None
         for loader in self._loaders:
             if engine_of(loader) is None:
                 kind = type(loader)
@@ -21,8 +28,19 @@ class Feeding:
                     "from a stoker.DataLoader, or call stoker.install() first."
                 )
 
+    @property
+    def is_fetching(self) -> bool:
+        return bool(self._taken == self._fit.epoch_loop.batch_progress.total.ready)
+
+    def before_epoch(self) -> None:
+        self._at_start = self._generators().read()
+
+    def before_validation(self) -> None:
+        self._at_stop = self._drawn() if loops.validates_only_to_stop(self._trainer) else None
+
     def before_fetch(self) -> None:
-        fetcher = self._fit._data_fetcher
+        fetcher, self._at_stop = self._fit._data_fetcher, None
+        self._taken = self._fit.epoch_loop.batch_progress.total.ready
         reads_ahead = fetcher.length is None and hasattr(fetcher, "batches")
         self._behind = self._here() if reads_ahead else None
 
@@ -37,12 +55,15 @@ class Feeding:
         return here | {
             "bookmarks": list(map(bookmarks.usable, here["bookmarks"])),
             "is_ahead": behind is not None,
-            "generators": self._generators().read(),
-            "validators": [_has_workers(loader) for loader in self._validators],
+            "at_start": self._at_start,
+            **(self._at_stop or self._drawn()),
         }
 
-    def restore(self, saved: dict[str, Any], *, is_in_epoch: bool, is_own: bool) -> None:
-        """`is_own` says that this very rank saved it."""
+    def restore(
+        self, saved: dict[str, Any], rehearse: Callable[[], None] | None, *, is_own: bool
+    ) -> None:
+        """Within an epoch, `rehearse` calls its first hooks. `is_own`: this very rank saved it."""
+        is_in_epoch, self._at_start = rehearse is not None, saved["at_start"]
         if len(saved["bookmarks"]) != len(self._loaders):
             raise StateError(
                 f"the checkpoint was saved with {len(saved['bookmarks'])} training loaders, and "
@@ -54,6 +75,14 @@ class Feeding:
             for sampler in samplers:
                 if callable(getattr(sampler, "set_epoch", None)):
                     sampler.set_epoch(self._trainer.current_epoch - (not is_in_epoch))
+        # Lightning starts the workers of epoch 0 before its first hook, and of others after it.
+        is_first = self._trainer.current_epoch == 0
+        starts_early = any(
+            loader.num_workers and (is_first or loader.persistent_workers)
+            for loader in self._loaders
+        )
+        if not starts_early:
+            self._rehearse(rehearse)
         try:
             self._reopen(saved)
         except StateError:
@@ -62,6 +91,8 @@ class Feeding:
             if is_in_epoch or (is_own and not self._fit._should_reload_train_dl):
                 raise
             self._choose_epoch()
+        if starts_early:
+            self._rehearse(rehearse)
         if is_own:
             self._generators().write(saved["generators"])
 
@@ -78,6 +109,15 @@ class Feeding:
         for loader in self._loaders:
             if option(loader, "seed") is not None:
                 bookmarks.choose_epoch(loader, self._trainer.current_epoch)
+
+    def _drawn(self) -> dict[str, Any]:
+        validators = [_has_workers(loader) for loader in self._validators]
+        return {"generators": self._generators().read(), "validators": validators}
+
+    def _rehearse(self, rehearse: Callable[[], None] | None) -> None:
+        if rehearse is not None:
+            self._generators().write(self._at_start)
+            rehearse()
 
     def _generators(self) -> Any:
         return bookmarks.generators(self._loaders, self._trainer.strategy.root_device)

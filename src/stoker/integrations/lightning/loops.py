@@ -6,8 +6,12 @@ restart is switched off, and the rest of the saved epoch is run from here.
 """
 
 import copy
+import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
+
+from stoker.diagnostics.errors import DataWarning
 
 #: The stages, by what comes next. In the first four, an epoch is running.
 FINISH_STEP = "finish step"
@@ -20,7 +24,7 @@ BEGIN_EPOCH = "begin epoch"
 _BETWEEN = (END_EPOCH, BEGIN_EPOCH)
 
 
-def locate(trainer: Any, *, has_validated: bool) -> dict[str, Any]:
+def locate(trainer: Any, *, has_validated: bool, is_fetching: bool) -> dict[str, Any]:
     """The stage, the epoch that is running or comes next, and why it cannot be exact, if so."""
     loop = trainer.fit_loop.epoch_loop
     epochs, batches = trainer.fit_loop.epoch_progress.current, loop.batch_progress.current
@@ -38,6 +42,8 @@ def locate(trainer: Any, *, has_validated: bool) -> dict[str, Any]:
     elif trainer.validating:
         stage = END_VALIDATION if has_validated else VALIDATE
         doubt = None if has_validated else "in the middle of a validation, which is begun anew"
+    elif is_fetching:
+        doubt = "after a batch had failed to load, which may be left out"
     if stage not in _BETWEEN and loop._should_accumulate():
         doubt = doubt or "between two optimiser steps, and the gradients so far are not in it"
     reloaded = trainer.fit_loop._last_train_dl_reload_epoch
@@ -78,32 +84,60 @@ def take_over(
     fit.on_run_start = on_run_start
 
 
+def watch(trainer: Any, feeding: Any) -> None:
+    """Tell `feeding` of three moments that come before every hook."""
+    listeners = feeding.before_epoch, feeding.before_fetch, feeding.before_validation
+    for (holder, name), listener in zip(_watched(trainer), listeners, strict=True):
+        setattr(holder, name, functools.partial(_after, listener, getattr(holder, name)))
+
+
 def let_go(trainer: Any) -> None:
-    vars(trainer.fit_loop).pop("on_run_start", None)
-    vars(trainer.fit_loop.epoch_loop).pop("_on_before_fetch", None)
+    for holder, name in [*_watched(trainer), (trainer.fit_loop, "on_run_start")]:
+        vars(holder).pop(name, None)
 
 
-def watch_fetches(trainer: Any, before: Callable[[], None]) -> None:
-    loop = trainer.fit_loop.epoch_loop
+def validates_only_to_stop(trainer: Any) -> bool:
+    """Whether the validation that may follow this step would not be in an unbroken run."""
+    fit = trainer.fit_loop
+    if not trainer.should_stop or fit.epoch_loop._num_ready_batches_reached():
+        return False
+    trainer.should_stop = False
+    try:
+        return not fit.epoch_loop._should_check_val_fx(fit._data_fetcher)
+    finally:
+        trainer.should_stop = True
 
-    def on_before_fetch() -> None:
-        before()
-        type(loop)._on_before_fetch(loop)
 
-    loop._on_before_fetch = on_before_fetch
+def _watched(trainer: Any) -> list[tuple[Any, str]]:
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    return [
+        (fit.epoch_progress, "increment_ready"),
+        (loop, "_on_before_fetch"),
+        (loop, "on_advance_end"),
+    ]
+
+
+def _after(listener: Callable[[], None], method: Callable[..., None], *arguments: Any) -> None:
+    listener()
+    method(*arguments)
 
 
 def _go_on(fit: Any, stage: str) -> None:
-    loop = fit.epoch_loop
+    loop, step = fit.epoch_loop, fit.trainer.global_step
     if stage == END_EPOCH and loop._num_ready_batches_reached():
         fit.epoch_progress.current.completed -= 1
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         fit.epoch_progress.current.completed += 1
-    if stage in _BETWEEN:
-        return
-    if stage != TRAIN:
+    if stage not in (TRAIN, *_BETWEEN):
         loop._skip_next_val = stage == END_VALIDATION
         loop.on_advance_end(fit._data_fetcher)
+    for saver in fit.trainer.checkpoint_callbacks:
+        # Or it would save this step again, after the first batch of an accumulation.
+        if (every := getattr(saver, "_every_n_train_steps", 0)) and step % every == 0:
+            saver._last_global_step_saved = step
+    if stage in _BETWEEN:
+        return
+    before = loop.batch_progress.total.ready
     # The epoch's counters are not to be reset, nor its loaders iterated anew.
     loop.reset, fit._resuming_from_checkpoint = lambda: None, True
     try:
@@ -111,7 +145,27 @@ def _go_on(fit: Any, stage: str) -> None:
     finally:
         del loop.reset
         fit.on_iteration_done()
-    fit.on_advance_end()
+    try:
+        fit.on_advance_end()
+    except Exception as error:
+        if loop.batch_progress.total.ready > before:
+            raise
+        _pass_over_the_epoch_s_end(fit, error)
+    loop._results.clear()
+
+
+def _pass_over_the_epoch_s_end(fit: Any, error: Exception) -> None:
+    """As Lightning always does after a checkpoint on the last batch."""
+    warnings.warn(
+        "The checkpoint is from an epoch's last batch, and that epoch's end failed without the "
+        f"outputs of its steps ({type(error).__name__}: {error}). The rest of it is passed over, "
+        "so this run will differ from an unbroken one.",
+        DataWarning,
+        stacklevel=2,
+    )
+    for epochs in (fit.epoch_progress.current, fit.epoch_progress.total):
+        epochs.completed = epochs.processed = epochs.started
+    fit.trainer._logger_connector.reset_results()
 
 
 def _loops_in(loop: Any) -> list[Any]:
