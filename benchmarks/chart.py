@@ -27,7 +27,7 @@ def main(record: str, image: str) -> None:
     ratios = {title: rows[name][stoker_loader(WORKERS).name] for name, title in SHOWN.items()}
     for place, title in enumerate(sorted(ratios, key=ratios.get, reverse=True)):
         axes.barh(title, (ratio := ratios[title]) - 1, left=1, color="#d9622b")
-        axes.text(1.03 * max(ratio, 1), place, f"{ratio:.3g}×", va="center")
+        axes.text(1.03 * max(ratio, 1), place, f"{ratio:.1f}×", va="center")
     axes.set(xscale="log", xlim=(1, 100), xlabel="Stoker's speed over torch's, on two cores")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}×" for tick in ticks])
     axes.invert_yaxis()
