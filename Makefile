@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 test-integration: $(VENV)/.dev $(VENV)/.integration
-	$(ISOLATED) $(BIN)/pytest -q tests/integration $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist loadfile tests/integration $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import torch; exit(None if torch.cuda.is_available() else "no CUDA device")'
