@@ -50,6 +50,13 @@ SCRIPT = """
 
         return DataLoader(Samples(None), num_workers=1, worker_init_fn=open_data, timeout=9)
 
+    def elsewhere():
+        import stoker
+        from unittest import mock
+
+        cluster = mock.Mock(spec=stoker.execution.protocol.Cluster)
+        return stoker.DataLoader(range(40), num_workers=1, executor=cluster)
+
     def once():
         return DataLoader(range(4), batch_sampler=iter([[0], [1]]))
 
@@ -110,6 +117,10 @@ def test_a_dataset_that_works_only_in_workers(doctor):
     assert [speed["workers"] for speed in findings["speeds"]] == [2]
     assert [step["step"] for step in findings["breakdown"]] == ["read", "collate"]
     assert findings["line"].endswith("worker_init_fn=worker_init_fn, num_workers=2, timeout=9)")
+
+
+def test_it_says_that_an_executor_is_not_examined(doctor):
+    assert "without executor=" in doctor("training.py:elsewhere", "--json")[1]
 
 
 def test_data_that_never_repeats_fails_both_checks(doctor):
