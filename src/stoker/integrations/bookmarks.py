@@ -6,6 +6,7 @@ again what had been read ahead, and then restore every generator. After that, no
 loader from the one that was saved.
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from stoker import _torch
+from stoker.diagnostics.errors import DataWarning
 from stoker.loader import checkpoints
 from stoker.loader.engine import Engine
 from stoker.loader.installation import engine_of
@@ -26,6 +28,11 @@ VERSION = 1
 
 def check(saved: Any) -> None:
     check_version(saved.get("format_version") if isinstance(saved, Mapping) else None, VERSION)
+
+
+def warn_inexact(why: str, stacklevel: int = 2) -> None:
+    message = f"{why}, so this run will differ from an unbroken one."
+    warnings.warn(message, DataWarning, stacklevel=stacklevel)
 
 
 def take(loader: DataLoader[Any]) -> State | Exception:

@@ -1,14 +1,14 @@
 """`prepare`, and the hooks that put the loaders into `save_state` and `load_state`."""
 
-import warnings
 import weakref
 from typing import Any
 
 from torch.utils import data
 
-from stoker.diagnostics.errors import DataWarning, StateError
+from stoker.diagnostics.errors import StateError
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.wrappers import Resumable, adopt
+from stoker.integrations.bookmarks import warn_inexact
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import fitting, installed_options
 from stoker.loader.options import DEFAULTS
@@ -49,7 +49,7 @@ class _Hooks:
         loader._company = self._accelerator._dataloaders
         if (folder := self._missed) is not None:
             self._missed = None
-            _warn(f"{folder} was loaded before this loader was prepared")
+            warn_inexact(f"{folder} was loaded before this loader was prepared", stacklevel=4)
 
     def save(self, models: Any, weights: Any, folder: str) -> None:
         states = [loader.state_dict() for loader in self._loaders]
@@ -70,13 +70,9 @@ class _Hooks:
         for loader, state in zip(self._loaders, saved["loaders"], strict=True):
             loader.load_state_dict(state)
         if saved["accumulating"]:
-            _warn(f"{folder} was saved between two optimiser steps, without the gradients so far")
+            why = f"{folder} was saved between two optimiser steps, without the gradients so far"
+            warn_inexact(why, stacklevel=4)
 
     @property
     def _loaders(self) -> list[Resumable]:
         return [each for each in self._accelerator._dataloaders if isinstance(each, Resumable)]
-
-
-def _warn(what: str) -> None:
-    message = f"{what}, so this run will differ from an unbroken one."
-    warnings.warn(message, DataWarning, stacklevel=4)

@@ -3,12 +3,11 @@
 import functools
 import importlib
 import importlib.util
-import warnings
 from typing import Any
 
 import torch.distributed as dist
 
-from stoker.diagnostics.errors import DataWarning, StateError
+from stoker.diagnostics.errors import StateError
 from stoker.integrations import bookmarks
 from stoker.integrations.lightning import logs, loops
 from stoker.integrations.lightning.feeding import Feeding
@@ -84,7 +83,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
         parts = checkpoint[_KEY]["ranks"] if _KEY in checkpoint else [None]
         if (part := parts[trainer.global_rank % len(parts)]) is None:
             if checkpoint["global_step"]:
-                _warn("without ExactResume")
+                bookmarks.warn_inexact("The checkpoint was saved without ExactResume")
             return
         place, is_own = part["place"], len(parts) == trainer.world_size
         if loops.is_in_epoch(place) and not is_own:
@@ -94,7 +93,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
                 "ranks, or a checkpoint from an epoch's end."
             )
         if place["doubt"] is not None:
-            _warn(place["doubt"])
+            bookmarks.warn_inexact(f"The checkpoint was saved {place['doubt']}")
         restore = functools.partial(self._restore, trainer, part, is_own=is_own)
         loops.take_over(trainer, checkpoint["loops"]["fit_loop"], place, restore)
 
@@ -125,8 +124,3 @@ class ExactResume(*_BASES):  # type: ignore[misc]
             self._loading = None
         if is_in_epoch:
             logs.restore(trainer, part["logs"]["gathered"])
-
-
-def _warn(when: str) -> None:
-    message = f"The checkpoint was saved {when}, so this run will differ from an unbroken one."
-    warnings.warn(message, DataWarning, stacklevel=2)

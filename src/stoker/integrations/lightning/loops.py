@@ -7,11 +7,10 @@ restart is switched off, and the rest of the saved epoch is run from here.
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from stoker.diagnostics.errors import DataWarning
+from stoker.integrations import bookmarks
 
 #: The stages, by what comes next. In the first four, an epoch is running.
 FINISH_STEP = "finish step"
@@ -156,12 +155,9 @@ def _go_on(fit: Any, stage: str) -> None:
 
 def _pass_over_the_epoch_s_end(fit: Any, error: Exception) -> None:
     """As Lightning always does after a checkpoint on the last batch."""
-    warnings.warn(
+    bookmarks.warn_inexact(
         "The checkpoint is from an epoch's last batch, and that epoch's end failed without the "
-        f"outputs of its steps ({type(error).__name__}: {error}). The rest of it is passed over, "
-        "so this run will differ from an unbroken one.",
-        DataWarning,
-        stacklevel=2,
+        f"outputs of its steps ({type(error).__name__}: {error}). The rest of it is passed over"
     )
     for epochs in (fit.epoch_progress.current, fit.epoch_progress.total):
         epochs.completed = epochs.processed = epochs.started

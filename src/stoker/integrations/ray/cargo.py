@@ -23,7 +23,6 @@ from stoker.integrations.ray import scripts
 from stoker.loader.job import WorkerJob
 from stoker.loader.modes import Modes
 from stoker.planning.planner import Planner
-from stoker.sampling.layout import group_rank_and_world
 from stoker.transport.segments import Bytes, View
 
 # By which streams split themselves among the ranks.
@@ -87,7 +86,7 @@ class Packing:
         if (cargo := known.pop(slot, None)) is None or cargo.digest != digest:
             cargo = Cargo(slot, digest, [ray.put(parts)])
         self.cargo = remember(known, slot, cargo)
-        self._shared, self._modes = pickler.shared, _SentModes(*group_rank_and_world())
+        self._shared, self._modes = pickler.shared, _SentModes(*job.rank_and_world)
         self._shared_digest = self._digest_shared()
         rank, world = job.rank_and_world
         self._variables = {"RANK": str(rank), "WORLD_SIZE": str(world)} if world > 1 else {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib.metadata
 import os
 import pickle
@@ -33,6 +34,7 @@ class Greeting:
     versions: dict[str, str]
 
 
+@functools.cache  # An actor is greeted at every epoch's start.
 def versions() -> dict[str, str]:
     found = {}
     for package in _PACKAGES:
