@@ -1,12 +1,14 @@
 """A worker ends when the trainer does, and for no signal that is sent to the whole job."""
 
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
@@ -28,8 +30,14 @@ _F_SETSIG = 10
 def start(process: Any, method: str) -> None:
     with _as_if_not_a_daemon(), _signals_held(method):
         process.start()
+    popen = process._popen
+    # Other libraries' processes, such as joblib's, lack these two.
+    if not hasattr(popen, "kill"):
+        popen.kill = functools.partial(_kill, weakref.proxy(popen))
+    if not hasattr(popen, "close"):
+        popen.close = lambda: None
     # multiprocessing ends its children with SIGTERM, and then waits for them.
-    process._popen.terminate = process._popen.kill
+    popen.terminate = functools.partial(_kill, weakref.proxy(popen))
 
 
 def leave_signals_to_the_trainer() -> None:
@@ -71,6 +79,12 @@ def exit_with_parent(lifeline: Connection) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
+
+
+def _kill(popen: Any) -> None:
+    if popen.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(popen.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def _pass(number: int, frame: object) -> None:

@@ -37,7 +37,9 @@ class Link:
         self._held = contextlib.ExitStack()
 
     def start(self, context: Any, job: Job, *, named_segments: bool, withdrawable: bool) -> None:
-        method, shipment = context.get_start_method(), Shipment(job)
+        method = context.get_start_method()
+        # joblib's processes do not import the main script.
+        shipment = Shipment(job, imports_main=method != "loky")
         inherited, self._inherited = self._inherited, []
         # A forked worker closes all that we hold, so it is given handles of its own.
         with contextlib.ExitStack() as theirs:

@@ -39,14 +39,15 @@ class Shipment:
     each worker had started, and for ever if one died first.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, imports_main: bool) -> None:
         self._job = job
+        self._imports_main = imports_main
         self.pickled = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
         # It keeps alive the tensors that a `__reduce__` makes, whose descriptors are passed later.
-        pickler = self._pickler = JobPickler(file)
+        pickler = self._pickler = JobPickler(file, imports_main=self._imports_main)
         try:
             pickler.pack(self._job)
         except Exception as error:
@@ -68,7 +69,8 @@ def unpack(pickled: bytes | bytearray, buffers: Iterable[Any] = ()) -> Any:
 
 
 class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, **options: Any) -> None:
+    def __init__(self, file: io.BytesIO, *, imports_main: bool = True, **options: Any) -> None:
+        self._imports_main = imports_main
         reducers = ForkingPickler(file).dispatch_table
         self.dispatch_table = collections.ChainMap(reducers, cloudpickle.Pickler.dispatch_table)
         super().__init__(file, **options)
@@ -112,7 +114,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether the worker gets this definition by importing the main script, as under torch."""
         missing = _missing_from_workers_main()
         return (
-            missing is not None
+            self._imports_main
+            and missing is not None
             and definition.__qualname__.partition(".")[0] not in missing
             and definitions.has_importable_name(definition)
         )

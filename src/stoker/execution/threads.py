@@ -1,4 +1,4 @@
-"""Threads of the training process, for shifts that run none of the user's code."""
+"""Threads of the training process, for compiled plans and for contexts that ask for threads."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import MutableSequence, Sequence
 from typing import Any
 
-from stoker.execution.protocol import Death, Job, Result, Shift, Sighting, Task, attempt
+from stoker.execution.protocol import Death, Failure, Job, Result, Shift, Sighting, Task, attempt
 from stoker.forking.lane import Lane
 
 
@@ -16,8 +16,14 @@ class ThreadExecutor:
     """Each worker's tasks run in order on one thread, which several workers may share."""
 
     def __init__(
-        self, shifts: Sequence[Shift], boards: Sequence[MutableSequence[int]], threads: int
+        self,
+        shifts: Sequence[Shift],
+        boards: Sequence[MutableSequence[int]],
+        threads: int,
+        *,
+        may_be_stuck: bool = False,
     ) -> None:
+        """`may_be_stuck` is for shifts that run the user's code, as in `no_fork`."""
         self._shifts, self._boards = shifts, boards
         self._waiting: list[deque[Task]] = [deque() for _ in shifts]
         self._in_hand: dict[int, int] = {}
@@ -27,7 +33,7 @@ class ThreadExecutor:
         self._closed = False
         try:
             for number in range(threads):
-                self._lanes.append(Lane(f"stoker-worker-{number}"))
+                self._lanes.append(Lane(f"stoker-worker-{number}", may_be_stuck=may_be_stuck))
         except BaseException:
             self.close()
             raise
@@ -86,7 +92,13 @@ class ThreadExecutor:
         except IndexError:  # It was withdrawn.
             return
         shift, self._in_hand[worker] = self._shifts[worker], task.number
-        outcome = attempt(shift, task.indices, task.terms)
-        self._done.append(Result(task.number, worker, outcome, shift.report()))
+        try:
+            result = Result(task.number, worker, attempt(shift, task.indices, task.terms))
+            result.report = shift.report()
+        except BaseException as cause:  # It would end the thread, and leave the trainer waiting.
+            error = RuntimeError(f"DataLoader worker {worker} exited unexpectedly: {cause!r}")
+            error.__cause__ = cause
+            result = Result(task.number, worker, Failure(error))
+        self._done.append(result)
         del self._in_hand[worker]
         self._bell.put(None)

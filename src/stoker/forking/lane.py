@@ -17,7 +17,8 @@ GRACE = 5.0
 class Lane:
     """Runs jobs in order, on one core. Jobs report their own errors."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, may_be_stuck: bool = False) -> None:
+        self._may_be_stuck = may_be_stuck
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(
@@ -44,6 +45,6 @@ class Lane:
         with no_fork():
             thread_pools.limit_thread(libraries)
         while (job := self._jobs.get()) and not self._closed:
-            with no_fork():
+            with no_fork(may_be_stuck=self._may_be_stuck):
                 job()
                 del job

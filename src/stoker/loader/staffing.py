@@ -11,6 +11,7 @@ from stoker.execution.protocol import Cluster, Executor
 from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.reader import WHOLE_BATCH
 from stoker.fetching.shift import Post, Shift
+from stoker.loader import compatibility
 from stoker.loader.job import Briefing, WorkerJob
 from stoker.loader.options import option
 from stoker.loader.progress import Progress
@@ -28,7 +29,8 @@ def on_threads(
     loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
 ) -> Executor:
     """A bound plan plays each worker, with a generator of its own."""
-    assert not isinstance(strategy.plan, str)
+    if isinstance(strategy.plan, str):
+        return _for_thread_context(loader, supplies, strategy, progress)
     plan, pool, cache = strategy.plan.bound(), supplies.pool, supplies.planner.cache
     pool.patience = PATIENCE + len(progress.marks) * (loader.prefetch_factor or 0)
     shifts, boards = [], [[WHOLE_BATCH] for _ in progress.marks]
@@ -41,6 +43,30 @@ def on_threads(
         planned = functools.partial(plan.fetcher, pool, generator)
         shifts.append(Shift(strategy.recipe, planned, progress.duty, post, mark))
     return ThreadExecutor(shifts, boards, strategy.width)
+
+
+def _for_thread_context(
+    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+) -> Executor:
+    """Start threads that run the user's code, as `multiprocessing_context` asks."""
+    numbers = range(len(progress.marks))
+    supplies.pool.patience = PATIENCE + len(numbers) * (loader.prefetch_factor or 0)
+    seeds = progress.duty.keys is None and not progress.delivered
+    if not seeds:
+        supplies.ledger.warner.warn(
+            "thread workers",
+            "multiprocessing_context starts threads, which share the dataset and the training "
+            "process's generators. seed= and a resume give the same order of samples, but not the "
+            "same random draws or state in the dataset. For those, use processes or num_workers=0.",
+        )
+    workers = [
+        compatibility.ThreadWorker(strategy.recipe, supplies.pool, number, strategy.concurrency)
+        for number in numbers
+    ]
+    briefing = briefing_for(progress)
+    return compatibility.ThreadWorkers(
+        workers, loader, briefing, progress.marks.copy(), seeds=seeds
+    )
 
 
 def job_for(

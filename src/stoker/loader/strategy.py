@@ -12,6 +12,7 @@ from stoker.execution.host import usable_cores
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Recipe
 from stoker.fetching.runways import is_asynchronous, reads_whole_batches
+from stoker.loader.compatibility import has_thread_workers
 from stoker.loader.options import option
 from stoker.planning.cache import format_size, parse_size
 from stoker.planning.planner import Plan, Planner
@@ -49,16 +50,25 @@ def choose(loader: DataLoader[Any], planner: Planner) -> Strategy:
     recipe = Recipe(loader.dataset, loader.collate_fn, _torch.is_batched(loader), loader.drop_last)
     budget = parse_size(option(loader, "cache"))
     width = option(loader, "concurrency")
+    on_threads = _uses_thread_context(loader)
     if (width > 1 or is_asynchronous(recipe.dataset)) and not _reads_in_its_own_way(recipe):
         # A mark must not hold what later batches have done to the dataset's own state.
-        looks_ahead = width > 1 and not has_stateful_dataset(recipe.dataset)
+        looks_ahead = width > 1 and not on_threads and not has_stateful_dataset(recipe.dataset)
         ahead = -(-width // (_batch_size(loader) or (8 if recipe.batched else 1))) * looks_ahead
         how = "on an event loop" if is_asynchronous(recipe.dataset) else "on threads"
         reason = f"{width} at a time, {how}"
         return Strategy(recipe, reason, *_choose_place(loader, reason), budget, False, width, ahead)
+    if on_threads:
+        reason = "multiprocessing_context starts threads, which share the dataset"
+        return Strategy(recipe, reason, *_choose_place(loader, reason), budget, False)
     plan = planner.plan(recipe, budget) if option(loader, "optimize") else "optimize=False"
     caches = not isinstance(plan, str) and planner.cache is not None
     return Strategy(recipe, plan, *_choose_place(loader, plan), budget, caches)
+
+
+def _uses_thread_context(loader: DataLoader[Any]) -> bool:
+    is_local = loader.num_workers > 0 and option(loader, "executor") is None
+    return is_local and has_thread_workers(loader)
 
 
 def _reads_in_its_own_way(recipe: Recipe) -> bool:
@@ -71,6 +81,8 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
         return Place.INLINE, 0
     if option(loader, "executor") is not None:
         return Place.PROCESSES, workers
+    if has_thread_workers(loader):
+        return Place.THREADS, workers
     if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
         return Place.PROCESSES, workers
     if has_stateful_dataset(loader.dataset):  # Each worker's copy has a state of its own.
@@ -97,6 +109,8 @@ def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
     if strategy.place is Place.PROCESSES and loader.worker_init_fn is not None:
         steps.insert(0, Step("worker_init_fn", "as written (it needs a process of its own)"))
         level = "partial" if level == "full" else level
+    elif strategy.place is Place.THREADS and loader.worker_init_fn is not None:
+        steps.insert(0, Step("worker_init_fn", "as written"))
     if strategy.cache_bytes:
         use = "images before the first random or unfused step"
         use = use if strategy.caches else f"unused ({NOTHING_TO_CACHE})"
