@@ -34,7 +34,7 @@ def test_its_size_does_not_grow_with_the_dataset():
 def test_it_is_the_users_own_and_may_gain_keys():
     loader = stoker.DataLoader(Noisy(), 2, shuffle=True, num_workers=1)
     _, state, batches = midway(loader)
-    loader.state_dict()["marks"][0].clear()
+    loader.state_dict()["state"][1]["marks"][0].clear()
     assert loader.state_dict() == state
     rest, untouched = list(batches), copy.deepcopy(state)
     loader.load_state_dict(state | {"_iterator_finished": False})
@@ -106,8 +106,8 @@ def test_another_kind_of_loader_names_the_difference(saved, changed, text):
 
 def test_a_newer_format_says_to_upgrade():
     loader = stoker.DataLoader(range(4))
-    with pytest.raises(stoker.StateError, match=r"format version 2, which is newer.*Upgrade"):
-        loader.load_state_dict(loader.state_dict() | {"format_version": 2})
+    with pytest.raises(stoker.StateError, match=r"format version 3, which is newer.*Upgrade"):
+        loader.load_state_dict(loader.state_dict() | {"format_version": 3})
 
 
 def on_rank(rank, ranks, dataset, batch_size=2, pad=True, **options):

@@ -1,6 +1,5 @@
 """Saying which sample, file or field an error is about."""
 
-import bisect
 import contextlib
 import os
 import reprlib
@@ -10,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
+from stoker.saving.wrappers import inside as inside
+from stoker.saving.wrappers import passes_index_on
 
 _MOST_LISTED = 32
 _DEEPEST = 64
@@ -44,7 +44,7 @@ def describe(dataset: Any, index: Any) -> tuple[str, str | None]:
     """A sample by its index, also inside torch's wrappers; and its file, if that is known."""
     text, inner, file = f"sample {show(index)} of {type(dataset).__name__}", dataset, None
     with contextlib.suppress(Exception):
-        while type(inner) in (Subset, ConcatDataset):
+        while passes_index_on(inner):
             inner, index = inside(inner, index)
         if inner is not dataset:
             text += f", which is sample {show(index)} of {type(inner).__name__}"
@@ -77,16 +77,6 @@ def explain_collation(error: Exception, samples: Any, indices: list[Any]) -> Non
         error.args = (f"{error}\n{finding}",)
     else:
         add_note(error, finding)
-
-
-def inside(wrapper: Any, index: Any) -> tuple[Any, Any]:
-    """The dataset and the index that a `Subset` or a `ConcatDataset` would go on to."""
-    if isinstance(wrapper, Subset):
-        return wrapper.dataset, wrapper.indices[index]
-    ends = wrapper.cumulative_sizes
-    index = index + ends[-1] if index < 0 else index
-    part = bisect.bisect_right(ends, index)
-    return wrapper.datasets[part], index - ends[part - 1] if part else index
 
 
 def _fault(values: list[Any], names: list[str], path: str, above: tuple[Any, ...]) -> str | None:

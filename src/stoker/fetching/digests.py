@@ -1,10 +1,9 @@
-"""Telling whether two workers' streams give the same samples, from the first few of each."""
+"""Cheap checksums of samples and batches, to tell whether two streams give the same data."""
 
-import dataclasses
+import ctypes
 import itertools
 import zlib
 from collections import UserDict
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,31 @@ import torch
 from stoker.fetching.stacking import is_plain
 from stoker.saving.members import attributes
 
-#: For each sample, a checksum of each leaf, or None for one of an unknown type.
-Digest = list[list[int | None]]
+#: A checksum of each leaf, or None for one of an unknown type.
+Leaves = list[int | None]
+#: The leaves of each of a stream's first samples.
+Digest = list[Leaves]
 
 SAMPLES = 16
 _MOST_MEMBERS = 16
-_MOST_NUMBERS = 1 << 16
 _DEEPEST = 6
+# How many of a leaf's numbers are read: for a few samples, and for every batch.
+_MOST_OF_A_SAMPLE = 1 << 16
+_MOST_OF_A_BATCH = 256
 
 
-def of_sample(sample: Any) -> list[int | None]:
-    return list(itertools.islice(_leaves(sample, _DEEPEST), _MOST_MEMBERS**2))
+def of_sample(sample: Any) -> Leaves:
+    return _leaves(sample, _MOST_OF_A_SAMPLE, _DEEPEST, [])
+
+
+def of_batch(batch: Any) -> Leaves:
+    return _leaves(batch, _MOST_OF_A_BATCH, _DEEPEST, [])
+
+
+def extended(running: list[int], leaves: Leaves) -> list[int]:
+    """For each leaf, a checksum of all batches so far, with one more batch added."""
+    pairs = itertools.zip_longest(running, leaves)
+    return [((before or 0) * 1_000_003 + (leaf or 0)) & 0xFFFFFFFF for before, leaf in pairs]
 
 
 def are_repeats(one: Digest, other: Digest, *, may_be_split: bool) -> bool:
@@ -39,28 +52,39 @@ def are_repeats(one: Digest, other: Digest, *, may_be_split: bool) -> bool:
     return not may_be_split and variety == len(one) > 2
 
 
-def _leaves(value: Any, depth: int) -> Iterator[int | None]:
-    members = value
-    if isinstance(value, dict | UserDict):
-        members = list((value if isinstance(value, dict) else value.data).values())
-    elif dataclasses.is_dataclass(value):
-        members = [member for _, member in attributes(value)]
-    if depth and isinstance(members, list | tuple):
-        for member in members[:_MOST_MEMBERS]:
-            yield from _leaves(member, depth - 1)
-    else:
-        yield _checksum(value)
+def _leaves(value: Any, most: int, depth: int, found: Leaves) -> Leaves:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic | str | bytes | int | float):
+        found.append(_checksum(value, most))
+        return found
+    if not isinstance(value, list | tuple):
+        fields = value.data if isinstance(value, UserDict) else value
+        fields = fields if isinstance(fields, dict) else dict(attributes(value))
+        if not fields:
+            found.append(0 if value is None else None)
+        # The order of keys that came from a set differs between processes.
+        value = [fields[key] for key in sorted(itertools.islice(fields, 64), key=str)]
+    if depth and len(found) < _MOST_MEMBERS**2:
+        for member in value[:_MOST_MEMBERS]:
+            _leaves(member, most, depth - 1, found)
+    return found
 
 
-def _checksum(leaf: Any) -> int | None:
-    if is_plain(leaf):
-        some = leaf.flatten()[:: leaf.numel() // _MOST_NUMBERS + 1]
-        leaf = torch.empty_like(some, memory_format=torch.contiguous_format).copy_(some)
-        return zlib.crc32(leaf.view(torch.uint8).numpy()) if leaf.numel() else 0
-    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufcSUmM":
-        return zlib.crc32(np.asarray(leaf).flat[:: leaf.size // _MOST_NUMBERS + 1].tobytes())
+def _checksum(leaf: Any, most: int) -> int | None:
+    if isinstance(leaf, torch.Tensor):
+        return _of_tensor(leaf, most)
     if isinstance(leaf, str | bytes):
-        return zlib.crc32(ascii(leaf[:_MOST_NUMBERS]).encode())
+        return zlib.crc32(ascii(leaf[: 4 * most]).encode())
     if isinstance(leaf, int | float):
         return zlib.crc32((hex(leaf) if isinstance(leaf, int) else leaf.hex()).encode())
-    return 0 if leaf is None else None
+    if leaf.dtype.kind not in "biufcSUmM":
+        return None
+    return zlib.crc32(np.asarray(leaf).flat[:: leaf.size // most + 1].tobytes())
+
+
+def _of_tensor(tensor: torch.Tensor, most: int) -> int | None:
+    if not is_plain(tensor):
+        return None
+    if (count := tensor.numel()) > most:
+        tensor = tensor.flatten()[:: count // most | 1]
+    tensor = tensor.contiguous()
+    return zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))

@@ -98,7 +98,9 @@ class Reader:
     ) -> Iterator[Any]:
         """The items, with what has to be done before and after each."""
         board, failed = self.board, self.failed
-        seed = self.seeder.for_samples(self.seeds) if self.seeds and self.seeder else None
+        seed = None
+        if self.seeds and self.seeder:
+            seed = self.seeder.for_samples(self.seeds, self._listed)
         for place, item in enumerate(items):
             if failed and place in failed:
                 samples.append(None)
@@ -137,7 +139,7 @@ class Reader:
 
     def seed_batch(self, purpose: Purpose) -> None:
         if self.seeds and self.seeder:
-            self.seeder.take().seed(self.seeds.of_batch(purpose))
+            self.seeder.seed_batch(self.seeds, purpose)
 
     def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
         if self.seeds and not collation.draws_nothing(collate):

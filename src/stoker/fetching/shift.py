@@ -8,12 +8,15 @@ from typing import Any
 
 from stoker.fetching.concurrent import ConcurrentFetcher
 from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
-from stoker.fetching.marks import Mark, Marker
+from stoker.fetching.late_generators import LateRestorer, UnseededGenerators
+from stoker.fetching.marker import Marker, redo_steps
+from stoker.fetching.marks import Mark, load_datasets
 from stoker.fetching.reader import NothingLeft, Reader, Terms
 from stoker.fetching.runways import Runway
+from stoker.fetching.stream_marker import StreamMarker
 from stoker.fetching.stream_seeding import StreamSeeding
 from stoker.fetching.streams import StreamFetcher
-from stoker.randomness.generators import Generators, global_generators
+from stoker.randomness.generators import Generators, States, global_generators
 from stoker.randomness.holdings import Holdings
 from stoker.randomness.seeding import Seeder
 from stoker.randomness.seeds import derive
@@ -21,14 +24,16 @@ from stoker.transport.pool import Pool
 
 #: The seconds that the batch took, those spent collating, and whatever else there is to tell:
 #:
-#:     mark      changes to the worker's mark
-#:     indices   for a stream, its samples' positions in this worker's pass
-#:     slow      places in the batch, with seconds
-#:     skipped   places in the batch, with errors
-#:     empty     that every sample was skipped
-#:     shared    that concurrent samples have drawn from the same generators
-#:     late      the name of a generator that was made after `seed=` had looked for them
-#:     cache     hits and misses
+#:     mark         changes to the worker's mark
+#:     indices      for a stream, its samples' positions in this worker's pass
+#:     slow         places in the batch, with seconds
+#:     skipped      places in the batch, with errors
+#:     empty        that every sample was skipped
+#:     shared       that concurrent samples have drawn from the same generators
+#:     late         the name of a generator that was made after `seed=` had looked for them
+#:     unrestored   the name of one that was made too late to be given its saved state
+#:     diverged     how a resumed stream differed from the one that was saved
+#:     cache        hits and misses
 #:
 #: A tuple, since pickle would look a class up at both ends of every message.
 Report = tuple[float, float, dict[str, Any] | None]
@@ -44,6 +49,8 @@ class Duty:
     keys: tuple[int, int] | None = None
     ranks: int = 1
     workers: int = 1
+    #: Whether the workers go on into the next epoch.
+    is_persistent: bool = False
 
 
 @dataclass
@@ -61,14 +68,32 @@ class Post:
     runway: Runway | None = None
     #: As for `Reader`.
     careful: int = 0
+    #: False for a plan that runs none of the user's code, and so makes no generator.
+    runs_user_code: bool = True
+    #: The saved states of the dataset's generators, until a batch has shown that they exist.
+    unrestored: States = field(default_factory=dict)
+    is_mid_epoch: bool = False
+    #: A persistent worker's, from its last epoch.
+    marker: Marker | None = None
     #: Each may add to a report.
     witnesses: list[Callable[[dict[str, Any]], None]] = field(default_factory=list)
 
 
-def all_generators(recipe: Recipe) -> Holdings:
-    found = Holdings(dataset=recipe.dataset, collate_fn=recipe.collate_fn)
+def with_globals(held: Holdings) -> Holdings:
+    """The dataset's generators and the global ones."""
+    found = held.clone()
     found |= global_generators()
     return found
+
+
+def held_generators(holder: Any, known: Holdings | None) -> Holdings:
+    """The generators of `holder.dataset` and `holder.collate_fn`: `known`, if it has them."""
+    dataset, collate_fn = holder.dataset, holder.collate_fn
+    if known is None or known.roots["dataset"] is not dataset:
+        return Holdings(dataset=dataset, collate_fn=collate_fn)
+    known.roots = {"dataset": dataset, "collate_fn": collate_fn}
+    known.refresh()
+    return known
 
 
 class Shift:
@@ -80,10 +105,8 @@ class Shift:
         post: Post,
         mark: Mark,
     ) -> None:
-        self._recipe, self._post = recipe, post
-        find = post.generators
-        if duty.keys or recipe.is_stream:
-            find = functools.cache(find)
+        self._recipe, self._post, self._witnesses = recipe, post, post.witnesses.copy()
+        find = _Once(post.generators)
         seeding = _stream_seeding(recipe, find(), duty, post) if recipe.is_stream else None
         seeder = None if duty.keys is None else Seeder(find, borrowed=post.is_trainer)
         self._reader = reader = Reader(
@@ -106,18 +129,99 @@ class Shift:
             self._fetch = planned(reader)
         else:
             self._fetch = MapFetcher(recipe, post.pool, reader).fetch
-        if duty.keys and planned is None:
-            post.witnesses.append(_LateGenerators(recipe, find()))
-        self.marker = Marker(recipe.dataset, self.stream, find)
-        self.marker.begin(mark, duty.batch_size)
-        if duty.keys is None and not post.is_trainer:
-            self.marker.follow_generators()
-        self._marks = self.marker.is_needed and not post.is_trainer
-        self._has_more = bool(self._marks or self.stream or post.witnesses or post.runway)
+        self._late: LateRestorer | None = None
         self._seconds, self._empty = 0.0, False
+        self.marker: Marker | StreamMarker | None = None
+        self._begin(mark, duty, find)
+        self._has_more = bool(self.marker or self._witnesses or post.runway)
 
     def fetch(self, indices: Any, terms: Terms | None) -> Any:
         """The batch. `report` follows, whether or not this raises."""
+        if (marker := self.marker) is None and self._late is None:
+            return self._fetch_once(indices, terms)
+        if marker is not None:
+            marker.before_batch(indices, terms)
+        batch = self._fetch_restoring(indices, terms)
+        if marker is not None and not self._empty:
+            marker.after_batch(batch)
+        return batch
+
+    def foresee(self, indices: Any, terms: Terms | None) -> None:
+        if self._concurrent is not None and not (terms and terms[1]):
+            self._concurrent.foresee(indices)
+
+    def close(self) -> None:
+        if self._reader.seeder is not None:
+            self._reader.seeder.give_back()
+        if self._concurrent is not None:
+            self._concurrent.close()
+
+    def report(self) -> Report:
+        reader = self._reader
+        if not (self._has_more or reader.slow or reader.failed):
+            return self._seconds, reader.collating, None
+        more: dict[str, Any] = {}
+        if reader.slow:
+            more["slow"] = reader.slow
+        if reader.failed:
+            more |= {"skipped": sorted(reader.failed.items()), "empty": self._empty}
+            reader.failed, self._empty = {}, False
+        if self.stream is not None:
+            more["indices"] = reader.indices
+        if self.marker is not None and (mark := self.marker.take(self._seconds)):
+            more["mark"] = mark
+        if self._concurrent is not None and self._concurrent.drew:
+            more["shared"] = True
+        for witness in self._witnesses:
+            witness(more)
+        return self._seconds, reader.collating, more or None
+
+    def next_epoch(self) -> None:
+        """For a plan that stands in for a persistent worker."""
+        self._reader.forget_slowest()
+
+    def _begin(self, mark: Mark, duty: Duty, find: Callable[[], Generators]) -> None:
+        """Go to `mark`, and prepare to take the later ones."""
+        recipe, post = self._recipe, self._post
+        if post.unrestored and type(found := find()) is Holdings:
+            self._late = LateRestorer(
+                recipe, found, post.unrestored, is_mid_epoch=post.is_mid_epoch
+            )
+            self._witnesses.append(self._late)
+        if duty.keys and post.runs_user_code and type(found := find()) is Holdings:
+            self._witnesses.append(UnseededGenerators(recipe, found))
+        if self.stream is not None:
+            self.marker = StreamMarker(
+                recipe.dataset,
+                self.stream,
+                self._reader,
+                find(),
+                is_trainer=post.is_trainer,
+                is_persistent=duty.is_persistent,
+            )
+            self.marker.begin(mark, duty.batch_size, post.unrestored)
+            if self.marker.divergence is not None:
+                self._witnesses.append(functools.partial(_add, "diverged", self.marker.divergence))
+            return
+        if mark:
+            find().write(mark.get("generators", {}))
+            with find().kept():
+                load_datasets(recipe.dataset, mark)
+        if not post.is_trainer:
+            followed = Generators() if duty.keys else find()
+            post.marker = post.marker or Marker(recipe.dataset, followed, mark)
+        if mark:
+            redo_steps(mark, self._fetch_restoring)
+            self._empty = False
+        if post.marker is not None and post.marker.is_needed:
+            self.marker = post.marker
+
+    def _fetch_restoring(self, indices: Any, terms: Terms | None) -> Any:
+        if self._late is not None and self._late.saved:
+            return self._late.fetch(self._fetch_once, indices, terms)
+        return self._fetch_once(indices, terms)
+
+    def _fetch_once(self, indices: Any, terms: Terms | None) -> Any:
         reader, fetch, start = self._reader, self._fetch, perf_counter()
         reader.begin(indices, terms)
         if reader.failed and self._concurrent is None:
@@ -135,37 +239,22 @@ class Shift:
                 reader.careful -= 1
             self._seconds = perf_counter() - start
 
-    def foresee(self, indices: Any, terms: Terms | None) -> None:
-        if self._concurrent is not None and not (terms and terms[1]):
-            self._concurrent.foresee(indices)
 
-    def close(self) -> None:
-        if self._concurrent is not None:
-            self._concurrent.close()
+class _Once:
+    """Calls a function at most once. `functools.cache` takes too long to set up in each epoch."""
 
-    def report(self) -> Report:
-        reader = self._reader
-        if not (self._has_more or reader.slow or reader.failed):
-            return self._seconds, reader.collating, None
-        more: dict[str, Any] = {}
-        if reader.slow:
-            more["slow"] = reader.slow
-        if reader.failed:
-            more |= {"skipped": sorted(reader.failed.items()), "empty": self._empty}
-            reader.failed, self._empty = {}, False
-        if self.stream is not None:
-            more["indices"] = reader.indices
-        if self._marks and (mark := self.marker.take()):
-            more["mark"] = mark
-        if self._concurrent is not None and self._concurrent.drew:
-            more["shared"] = True
-        for witness in self._post.witnesses:
-            witness(more)
-        return self._seconds, reader.collating, more or None
+    def __init__(self, find: Callable[[], Generators]) -> None:
+        self._find = find
+        self._found: Generators | None = None
 
-    def next_epoch(self) -> None:
-        """For a plan that stands in for a persistent worker."""
-        self._reader.forget_slowest()
+    def __call__(self) -> Generators:
+        if self._found is None:
+            self._found = self._find()
+        return self._found
+
+
+def _add(key: str, value: Any, report: dict[str, Any]) -> None:
+    report[key] = value
 
 
 def _stream_seeding(
@@ -178,17 +267,3 @@ def _stream_seeding(
     if duty.ranks > 1 or duty.workers == 1:
         seeding.is_split = duty.ranks > 1
     return seeding
-
-
-class _LateGenerators:
-    """Looks for the dataset's generators again, after its first batch."""
-
-    def __init__(self, recipe: Recipe, known: Generators) -> None:
-        self._recipe: Recipe | None = recipe
-        self._known = known
-
-    def __call__(self, report: dict[str, Any]) -> None:
-        if self._recipe is not None and not self._recipe.is_stream:
-            for name in all_generators(self._recipe).keys() - self._known.keys():
-                report["late"] = name
-        self._recipe = None

@@ -1,6 +1,5 @@
-"""Batching an `IterableDataset`, and finding one's place in it again."""
+"""Batching an `IterableDataset`."""
 
-import contextlib
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -21,7 +20,7 @@ _CANNOT_GO_ON = (
 
 
 class StreamFetcher:
-    """One worker's copy, for one epoch. `open`, `take_up` or `replay` it first."""
+    """One worker's copy, for one epoch. `open` or `take_up` comes first."""
 
     def __init__(
         self,
@@ -69,33 +68,33 @@ class StreamFetcher:
 
     def take_up(self, mark: dict[str, Any]) -> None:
         """Go on from `mark`, when the dataset has been given its own state, or has ended."""
+        self._skipped = None
         if not mark["ended"]:
             self._generators.write([*mark["origins"], {}][0])
             self.open()
             if "iterator" in mark:
                 tell(self.iterator, mark["iterator"])
-            elif self.iterator is self._recipe.dataset:  # Its `__iter__` may have rewound it.
-                tell(self.iterator, mark["datasets"][0])
+            elif self.iterator is self._recipe.dataset and "datasets" in mark:
+                tell(self.iterator, mark["datasets"][0])  # Its `__iter__` may have rewound it.
         if self.seeding is not None and "own" in mark:
             self.seeding.is_split = mark["own"][0]
             self.seeding.own.write(mark["own"][1])
         self.batches, self.samples, self.ended = mark["batches"], mark["samples"], mark["ended"]
         self.origins, self._was_told = list(mark["origins"]), "datasets" in mark
 
-    def replay(self, mark: dict[str, Any], size: int) -> None:
-        """Make and drop the batches before `mark`. A `collate_fn` may draw, so it runs too."""
-        origins: list[States] = [*mark["origins"], {}, {}]
-        self._generators.write(origins[0])
+    def rewind(self, origins: list[States], *, was_told: bool) -> None:
+        """Begin the pass again, from the generator states that it first had."""
+        self._generators.write([*origins, {}][0])
         self.open()
-        self._generators.write(origins[1])
-        reader = self._reader
-        for _ in range(mark["batches"]):
-            reader.begin(None, None)
-            # Any error was delivered the first time.
-            with contextlib.suppress(Exception):
-                self.fetch(range(size))
-        if reader.seeder is not None:
-            reader.seeder.give_back()
+        self._generators.write([*origins, {}, {}][1])
+        self.batches = self.samples = 0
+        self.ended = False
+        self._skipped = None
+        self._was_told = was_told
+
+    def close(self) -> None:
+        """Let go of the iterator, whose `finally` blocks must run before a state is loaded."""
+        self.iterator = iter(())
 
     def fetch(self, indices: Any) -> Any:
         if self.ended and self._recipe.batched:

@@ -159,7 +159,7 @@ class Automatic:
                 most = min(most, before + room)
         tuner.record(trial, most)
         # A connection that the dataset has opened here must not be shared by forked workers.
-        if before == 0 and self._pristine and self._pristine.has_opened(self._options.dataset):
+        if before == 0 and self._pristine and self._pristine.has_opened():
             tuner.settle(0)
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import _torch
 from stoker.diagnostics.errors import StateError
 from stoker.fetching import marks
-from stoker.fetching.marks import Mark, Marker
+from stoker.fetching.marks import Mark
 from stoker.loader import state_format
 from stoker.loader.ledger import Ledger
 from stoker.loader.options import option
@@ -16,19 +16,42 @@ from stoker.loader.state_format import State
 from stoker.randomness.generators import Generators, adapt, global_generators
 from stoker.sampling import opening, stock
 from stoker.sampling.layout import Layout
-from stoker.saving.stateful import ask, is_stateful, spend_loaded_state, tell, tell_after_its_end
+from stoker.saving.plain import is_same
+from stoker.saving.stateful import (
+    ask,
+    is_stateful,
+    needs_arguments,
+    spend_loaded_state,
+    tell,
+    tell_after_its_end,
+)
+from stoker.saving.wrappers import kinds_within
 
 
 def save(loader: DataLoader[Any], ledger: Ledger) -> State:
     layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-    generators, progress = generators_of(loader, ledger, layout), ledger.progress
+    generators = generators_of(loader, ledger, layout)
+    key = state_format.key_for(loader, layout, seed)
     if ledger.loaded is not None:
-        current = {} if ledger.is_foreign else {"generators": generators.read()}
-        return state_format.seal(ledger.loaded | current)
+        is_current = not (ledger.is_foreign or ledger.is_starting)
+        current = {"generators": ledger.unrestored | generators.read()} if is_current else {}
+        return state_format.seal(ledger.loaded | current, key)
+    if ledger.is_starting:
+        raise StateError(
+            "state_dict() was called while iter() was beginning an epoch. In a signal handler, set "
+            "a flag, and save from the training loop."
+        )
+    progress = ledger.open_iterators.to_save(ledger.progress)
+    is_running = progress is not None and not progress.finished
+    states = ledger.unrestored | generators.read()
+    if progress is not None and is_running:
+        earlier = progress.earlier_generators()
+        states |= {name: earlier[name] for name in earlier.keys() & states.keys()}
+    selection = ledger.selection(loader.dataset, anew=not is_running)
     body: State = {
-        "loader": state_format.describe(loader, layout, seed),
+        "loader": state_format.describe(loader, layout, seed, selection),
         "epoch": ledger.epochs.upcoming(layout, seeded=seed is not None),
-        "generators": generators.read(),
+        "generators": states,
         "sampler": None,
         "told": ledger.told,
         "datasets": _trainers_copy(loader),
@@ -37,21 +60,23 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
         "draws": progress is not None and progress.drew,
         "position": None,
     }
-    is_running = progress is not None and not progress.finished
     body |= _position(loader, progress) if progress and is_running else _between(loader, progress)
     for worker, mark in enumerate(body["marks"]):
         if "unsaved" in mark:
             raise StateError(
                 f"the dataset's own state_dict failed in worker {worker}: {mark['unsaved']}"
             )
-    return state_format.seal(body)
+    body["marks"] = list(map(marks.for_saving, body["marks"]))
+    _warn_of_gaps(loader, ledger, progress)
+    return state_format.seal(body, key)
 
 
 def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     """Changes nothing until the state is known to fit."""
     layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-    ours = state_format.describe(loader, layout, seed)
-    state_format.check_fit(body, ours, layout)
+    ours = state_format.describe(loader, layout, seed, ledger.selection(loader.dataset, anew=True))
+    if (difference := state_format.check_fit(body, ours, layout)) is not None:
+        ledger.warner.warn("selection", difference)
     saved, position = body["loader"], body["position"]
     is_foreign = (saved["rank"], saved["world_size"]) != (ours["rank"], ours["world_size"])
     if is_foreign:
@@ -74,7 +99,6 @@ def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     if body["datasets"] and not is_foreign:
         marks.load_datasets(loader.dataset, {"datasets": body["datasets"]})
         spend_loaded_state(loader.dataset)
-    ledger.holdings(loader, anew=True)
     generators = generators_of(loader, ledger, layout)
     with global_generators().kept(), generators.kept():
         if body["sampler"] is not None:
@@ -108,26 +132,46 @@ def _trainers_copy(loader: DataLoader[Any]) -> list[Any]:
     """The state of the dataset that new workers begin with, if it has one outside a worker."""
     if not loader.num_workers:
         return []
-    states: list[Any] = Marker(loader.dataset, None, Generators).take().get("datasets", [])
+    states: list[Any] = marks.of_dataset(loader.dataset).get("datasets", [])
     return states
 
 
 def _position(loader: DataLoader[Any], progress: Progress) -> State:
-    pending = list(progress.pending.values())
     position = {
         "epoch": progress.epoch,
-        "cursor": progress.cursor.save(pending),
+        "cursor": progress.save_cursor(),
         "shared_seed": progress.shared_seed,
         "turn": progress.turn,
         "delivered": progress.delivered,
         "skipped": progress.skipped,
         "in_order": bool(loader.in_order or not loader.num_workers),
     }
+    is_in_this_process = not loader.num_workers and not isinstance(loader.dataset, IterableDataset)
     return {
         "position": position,
         "base_seed": progress.base_seed,
-        "marks": progress.current_marks(),
+        "marks": [marks.of_dataset(loader.dataset)]
+        if is_in_this_process
+        else progress.current_marks(),
     }
+
+
+def _warn_of_gaps(loader: DataLoader[Any], ledger: Ledger, progress: Progress | None) -> None:
+    """Say what a state that is being saved leaves out."""
+    if progress is not None and progress.before_batch is not None and progress.irreversible:
+        ledger.warner.warn(
+            "inside a batch",
+            f"state_dict() was called while a batch was being made, and {progress.irreversible} "
+            "could not be put back to before it, so a resumed run may differ from an unbroken one. "
+            "In a signal handler, set a flag, and save from the training loop.",
+        )
+    if not isinstance(loader.dataset, IterableDataset):
+        for kind in filter(needs_arguments, kinds_within(loader.dataset)):
+            ledger.warner.warn(
+                "arguments",
+                f"{kind.__name__}.state_dict needs arguments, so the dataset's own state is not "
+                "saved. Give them defaults, or save that state yourself.",
+            )
 
 
 def _between(loader: DataLoader[Any], progress: Progress | None) -> State:
@@ -135,8 +179,8 @@ def _between(loader: DataLoader[Any], progress: Progress | None) -> State:
     if is_stateful(sampler := stock.split(_torch.index_sampler(loader))[1]):
         body["sampler"] = {"state": ask(sampler), "spent": progress is not None}
     if loader.num_workers == 0:
-        ended = progress is not None and any(m.get("ended") for m in progress.current_marks())
-        body["marks"] = [Marker(loader.dataset, None, Generators).take() | {"ended": ended}]
+        ended = progress is not None and any(m.get("ended") for m in progress.marks)
+        body["marks"] = [marks.of_dataset(loader.dataset) | {"ended": ended}]
     elif loader.persistent_workers and progress is not None:
         body["base_seed"] = progress.base_seed
         body["marks"] = list(map(marks.for_next_epoch, progress.marks))
@@ -144,9 +188,16 @@ def _between(loader: DataLoader[Any], progress: Progress | None) -> State:
 
 
 def _for_any_workers(saved: list[Mark], before: int, now: int) -> list[Mark]:
-    """Under `seed=`, marks hold nothing but what the dataset's own `state_dict` answered."""
-    answers = [mark for mark in saved if "datasets" in mark]
-    if any(mark["datasets"] != answers[0]["datasets"] for mark in answers):
+    """Under `seed=`, marks hold nothing but the dataset's own state, and the steps since."""
+    answers = [
+        {"datasets": mark["datasets"]} if mark.get("constant") else mark
+        for mark in saved
+        if "datasets" in mark or mark.get("steps")
+    ]
+    if len(answers) > 1 and any(
+        mark.get("steps") or not is_same(mark["datasets"], answers[0].get("datasets"))
+        for mark in answers
+    ):
         raise StateError(
             f"the state was saved with num_workers: {before}, and this loader has {now}. "
             "The dataset's own state_dict differs between the workers, so it cannot be dealt anew."
@@ -159,7 +210,7 @@ def _doubt(body: State) -> str | None:
     saved, position = body["loader"], body["position"]
     if position is not None and not position["in_order"]:
         return "with in_order=False each rank had its own gaps, so samples may repeat or be missed"
-    if any("datasets" in mark for mark in body["marks"]) and not (saved["stream"] and position):
+    if any(map(marks.has_own_state, body["marks"])) and not (saved["stream"] and position):
         return "the dataset's own state is that rank's, and is not loaded"
     if saved["seed"] is not None:
         return None

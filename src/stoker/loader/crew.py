@@ -1,13 +1,14 @@
 """A loader's workers, kept busy: it hands out tasks, waits for news, and sees to the dead."""
 
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from stoker.diagnostics.errors import WorkerError
-from stoker.execution.protocol import Death, End, Failure, Result, Task
+from stoker.execution.protocol import Death, End, Executor, Failure, Result, Task
 from stoker.execution.scheduler import Scheduler
 from stoker.fetching import marks
 from stoker.loader import sightings, staffing
@@ -45,23 +46,43 @@ class Crew:
             self._free, self._prefetch = False, max(self._prefetch, strategy.batches_ahead + 2)
         #: Otherwise results wait in their channels, which hold only so many, until they are needed.
         self.collects_early = self._free or self._prefetch > 4
-        #: Whether the workers can no longer be relied on, after an error or an interrupt.
-        self.is_broken = False
         self._deaths: dict[int, Death] = {}
         self._tidings: deque[dict[str, Any]] = deque()
         self._recovery: Recovery | None = None
         self.scheduler: Scheduler[Result] = Scheduler(0, 0, in_order=True)
+        self._is_compiled = not self._in_processes and not isinstance(strategy.plan, str)
+        self._likeness: Likeness | None = None
+        self._start_executor: Callable[[Any], Executor]
         if not self._in_processes:
-            self.executor = staffing.on_threads(loader, supplies, strategy, progress)
-            self._likeness = Likeness(self._dataset) if loader.persistent_workers else None
+            self._start_executor = staffing.on_threads(loader, supplies, strategy)
+            self.executor = self._start_executor(progress)
+            if loader.persistent_workers and self._is_compiled:
+                self._likeness = Likeness(self._dataset)
             return
         job = staffing.job_for(loader, supplies, strategy, progress)
-        self.executor = staffing.in_processes(
-            loader, supplies, job, self._prefetch, free=self._free
+        self._start_executor = staffing.in_processes(
+            loader, supplies, self._prefetch, free=self._free
         )
+        self.executor = self._start_executor(job)
         # Only now, as pickling for a spawned worker moves tensors into shared memory.
-        self._likeness = Likeness(self._dataset)
-        self._recovery = Recovery(job, self.executor, self._likeness, supplies.ledger.warner)
+        self._likeness = Likeness(
+            self._dataset, collate_fn=loader.collate_fn, worker_init_fn=loader.worker_init_fn
+        )
+        self._recovery = Recovery(job, self._likeness, supplies.ledger.warner)
+
+    def replace_executor(self) -> None:
+        """Start workers from their last delivered marks, when the old executor has been closed."""
+        progress = self.progress
+        progress.roll_back()
+        self._deaths.clear()
+        given = progress if self._recovery is None else self._recovery.job_after_interrupt(progress)
+        self.executor = self._start_executor(given)
+
+    def warn_of_restart(self) -> None:
+        self.progress.is_feed_changing = False
+        if self._in_processes:
+            self._supplies.traps.note_restart_after_interrupt()
+        self._supplies.traps.note_replay(self.progress, self._dataset)
 
     def begin_epoch(self) -> None:
         self.scheduler = Scheduler(
@@ -72,13 +93,18 @@ class Crew:
             turn=self.progress.turn,
         )
         for _ in range(self._workers * self._prefetch):
-            self.dispatch()
+            if (error := self.dispatch()) is not None:
+                try:
+                    raise error
+                finally:
+                    del error  # Its traceback has this frame.
 
     def next_epoch(self, progress: Progress) -> None:
         # An abandoned epoch's tasks still run, since they move the workers' generators.
         self.scheduler.abandon()
         while not self.scheduler.idle:
             self.await_news()
+        self.progress.is_feed_changing = False
         progress.marks = list(map(marks.for_next_epoch, self.progress.received))
         progress.received, progress.drew = progress.marks.copy(), self.progress.drew
         self.progress = progress
@@ -86,31 +112,40 @@ class Crew:
         if self._recovery is not None:
             self._recovery.next_epoch()
         self.begin_epoch()
-        if self._likeness is not None:
-            self._supplies.traps.check_change(self._likeness.difference(self._dataset))
 
-    def dispatch(self) -> None:
+    def check_dataset(self) -> None:
+        if self._likeness is not None:
+            changed = self._likeness.difference()
+            self._supplies.traps.check_change(changed, is_compiled=self._is_compiled)
+
+    def dispatch(self) -> Exception | None:
+        """Hand out the next task, if there is one. Returns the sampler's error, if it has one."""
         progress = self.progress
         try:
             ticket = progress.pull()
         except StopIteration:
-            return
+            return None
+        except Exception as error:
+            return error
         if not progress.cursor.is_stock:
             ticket = progress.pending[ticket.number] = detached(ticket)
         if (worker := self.scheduler.assign(ticket[0])) is not None:
             self._submit(ticket, worker)
+        return None
 
     def await_news(self) -> None:
         if self._deaths and self._see_to_the_dead():
             return
         if self._free:
             self._rebalance()
+        self.progress.is_feed_changing = False  # Waiting changes nothing.
         if not self.executor.wait(self._timeout or STALL):
             self._report_stall()
+        self.progress.is_feed_changing = True
         self.collect()
 
     def collect(self) -> None:
-        scheduler, was_broken, self.is_broken = self.scheduler, self.is_broken, True
+        scheduler = self.scheduler
         start = perf_counter() if self._in_processes else None
         for event in self.executor.collect():
             if type(event) is not Result:
@@ -126,19 +161,16 @@ class Crew:
                 scheduler.end(event.number)
                 continue
             scheduler.complete(event.number, event)
-        self.is_broken = was_broken
         if start is not None:
             self.progress.tally.receiving += perf_counter() - start
         while self._tidings:
+            self.progress.is_feed_changing = False  # A warning may be raised as an error.
             self._supplies.traps.check_report(self._tidings.popleft(), self._dataset)
+            self.progress.is_feed_changing = True
 
     def _submit(self, ticket: Ticket, worker: int) -> None:
         indices = as_torch_gives(ticket[3]) if self._in_processes else ticket[3]
-        try:
-            self.executor.submit(Task(ticket[0], worker, indices, self.progress.terms(ticket)))
-        except BaseException:
-            self.is_broken = True
-            raise
+        self.executor.submit(Task(ticket[0], worker, indices, self.progress.terms(ticket)))
 
     def _rebalance(self) -> None:
         while (pair := self.scheduler.imbalance()) and pair[1] not in self._deaths:
@@ -153,21 +185,20 @@ class Crew:
         for worker, death in list(self._deaths.items()):
             if not (owed := self.scheduler.owed_by(worker)):
                 continue
-            was_broken, self.is_broken = self.is_broken, True
-            if (error := self._recovery.replace(death, owed, self.progress)) is not None:
-                self.is_broken = was_broken
+            error = self._recovery.replace(death, owed, self.progress, self.executor)
+            if error is not None:
                 self._give_up(owed, worker, error)
                 return True
             del self._deaths[worker]
             for number in owed:
                 self._submit(self.progress.pending[number], worker)
-            self.is_broken = was_broken
+            self.progress.is_feed_changing = False
             self._recovery.warn(death, self.progress)
+            self.progress.is_feed_changing = True
         return False
 
     def _give_up(self, owed: list[int], worker: int, error: WorkerError) -> None:
         if self.scheduler.finished:
-            self.is_broken = True
             raise error
         for number in owed:
             self.scheduler.complete(number, Result(number, worker, Lost(error)))

@@ -1,5 +1,6 @@
 """The feed for a plan whose batches cost less than handing them to a thread."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -11,6 +12,7 @@ from stoker.loader.progress import Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 from stoker.randomness.generators import Generators
+from stoker.sampling.cursor import Ticket
 from stoker.saving.likeness import Likeness
 
 
@@ -29,7 +31,6 @@ class Deferred:
         assert not isinstance(strategy.plan, str)
         self.workers, self._pool, self._traps = loader.num_workers, supplies.pool, supplies.traps
         self._window = loader.num_workers * (loader.prefetch_factor or 0)
-        self._dataset = loader.dataset
         self._likeness = Likeness(loader.dataset) if loader.persistent_workers else None
         planned = functools.partial(strategy.plan.bound().fetcher, self._pool, torch.Generator())
         self._shift = Shift(
@@ -41,22 +42,30 @@ class Deferred:
     def next_epoch(self, progress: Progress) -> None:
         self._shift.next_epoch()
         self._begin(progress)
-        if self._likeness is not None:
-            self._traps.check_change(self._likeness.difference(self._dataset))
 
-    def next(self) -> Any:
+    def check_dataset(self) -> None:
+        """Warn if it has changed since the persistent workers would have started."""
+        if self._likeness is not None:
+            self._traps.check_change(self._likeness.difference(), is_compiled=True)
+
+    def next(self) -> None:
+        """Stage the next outcome."""
         progress = self._progress
-        while progress.backlog:
-            ticket = progress.backlog[0]
-            try:
-                batch = self._fetch(ticket[3], progress.terms(ticket))
-            except Exception:
-                self._deliver(failed=True)
-                raise
-            if self._deliver(failed=False):
-                return batch
-        progress.finish()
-        raise StopIteration
+        if not progress.backlog:
+            progress.finish()
+            raise StopIteration
+        ticket = progress.backlog.popleft()
+        try:
+            batch = self._fetch(ticket[3], progress.terms(ticket))
+        except Exception as error:
+            self._stage(ticket, None, error)
+        else:
+            self._stage(ticket, batch, None)
+
+    def restart(self) -> None:
+        """After an interrupt, go on from the last delivered batch."""
+        self._progress.roll_back()
+        self._begin(self._progress)
 
     def wind_down(self) -> bool:
         """Whether another feed can take over."""
@@ -67,8 +76,9 @@ class Deferred:
 
     def _begin(self, progress: Progress) -> None:
         self._progress = progress
-        for _ in range(self._window - len(progress.backlog)):
-            self._pull()
+        with contextlib.suppress(StopIteration):
+            while len(progress.backlog) < self._window:
+                progress.pull_ahead()
 
     def _fetch(self, indices: Any, terms: Any) -> Any:
         if not torch.is_inference_mode_enabled():
@@ -76,19 +86,18 @@ class Deferred:
         with torch.inference_mode(False):  # A worker's batch could be trained on.
             return self._shift.fetch(indices, terms)
 
-    def _deliver(self, *, failed: bool) -> bool:
+    def _stage(self, ticket: Ticket, batch: Any, error: Exception | None) -> None:
         progress = self._progress
-        number = progress.backlog.popleft()[0]
         self._pool.count_batch()
         try:
-            return progress.deliver(
-                number, number % self.workers, self._shift.report(), failed=failed
-            )
-        finally:
-            self._pull()
-
-    def _pull(self) -> None:
-        try:
-            self._progress.pull_ahead()
+            if len(progress.backlog) < self._window:
+                progress.pull_ahead()
         except StopIteration:
+            pass
+        except Exception as failure:  # As in torch, the sampler's error takes the batch's place.
+            progress.staged = progress.prepare(
+                ticket, ticket[0] % self.workers, None, None, failure
+            )
             return
+        report = self._shift.report()
+        progress.staged = progress.prepare(ticket, ticket[0] % self.workers, report, batch, error)

@@ -6,17 +6,25 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.fetching import datapipes
-from stoker.fetching.shift import Post, Shift, all_generators
+from stoker.fetching import datapipes, marks
+from stoker.fetching.marks import Mark
+from stoker.fetching.shift import Post, Shift
+from stoker.fetching.stream_marker import StreamMarker
 from stoker.loader.progress import Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
+from stoker.randomness.generators import Generators, global_generators
+from stoker.randomness.holdings import FEW
 from stoker.sampling.cursor import Ticket
 from stoker.sampling.layout import group_rank_and_world
+from stoker.saving.stateful import has_stateful_dataset
 
 
 class Direct:
-    """Only `concurrency` does anything ahead of `next()`: the model shares the generators."""
+    """Makes each batch in the training thread, when it is wanted.
+
+    Only `concurrency` does anything ahead of `next()`: the model shares the generators.
+    """
 
     workers = 0
     #: Why it no longer works.
@@ -33,33 +41,76 @@ class Direct:
         datapipes.shard_pipe(loader.dataset, *group_rank_and_world())
         self._pool, self._progress = supplies.pool, progress
         self._courier, self._traps = supplies.courier_for(loader), supplies.traps
-        generators = functools.partial(all_generators, strategy.recipe)
-        post, planned = Post(self._pool, generators, is_trainer=True), None
-        if not isinstance(strategy.plan, str):
-            planned = functools.partial(strategy.plan.fetcher, self._pool, None)
+        self._recipe, self._ahead = strategy.recipe, strategy.batches_ahead
+        ledger, plan = supplies.ledger, strategy.plan
+        find = functools.partial(ledger.all_generators, strategy.recipe)
+        self._post = post = Post(self._pool, find, is_trainer=True, unrestored=ledger.unrestored)
+        self._planned = None
+        may_draw = True
+        if not isinstance(plan, str):
+            self._planned = functools.partial(plan.fetcher, self._pool, None)
+            post.runs_user_code = plan.level != "full"
+            may_draw = post.runs_user_code or plan.draws
             if (cache := supplies.planner.cache) is not None:
                 post.witnesses.append(cache.witness)
         if strategy.concurrency:
             post.runway = supplies.runway_for(strategy)
-        self._ahead = strategy.batches_ahead
-        self._shift = Shift(strategy.recipe, planned, progress.duty, post, progress.marks[0])
-        progress.marker = self._shift.marker
+        #: The generators that are read before each batch, so that it can be begun again.
+        self._undoable = Generators()
+        if may_draw and progress.duty.keys is None:
+            self._undoable = find()
+            post.generators = functools.partial(_same, self._undoable)
+        if len(self._undoable) > FEW:
+            self._undoable = global_generators()
+            progress.irreversible = "the many generators that the dataset holds"
+        if not strategy.recipe.is_stream and has_stateful_dataset(loader.dataset):
+            progress.irreversible = "the dataset's own state"
         # Another rank may be given this one's state, and has to know whether draws matter.
-        is_watched = progress.layout.world > 1 and progress.duty.keys is None and not progress.drew
-        self._watched = generators() if is_watched else None
-        self._in_hand: int | None = None
-        #: The sampler's end or error, which waits for the batches before it.
-        self._ending: BaseException | None = None
+        self._is_watched = progress.layout.world > 1 and not progress.drew
+        self._open(progress.marks[0])
 
-    def next(self) -> Any:
-        while (made := self._make()) is None:
-            pass  # All of it was skipped.
-        self._pool.count_batch()
-        if self._courier is None:
-            return made[0]
-        start, batch = perf_counter(), self._courier.deliver(made[0])
-        self._progress.tally.delivering += perf_counter() - start
-        return batch
+    def next(self) -> None:
+        """Stage the next outcome."""
+        progress, shift = self._progress, self._shift
+        try:
+            ticket = self._pull_ahead() if self._ahead else progress.pull()
+        except StopIteration:
+            progress.finish()
+            raise
+        except Exception:
+            progress.is_feed_changing = False  # The sampler's own error.
+            raise
+        progress.before_batch = before = self._undoable.read() if self._undoable else {}
+        try:
+            batch = shift.fetch(ticket[3], progress.terms(ticket))
+        except StopIteration:
+            more = self._report()[2]
+            progress.finish()
+            self._traps.check_report(more or {}, self._recipe.dataset)
+            raise
+        except Exception as error:
+            self._stage(ticket, None, error)
+        except BaseException:
+            self._undoable.write(before)
+            raise
+        else:
+            if self._is_watched and self._undoable.read() != before:
+                progress.drew, self._is_watched = True, False
+            self._stage(ticket, batch, None)
+
+    def restart(self) -> None:
+        """After an interrupt, go on from the last delivered batch."""
+        progress = self._progress
+        self._shift.close()
+        was_in_batch = progress.before_batch is not None
+        self._undoable.write(progress.before_batch or {})
+        progress.roll_back()
+        self._open(progress.marks[0] if self._recipe.is_stream else {})
+        progress.before_batch = None
+        progress.is_feed_changing = False
+        if was_in_batch and progress.irreversible is not None:
+            self._traps.note_irreversible(progress.irreversible)
+        self._traps.note_replay(progress, self._recipe.dataset)
 
     def wind_down(self) -> bool:
         """Whether another feed can take over."""
@@ -69,30 +120,40 @@ class Direct:
         self.stopped = reason
         self._shift.close()
 
-    def _make(self) -> tuple[Any] | None:
-        progress, shift = self._progress, self._shift
-        if self._in_hand is not None:  # As in torch, an interrupted batch is lost to its iterator.
-            progress.pending.pop(self._in_hand, None)
-        try:
-            ticket = self._pull_ahead() if self._ahead else progress.pull()
-            self._in_hand, before = ticket[0], self._watched and self._watched.read()
-        except StopIteration:
-            progress.finish()
-            raise
-        try:
-            batch = shift.fetch(ticket[3], progress.terms(ticket))
-        except StopIteration:
-            progress.finish()
-            raise
-        except Exception:
-            progress.deliver(ticket[0], 0, shift.report(), failed=True)
-            raise
-        if self._watched and self._watched.read() != before:
-            progress.drew, self._watched = True, None
-        report, self._in_hand = shift.report(), None
+    def _open(self, mark: Mark) -> None:
+        progress = self._progress
+        #: The sampler's end or error, which waits for the batches before it.
+        self._ending: BaseException | None = None
+        self._post.is_mid_epoch = progress.delivered > 0
+        self._shift = shift = Shift(self._recipe, self._planned, progress.duty, self._post, mark)
+        if type(shift.marker) is StreamMarker:
+            if "batches" not in mark:
+                progress.marks[0] = marks.merged(mark, shift.marker.start_mark())
+                progress.received = progress.marks.copy()
+            progress.ask_stream = shift.marker.own_states
+
+    def _report(self) -> Any:
+        report = self._shift.report()
         if report[2] is not None:
-            self._traps.check_report(report[2], None)
-        return (batch,) if progress.deliver(ticket[0], 0, report, failed=False) else None
+            self._progress.receive(0, report[2])
+        return report
+
+    def _stage(self, ticket: Ticket, batch: Any, error: Exception | None) -> None:
+        progress, report = self._progress, self._report()
+        delivery = progress.prepare(ticket, 0, report, batch, error)
+        self._pool.count_batch()
+        if self._courier is not None and delivery.size is not None:
+            start = perf_counter()
+            try:
+                delivery.batch = self._courier.deliver(batch)
+            except Exception as failure:
+                delivery.fail(failure)
+            progress.tally.delivering += perf_counter() - start
+        progress.staged = delivery
+        progress.is_feed_changing = False
+        del delivery  # An error's traceback has this frame.
+        if report[2] is not None:
+            self._traps.check_report(report[2], self._recipe.dataset)
 
     def _pull_ahead(self) -> Ticket:
         progress = self._progress
@@ -109,3 +170,7 @@ class Direct:
             finally:
                 self._ending = None
         return progress.pull()
+
+
+def _same(generators: Generators) -> Generators:
+    return generators

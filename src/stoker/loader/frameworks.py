@@ -26,5 +26,7 @@ def load_for_lightning(loader: DataLoader[Any], engine: Engine, state: Mapping[s
         return
     # After a checkpoint on the last batch, its next pass over the loader is the next epoch.
     with contextlib.suppress(TypeError, NotImplementedError):
-        if (position := state["position"]) and position["delivered"] >= len(loader):
+        if (position := (engine.ledger.loaded or {}).get("position")) and position[
+            "delivered"
+        ] >= len(loader):
             engine.ledger.wanted = position["epoch"] + 1

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import sys
+import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
@@ -14,17 +16,19 @@ from torch.utils.data import DataLoader
 from stoker import _torch
 from stoker.execution import host
 from stoker.loader.automatic import Automatic, Feed
+from stoker.loader.compatibility import TorchIteratorAttributes
 from stoker.loader.deferred import Deferred
 from stoker.loader.direct import Direct
 from stoker.loader.options import with_workers
 from stoker.loader.prefetching import Prefetching
-from stoker.loader.progress import Progress
+from stoker.loader.progress import Delivery, Progress
 from stoker.loader.strategy import Place
 from stoker.loader.supplies import Supplies
-from stoker.randomness.generators import Generators, global_generators
 
 
-class Iterator:
+class Iterator(TorchIteratorAttributes):
+    """One epoch's batches, or every epoch's with persistent workers. Threads may share it."""
+
     def __init__(
         self, loader: DataLoader[Any], supplies: Supplies, automatic: Automatic | None
     ) -> None:
@@ -38,13 +42,27 @@ class Iterator:
         self._alias: object = None
         #: Whether `next()` has yet to be called in this epoch.
         self._is_new = True
-        self._start(loader)
+        self._lock = threading.RLock()
+        self._starting(self._start, loader)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
-        return self.advance(None)
+    def __next__(self, caller: object = None) -> Any:
+        """The next batch. An interrupt anywhere in here leaves that batch to the next call."""
+        while True:
+            with self._lock:
+                delivery = self._stage(caller)
+            # From the commit to the return there is no call, and so no moment for an interrupt.
+            if not self.progress.commit(delivery):
+                continue
+            if delivery.size is not None:
+                return delivery.batch
+            if delivery.error is not None:  # Otherwise all of the batch was skipped.
+                try:
+                    raise delivery.error
+                finally:
+                    delivery.error = None  # Or its traceback would keep the workers alive.
 
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]
@@ -54,35 +72,8 @@ class Iterator:
 
     def __del__(self) -> None:
         if hasattr(self, "progress") and not sys.is_finalizing() and self._pid == os.getpid():
+            self.progress.staged = None
             self.progress.close()
-
-    def advance(self, caller: object) -> Any:
-        start = perf_counter()
-        if self._reloading is not None or self._feed.stopped or caller is not self._alias:
-            self._prepare(caller)
-        progress = self._ledger.progress = self.progress
-        if self._is_new:
-            self._is_new, self._ledger.loaded = False, None
-            self._supplies.traps.check_sampler(progress)
-        try:
-            if self._automatic is not None and self._automatic.wants_change(self._feed, progress):
-                self._change_feed(self._automatic)
-            # The span costs as much as a small batch, so it is opened only for a profiler.
-            if _torch.profiling():
-                with record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-                    batch = self._feed.next()
-            else:
-                batch = self._feed.next()
-        except StopIteration:
-            self._ledger.note_end(progress)
-            raise
-        finally:
-            tally = progress.tally
-            tally.latest = perf_counter()
-            tally.waiting += tally.latest - start
-        if self._reported_length is not None and progress.delivered > self._reported_length:
-            self._warn_of_length()
-        return batch
 
     def for_the_loop(self) -> "Iterator | Alias":
         """What `iter(loader)` returns."""
@@ -105,6 +96,67 @@ class Iterator:
     def close(self) -> None:
         self._reloading = None
         self._feed.stop("This DataLoader was closed.")
+        self.progress.close()
+
+    def skip_indices(self) -> Any:
+        """Pull a batch of indices from the sampler, and leave it out of the epoch."""
+        with self._lock:
+            if self._reloading is not None or self._feed.stopped:
+                self._prepare(self._alias)
+            self._ledger.loaded = None
+            progress = self.progress
+            # With workers, the backlog is what they would have been given already.
+            return (progress.cursor.pull() if self._feed.workers else progress.skip()).indices
+
+    def _stage(self, caller: object) -> Delivery:
+        """Make sure that the next outcome is staged."""
+        start = perf_counter()
+        if self._reloading is not None or self._feed.stopped or caller is not self._alias:
+            self._prepare(caller)
+        progress = self._ledger.progress = self.progress
+        if self._is_new:
+            self._is_new, self._ledger.loaded = False, None
+            self._supplies.traps.check_sampler(progress)
+        if (delivery := progress.staged) is not None:
+            return delivery
+        try:
+            if progress.is_feed_changing:
+                self._feed.restart()
+            progress.is_feed_changing = True
+            if self._automatic is not None and self._automatic.wants_change(self._feed, progress):
+                self._change_feed(self._automatic)
+            # The span costs as much as a small batch, so it is opened only for a profiler.
+            if _torch.profiling():
+                with record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
+                    self._feed.next()
+            else:
+                self._feed.next()
+            progress.is_feed_changing = False
+        except StopIteration:
+            self._ledger.note_end(progress)
+            raise
+        finally:
+            tally = progress.tally
+            tally.latest = perf_counter()
+            tally.waiting += tally.latest - start
+        if self._reported_length is not None and progress.delivered >= self._reported_length:
+            self._warn_of_length()
+        return progress.staged  # type: ignore[return-value]
+
+    def _starting(self, begin: Callable[[Any], None], loader: DataLoader[Any]) -> None:
+        """Begin an epoch. After an error or an interrupt, the next `iter()` begins it again."""
+        ledger, wanted = self._ledger, self._ledger.wanted
+        try:
+            ledger.is_starting = True
+            begin(loader)
+            ledger.end_starting(has_failed=False)
+        except BaseException:
+            ledger.end_starting(has_failed=True)
+            ledger.wanted = wanted
+            if hasattr(self, "_feed"):
+                self._feed.stop("This epoch could not be begun.")
+            raise
+        self._supplies.traps.note_replay(self.progress, self._dataset)
 
     def _start(self, loader: DataLoader[Any]) -> None:
         wanted = self._ledger.take_wanted_epoch(loader)
@@ -112,14 +164,14 @@ class Iterator:
         if wanted is not None:
             self._end_loaded_epoch(loader)
             self._ledger.move_on(loader, wanted)
-            self._reset(loader)
+            self._next_epoch(loader)
 
     def _end_loaded_epoch(self, loader: DataLoader[Any]) -> None:
         """As the run that saved it did: it ran out if it had no batch left, or else was dropped."""
         with contextlib.suppress(TypeError, NotImplementedError):
             if self.progress.delivered < len(self):
                 return
-        held = Generators(self._ledger.holdings(loader) | global_generators())
+        held = self._ledger.all_generators(loader)
         before = held.read()
         try:
             self._feed.next()
@@ -142,9 +194,16 @@ class Iterator:
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Begin the next epoch of persistent workers. torch's `__iter__` calls this."""
+        feed = self._feed
+        self._starting(self._next_epoch, loader)
+        if self._feed is feed and not isinstance(feed, Direct):
+            feed.check_dataset()
+
+    def _next_epoch(self, loader: DataLoader[Any]) -> None:
         feed, last, self._alias = self._feed, self.progress, None
         options = loader if self._automatic is None else self._automatic.begin_epoch(loader)
         goes_on = loader.persistent_workers and not feed.stopped and self._ledger.loaded is None
+        goes_on &= not last.is_feed_changing
         if self._automatic is not None:
             goes_on &= options.num_workers == feed.workers
         if isinstance(feed, Direct) or not goes_on:
@@ -186,7 +245,7 @@ class Iterator:
 
     def _prepare(self, caller: object) -> None:
         if self._reloading is not None:
-            self._start(self._reloading)
+            self._starting(self._start, self._reloading)
         if self._feed.stopped:
             raise RuntimeError(
                 f"{self._feed.stopped} Call iter() on the loader to start a new epoch."
@@ -197,8 +256,8 @@ class Iterator:
     def _warn_of_length(self) -> None:
         message = (
             f"Length of IterableDataset {self._dataset} was reported to be {self._reported_length}"
-            f"(when accessing len(dataloader)), but {self.progress.delivered} samples have been "
-            "fetched. "
+            f"(when accessing len(dataloader)), but {self.progress.delivered + 1} samples have "
+            "been fetched. "
         )
         if self._feed.workers:
             message += "Each worker reads its own copy: split it by get_worker_info()."
@@ -219,7 +278,7 @@ class Alias:
         return self
 
     def __next__(self) -> Any:
-        return self._iterator.advance(self._token)
+        return self._iterator.__next__(self._token)
 
     def __len__(self) -> int:
         return len(self._iterator)

@@ -13,15 +13,25 @@ from stoker import _torch
 from stoker.fetching import datapipes
 from stoker.fetching.collation import redirect_torch_collation
 from stoker.fetching.fetchers import Recipe
+from stoker.fetching.marker import Marker
 from stoker.fetching.marks import Mark
 from stoker.fetching.runways import Runway, new_runway
-from stoker.fetching.shift import Duty, Post, Shift, all_generators
+from stoker.fetching.shift import Duty, Post, Shift, held_generators, with_globals
 from stoker.loader.modes import Modes
 from stoker.loader.witnesses import CopiedGenerators, StreamDigest, pack_errors
 from stoker.planning.planner import Planner
-from stoker.randomness.generators import States
+from stoker.randomness.generators import GLOBALS, States
+from stoker.randomness.holdings import Holdings
 from stoker.sampling.layout import group_rank_and_world
 from stoker.transport.sender import Sender
+
+
+def seed_global_generators(base_seed: int, worker: int) -> None:
+    """Seed `random`, torch and NumPy, as torch's worker of this number does when it starts."""
+    random.seed(base_seed + worker)
+    torch.manual_seed(base_seed + worker)
+    entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
+    numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Briefing:
     duty: Duty
     base_seed: int
     shared_seed: int | None
+    #: Whether batches of this epoch have been delivered already.
+    is_mid_epoch: bool
 
 
 @dataclass
@@ -39,6 +51,8 @@ class WorkerJob:
     briefing: Briefing
     #: Where each worker begins.
     marks: list[Mark]
+    #: The dataset's generators, as the trainer found them. Only a forked worker is given them.
+    held: Holdings | None
     #: The states of the dataset's generators when the first workers started.
     inherited: States
     worker_init_fn: Callable[[int], None] | None
@@ -58,15 +72,17 @@ class WorkerJob:
     def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
         self._worker, self._pool, self._board = worker, pool, board
         self._runway: Runway | None = None
+        self._marker: Marker | None = None
+        self._generators: Holdings | None = None
+        states = self.marks[worker].get("generators", {})
+        self._unrestored = {name: state for name, state in states.items() if name not in GLOBALS}
         base_seed, dataset = self.briefing.base_seed, self.recipe.dataset
         if self.modes is not None:
             self.modes.restore()
         if self.inherited:
-            all_generators(self.recipe).write(self.inherited)
-        random.seed(base_seed + worker)
-        torch.manual_seed(base_seed + worker)
-        entropy = [worker, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]
-        numpy.random.seed(numpy.random.SeedSequence(entropy).generate_state(4))
+            self.held = held_generators(self.recipe, self.held)
+            self.held.write(self.inherited)
+        seed_global_generators(base_seed, worker)
         self._take(self.briefing)
         _torch.redirect_shared_storage(pool.storage)
         redirect_torch_collation(pool)
@@ -79,11 +95,19 @@ class WorkerJob:
         is_first, recipe = briefing is None, self.recipe
         if briefing is not None:
             self._take(briefing)
-        generators = functools.cache(functools.partial(all_generators, recipe))
-        post = Post(self._pool, generators, self._worker, board=self._board)
+        # The same object in every epoch, as the marker is.
+        if self._generators is None:
+            self._generators = with_globals(held_generators(recipe, self.held))
+        else:
+            self._generators.refresh()
+        generators = self._generators
+        post = Post(self._pool, lambda: generators, self._worker, board=self._board)
+        post.marker = self._marker
+        post.unrestored = self._unrestored
+        post.is_mid_epoch = self.briefing.is_mid_epoch
         mark, duty = self.marks[self._worker] if is_first else {}, self.briefing.duty
         if is_first and self.inherited and self.doubts_generators and not mark:
-            post.witnesses.append(CopiedGenerators(recipe, generators(), self.inherited))
+            post.witnesses.append(CopiedGenerators(recipe, generators, self.inherited))
         if self.concurrency:
             self._runway = self._runway or new_runway(recipe.dataset, self.concurrency)
             post.runway = self._runway
@@ -96,6 +120,7 @@ class WorkerJob:
         if digest is not None:
             post.witnesses.append(digest)
         shift = Shift(recipe, self._planned(post), duty, post, mark)
+        self._marker = post.marker
         if digest is not None and shift.stream is not None:
             shift.stream.observer = digest.observe
         return shift

@@ -7,13 +7,14 @@ from torch.utils.data import DataLoader, IterableDataset
 from stoker import _torch
 from stoker.diagnostics.errors import Warner
 from stoker.diagnostics.stats import Tally
-from stoker.fetching import marks
 from stoker.fetching.datapipes import PipeSeeder, is_iter_pipe, seed_pipe
-from stoker.fetching.shift import Duty
+from stoker.fetching.shift import Duty, held_generators, with_globals
 from stoker.loader.epochs import Epochs
+from stoker.loader.open_iterators import OpenIterators
 from stoker.loader.options import option
 from stoker.loader.progress import Progress
 from stoker.loader.state_format import State, is_for_trainer
+from stoker.randomness.generators import States
 from stoker.randomness.holdings import Holdings
 from stoker.randomness.seeds import Purpose, derive
 from stoker.sampling import opening
@@ -21,6 +22,7 @@ from stoker.sampling.cursor import Cursor, EndlessCursor
 from stoker.sampling.layout import Layout
 from stoker.sampling.orders import draw_seed
 from stoker.sampling.sliced import PlacedCursor
+from stoker.saving.selection import selection_checksum
 
 
 class Ledger:
@@ -40,19 +42,41 @@ class Ledger:
         self.wanted: int | None = None
         #: If somebody wants them, every epoch's.
         self.tallies: list[Tally] | None = None
+        self.open_iterators = OpenIterators(self.warner)
+        #: A loaded state's generators of the dataset, until they are known to exist.
+        self.unrestored: States = {}
+        #: Whether `iter()` is running, when no state is whole.
+        self.is_starting = False
         self._pipes: PipeSeeder | None = None
         self._holdings: Holdings | None = None
+        self._selection: int | None = None
+        #: For `undo_begin`: the layout, the epoch, `loaded` and `progress`.
+        self._before_begin: tuple[Layout, int, State | None, Progress | None] | None = None
 
-    def holdings(self, loader: DataLoader[Any], *, anew: bool = False) -> Holdings:
-        """The dataset's generators, looked for at most once an epoch."""
-        if self._holdings is None or anew:
-            self._holdings = Holdings(dataset=loader.dataset, collate_fn=loader.collate_fn)
+    def holdings(self, holder: Any) -> Holdings:
+        """The generators of a loader's or a recipe's dataset and `collate_fn`, as they are now."""
+        self._holdings = held_generators(holder, self._holdings)
         return self._holdings
+
+    def all_generators(self, holder: Any) -> Holdings:
+        return with_globals(self.holdings(holder))
+
+    def selection(self, dataset: Any, *, anew: bool) -> int:
+        """The checksum of the dataset's split. It reads all indices, so an epoch keeps it."""
+        if self._selection is None or anew:
+            self._selection = selection_checksum(dataset)
+        return self._selection
+
+    def take_unrestored(self) -> States:
+        unrestored, self.unrestored = self.unrestored, {}
+        return unrestored
 
     def begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
         """`kept` is the last epoch of workers that go on into this one."""
         layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-        self._holdings = None
+        epoch = self.epochs.upcoming(layout, seeded=seed is not None)
+        self._before_begin = layout, epoch, self.loaded, self.progress
+        self._selection = None
         loaded = self.loaded
         position = loaded and loaded["position"]
         if position and (seed is not None or layout.epoch is None):
@@ -67,6 +91,8 @@ class Ledger:
         elif position:
             progress.shared_seed = position["shared_seed"]
             seed_pipe(loader.dataset, progress.shared_seed)
+        if self.unrestored:
+            self._restore_held(loader, is_mid_epoch=bool(position))
         if loaded is not None and position:
             self._resume(progress, loader, loaded)
         elif seed is not None:
@@ -85,8 +111,17 @@ class Ledger:
             self.loaded = None
         if self.tallies is not None:
             self.tallies.append(progress.tally)
+        self.open_iterators.add(progress)
         self.progress = progress
         return progress
+
+    def end_starting(self, *, has_failed: bool) -> None:
+        """`iter()` is over. If it has failed, the next one begins the same epoch."""
+        if has_failed and self._before_begin is not None:
+            layout, epoch, self.loaded, self.progress = self._before_begin
+            self.epochs.set(layout, epoch)
+        self._before_begin = None
+        self.is_starting = False
 
     def reopen(self, progress: Progress, loader: DataLoader[Any]) -> None:
         """Once new workers have started, torch does both of these again, and samplers can tell."""
@@ -142,6 +177,21 @@ class Ledger:
 
     def adopt(self, body: State, *, is_foreign: bool) -> None:
         self.progress, self.is_foreign, self.loaded, self.wanted = None, is_foreign, body, None
+        self.open_iterators.clear()
+        states = {} if is_foreign else body["generators"]
+        self.unrestored = {
+            name: state
+            for name, state in states.items()
+            if name.startswith(("dataset", "collate_fn"))
+        }
+
+    def _restore_held(self, loader: DataLoader[Any], *, is_mid_epoch: bool) -> None:
+        """See to the generators that were made between loading and `iter()`, as by `set_epoch`."""
+        held = self.holdings(loader)
+        if is_mid_epoch:
+            held.write(self.unrestored)
+        else:
+            self.unrestored = {n: state for n, state in self.unrestored.items() if n not in held}
 
     def _new_progress(self, loader: DataLoader[Any], layout: Layout, seed: int | None) -> Progress:
         epoch = self.epochs.take(layout, seeded=seed is not None)
@@ -159,7 +209,9 @@ class Ledger:
             # It has a copy of the sampler. Moving on now lets the user ask for this epoch again.
             self.epochs.set(layout, epoch + 1)
         skips, workers = option(loader, "skip_errors"), max(loader.num_workers, 1)
-        duty = Duty(skips, loader.batch_size or 1, keys, layout.world, workers)
+        duty = Duty(
+            skips, loader.batch_size or 1, keys, layout.world, workers, loader.persistent_workers
+        )
         return Progress(epoch, cursor, layout, duty, self.warner, batched=batched)
 
     def _draw(self, progress: Progress, loader: DataLoader[Any], base_seed: int | None) -> None:
@@ -174,8 +226,8 @@ class Ledger:
             progress.base_seed, progress.shared_seed = base_seed, pipes.reseed(loader.generator)
 
     def _seed(self, progress: Progress, loader: DataLoader[Any], seed: int) -> None:
-        rank = 0 if _is_read_by_every_rank(loader.dataset) else progress.layout.rank
-        progress.base_seed = derive(seed, progress.epoch, Purpose.WORKERS, rank) >> 2
+        share = _share(progress.layout, loader.dataset)
+        progress.base_seed = derive(seed, progress.epoch, Purpose.WORKERS, share) >> 2
         if is_iter_pipe(loader.dataset):
             progress.shared_seed = derive(seed, progress.epoch, Purpose.PIPES) >> 1
             seed_pipe(loader.dataset, progress.shared_seed)
@@ -184,8 +236,7 @@ class Ledger:
         position, cursor = loaded["position"], progress.cursor
         is_seeded = progress.duty.keys is not None
         tickets = (cursor.imitate if self.is_foreign else cursor.restore)(position["cursor"])
-        progress.backlog += tickets
-        progress.pending = {ticket.number: ticket for ticket in tickets}
+        progress.take_up(tickets)
         progress.epoch, progress.drew = position["epoch"], loaded["draws"]
         progress.turn, progress.delivered = position["turn"], position["delivered"]
         progress.skipped = 0 if self.is_foreign else position["skipped"]
@@ -195,13 +246,6 @@ class Ledger:
             progress.base_seed = loaded["base_seed"]
         if loaded["epoch"] > progress.epoch + 1 and is_seeded:
             self.epochs.set(progress.layout, loaded["epoch"])
-        if any(marks.needs_replay(mark) and mark["batches"] for mark in progress.marks):
-            self.warner.warn(
-                "replay",
-                f"{type(loader.dataset).__name__} is replayed to its place, which takes as long as "
-                "reading it did, and is right only if it gives the same samples again. Give it, or "
-                "its iterator, state_dict() and load_state_dict(), and each rank its own state.",
-            )
 
     def _pipe_seeder(self, loader: DataLoader[Any]) -> PipeSeeder:
         self._pipes = self._pipes or PipeSeeder(loader.dataset)
@@ -210,8 +254,15 @@ class Ledger:
 
 def _keys(seed: int, epoch: int, layout: Layout, dataset: object) -> tuple[int, int]:
     # A DistributedSampler's positions are over all ranks, which must then have one key.
-    rank = layout.rank if layout.distributed is None and not _is_read_by_every_rank(dataset) else 0
-    return derive(seed, epoch, Purpose.SAMPLES, rank), derive(seed, epoch, Purpose.STREAM)
+    share = _share(layout, dataset) if layout.distributed is None else 0
+    return derive(seed, epoch, Purpose.SAMPLES, share), derive(seed, epoch, Purpose.STREAM)
+
+
+def _share(layout: Layout, dataset: object) -> int:
+    """What tells this rank's seeds from those of the ranks that get other data."""
+    if _is_read_by_every_rank(dataset):
+        return 0
+    return layout.share(dataset if isinstance(dataset, IterableDataset) else None)
 
 
 def _is_read_by_every_rank(dataset: object) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.execution.protocol import Batch, Executor, Result
+from stoker.execution.protocol import Batch, Executor, Failure, Result
 from stoker.forking.hooks import disown_in_children
 from stoker.loader.crew import Crew, Lost
-from stoker.loader.progress import Progress
+from stoker.loader.progress import Delivery, Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
 
@@ -34,8 +34,9 @@ class Prefetching:
     ) -> None:
         self.workers, self._persistent = loader.num_workers, loader.persistent_workers
         self._pool, self._is_winding_down = supplies.pool, False
+        self._pid = os.getpid()
         self._crew = crew = Crew(loader, supplies, strategy, progress)
-        self._shut_down = weakref.finalize(self, _close_if_ours, crew.executor, os.getpid())
+        self._watch_executor()
         disown_in_children(self)
         try:
             self._courier = supplies.courier_for(loader)
@@ -50,37 +51,50 @@ class Prefetching:
     def is_spent(self) -> bool:
         return self._crew.scheduler.finished
 
+    @property
+    def executor(self) -> Executor:
+        return self._crew.executor
+
     def next_epoch(self, progress: Progress) -> None:
         self._is_winding_down = False
-        try:
-            self._crew.next_epoch(progress)
-        except BaseException:
-            self._crew.is_broken |= self._crew.progress is not progress
-            self._see_to_failure()
-            raise
+        self._crew.next_epoch(progress)
 
-    def next(self) -> Any:
+    def check_dataset(self) -> None:
+        """Warn if it has changed since the persistent workers started."""
+        self._crew.check_dataset()
+
+    def next(self) -> None:
+        """Stage the next outcome."""
         progress = self._crew.progress
-        while (result := self._await_result()) is not None:
-            try:
-                if type(result.outcome) is Lost:
-                    self._abort()
-                    raise result.outcome.error
-                is_made = isinstance(result.outcome, Batch)
-                try:
-                    is_batch = progress.deliver(
-                        result.number, result.worker, result.report, failed=not is_made
-                    )
-                finally:
-                    self._dispatch()
-                if not isinstance(result.outcome, Batch):
-                    raise result.outcome.error  # type: ignore[union-attr]
-                if is_batch:
-                    return result.outcome.value if self._courier is None else self._carry(result)
-            finally:
-                del result  # Or a cycle through a traceback would keep the workers alive.
+        try:
+            if (result := self._await_result()) is not None:
+                progress.staged = self._prepare(result)
+                return
+        except Exception as error:
+            self._check_running()
+            if progress.is_feed_changing and not isinstance(error, Warning):
+                self._abort()
+            raise
+        finally:
+            result = None  # Or a cycle through a traceback would keep the workers alive.
         self._finish()
         raise StopIteration
+
+    def restart(self) -> None:
+        """After an interrupt, go on from the last delivered batch with new workers.
+
+        A result may be lost, or a channel left in mid-message, so the old ones are of no use.
+        """
+        self._release()
+        self._is_winding_down = False
+        try:
+            self._crew.replace_executor()
+            self._watch_executor()
+            self._crew.begin_epoch()
+        except Exception:
+            self._abort()
+            raise
+        self._crew.warn_of_restart()
 
     def wind_down(self) -> bool:
         """Hand out no more tasks. Returns whether another feed can take over."""
@@ -98,31 +112,45 @@ class Prefetching:
     def disown(self) -> None:
         self.stopped = "This iterator's workers belong to the parent process."
 
+    def _watch_executor(self) -> None:
+        self._shut_down = weakref.finalize(self, _close_if_ours, self._crew.executor, self._pid)
+
     def _await_result(self) -> Result | None:
         crew, scheduler = self._crew, self._crew.scheduler
-        try:
-            if crew.collects_early and not scheduler.finished and crew.executor.wait(0):
-                crew.collect()
-            if self._is_winding_down and scheduler.finished:  # Its last batches were all skipped.
-                self._is_winding_down = False
-                crew.begin_epoch()
-                scheduler = crew.scheduler
-            while (result := scheduler.deliver()) is None and not scheduler.finished:
-                self._check_running()
-                crew.await_news()
-        except BaseException:
-            self._see_to_failure()
-            raise
+        if crew.collects_early and not scheduler.finished and crew.executor.wait(0):
+            crew.collect()
+        if self._is_winding_down and scheduler.finished:  # Its last batches were all skipped.
+            self._is_winding_down = False
+            crew.begin_epoch()
+            scheduler = crew.scheduler
+        while (result := scheduler.deliver()) is None and not scheduler.finished:
+            self._check_running()
+            crew.await_news()
         return result
 
-    def _dispatch(self) -> None:
-        self._pool.count_batch()
+    def _prepare(self, result: Result) -> Delivery:
+        """Hand out the next task, and bring the batch to where it is wanted."""
+        crew, progress, outcome = self._crew, self._crew.progress, result.outcome
+        delivery = None
         try:
-            if not self._is_winding_down:
-                self._crew.dispatch()
-        except BaseException:
-            self._see_to_failure()
-            raise
+            if type(outcome) is Lost:
+                raise outcome.error
+            batch = outcome.value if isinstance(outcome, Batch) else None
+            error = outcome.error if isinstance(outcome, Failure) else None
+            ticket = progress.pending[result.number]
+            delivery = progress.prepare(ticket, result.worker, result.report, batch, error)
+            self._pool.count_batch()
+            # As in torch, the sampler's error takes the batch's place.
+            if not self._is_winding_down and (error := crew.dispatch()) is not None:
+                delivery.fail(error)
+            if self._courier is not None and delivery.size is not None:
+                try:
+                    delivery.batch = self._carry(result)
+                except Exception as failure:
+                    delivery.fail(failure)
+            return delivery
+        finally:
+            result = outcome = error = delivery = None  # type: ignore[assignment]
 
     def _carry(self, result: Result) -> Any:
         """Start this batch on its way, and the next few; then wait for this one."""
@@ -139,16 +167,12 @@ class Prefetching:
     def _finish(self) -> None:
         self._check_running()
         progress = self._crew.progress
+        progress.is_feed_changing = False
         if not progress.finished and not self._persistent:
             if perf_counter() - progress.tally.began > _SECONDS_A_MEASUREMENT * self.workers:
                 self.measure_workers()
             self._release()
         progress.finish()
-
-    def _see_to_failure(self) -> None:
-        self._check_running()
-        if self._crew.is_broken:
-            self._abort()
 
     def _check_running(self) -> None:
         """Another thread, or the interpreter's exit, may have shut the workers down meanwhile."""
@@ -158,12 +182,13 @@ class Prefetching:
             raise SystemExit  # Ends a daemon thread quietly.
 
     def _abort(self) -> None:
-        """A result may be lost, or a channel left in mid-message, so the epoch cannot go on."""
-        self.stop("This epoch was ended by an earlier error or interrupt.")
+        self.stop("This epoch was ended by an earlier error.")
 
     def _release(self) -> None:
         self._crew.scheduler.abandon()
-        self._shut_down()
+        # Not the finalizer, which runs only once, even if it is interrupted.
+        _close_if_ours(self._crew.executor, self._pid)
+        self._shut_down.detach()
 
 
 def _close_if_ours(executor: Executor, owner: int) -> None:

@@ -1,22 +1,54 @@
-"""How far one epoch has got. It moves on when a batch is delivered, not when it is made."""
+"""How far one epoch has got. It moves on when a batch is delivered, not when it is made.
+
+An interrupt can fall at any call. So a feed only stages a `Delivery`, and `commit`, which calls
+nothing, is the last thing that `next()` does. Until then the progress is that before the batch,
+and a feed that was interrupted can be started again from it.
+"""
 
 import traceback
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from stoker.diagnostics.errors import Warner, add_note
+from stoker.diagnostics.errors import StateError, Warner, add_note
 from stoker.diagnostics.stats import Tally
 from stoker.fetching import blame, marks
-from stoker.fetching.marks import Mark, Marker
+from stoker.fetching.marks import Mark
 from stoker.fetching.reader import Terms
 from stoker.fetching.shift import Duty, Report
-from stoker.sampling.cursor import Cursor, IndexArray, Ticket
+from stoker.randomness.generators import States
+from stoker.sampling.cursor import Cursor, EndlessCursor, IndexArray, Saved, Ticket
 from stoker.sampling.layout import Layout
 from stoker.sampling.pulled import detached
 from stoker.transport.remote_errors import RemoteError
 
 
+class Delivery:
+    """One task's outcome, on its way to the training loop."""
+
+    #: Raised in place of the batch.
+    error: BaseException | None = None
+    #: The worker's mark after it, if that has changed.
+    mark: Mark | None = None
+    #: How many samples were left out, and their indices with the reasons.
+    skips = 0
+    skipped: list[tuple[Any, str]]
+
+    def __init__(self, number: int, worker: int, size: int | None, batch: Any) -> None:
+        self.number = number
+        self.worker = worker
+        #: How many samples the batch has, or None if there is no batch.
+        self.size = size
+        self.batch = batch
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+        self.size = self.batch = None
+
+
 class Progress:
+    """An epoch's delivered and pending batches, with the workers' marks."""
+
     def __init__(
         self,
         epoch: int,
@@ -27,8 +59,10 @@ class Progress:
         *,
         batched: bool,
     ) -> None:
+        """`cursor` has yet to be opened."""
         self.epoch, self.cursor, self.layout, self.duty = epoch, cursor, layout, duty
         self._warner, self._batched = warner, batched
+        self._unopened = vars(cursor).copy()
         self.tally = Tally()
         self.base_seed = 0
         self.shared_seed: int | None = None
@@ -40,8 +74,8 @@ class Progress:
         #: Each worker's mark after its last delivered batch, and after its last received one.
         self.marks: list[Mark] = []
         self.received: list[Mark] = []
-        #: Without workers, a mark is taken only when it is wanted.
-        self.marker: Marker | None = None
+        #: Without workers: calls the `state_dict` of a stream, and of its iterator.
+        self.ask_stream: Callable[[], Mark] | None = None
         #: The worker after the one whose batch came last.
         self.turn = 0
         self.delivered = self.skipped = 0
@@ -49,18 +83,29 @@ class Progress:
         self.fatal: dict[int, dict[int, Exception]] = {}
         #: Whether the dataset has been seen to draw.
         self.drew = False
-        self.finished = False
+        #: Whether it has run out, and whether its iterator is gone.
+        self.finished = self.is_closed = False
+        #: The next outcome, once it is ready.
+        self.staged: Delivery | None = None
+        #: Whether the feed is in the middle of a change, and so of no use if it stops there.
+        self.is_feed_changing = False
+        #: Without workers, while a batch is in hand: the generators' states from before it.
+        self.before_batch: States | None = None
+        #: Without workers: what a batch may change beyond those, and so cannot be undone.
+        self.irreversible: str | None = None
 
     def pull(self) -> Ticket:
-        ticket = self.backlog.popleft() if self.backlog else self.cursor.pull()
-        self.pending[ticket[0]] = ticket
-        return ticket
+        return self.backlog.popleft() if self.backlog else self.cursor.pull(self.pending)
+
+    def skip(self) -> Ticket:
+        """Pull a ticket that is never to be delivered."""
+        return self.pending.pop(self.pull().number)
 
     def pull_ahead(self) -> None:
         """Add the sampler's next ticket to the backlog."""
-        ticket = self.cursor.pull()
-        ticket = ticket if self.cursor.is_stock else detached(ticket)
-        self.pending[ticket[0]] = ticket
+        ticket = self.cursor.pull(self.pending)
+        if not self.cursor.is_stock:
+            ticket = self.pending[ticket.number] = detached(ticket)
         self.backlog.append(ticket)
 
     def terms(self, ticket: Ticket) -> Terms | None:
@@ -74,40 +119,108 @@ class Progress:
         if "mark" in more:
             more["mark"] = self.received[worker] = marks.merged(self.received[worker], more["mark"])
 
-    def deliver(self, number: int, worker: int, report: Report | None, *, failed: bool) -> bool:
-        """Whether there is a batch. Raises the error of a sample that may not be skipped."""
-        ticket, tally = self.pending.pop(number), self.tally
-        self.delivered += 1
-        self.turn = worker + 1
-        size: int | None = ticket[2]
+    def prepare(
+        self,
+        ticket: Ticket,
+        worker: int,
+        report: Report | None,
+        batch: Any,
+        error: BaseException | None = None,
+    ) -> Delivery:
+        """What delivering a task's batch or error would do."""
+        delivery = Delivery(ticket[0], worker, ticket[2], batch)
         if report is not None:
+            tally = self.tally
             tally.fetching += report[0]
             tally.collating += report[1]
             if report[2] is not None:
-                size = self._read(ticket, worker, report[2])
-        if size is None or failed:
+                self._read(delivery, ticket, report[2])
+        if error is not None and delivery.error is None:
+            delivery.fail(error)
+        return delivery
+
+    def commit(self, delivery: Delivery) -> bool:
+        """Count the staged delivery, unless another thread has taken it.
+
+        Python handles signals and switches threads only at calls and loops, so this has neither.
+        """
+        if self.staged is not delivery:
             return False
-        tally.batches += 1
-        tally.samples += size
+        self.staged = self.before_batch = None
+        del self.pending[delivery.number]
+        self.delivered += 1
+        self.turn = delivery.worker + 1
+        if delivery.mark is not None:
+            self.marks[delivery.worker] = delivery.mark
+        tally = self.tally
+        if delivery.skips:
+            self.skipped += delivery.skips
+            tally.skipped += delivery.skipped
+        if delivery.size is not None:
+            tally.batches += 1
+            tally.samples += delivery.size
         return True
+
+    def save_cursor(self) -> Saved:
+        """The cursor's state, which an unfinished pull has no part in."""
+        cursor = self.cursor
+        if cursor.before_pull is not None:
+            cursor = cursor.with_attributes(cursor.before_pull[0])
+            if cursor.is_asked():
+                raise StateError(
+                    "the sampler was interrupted inside its own code, so its state_dict() is of "
+                    "no use. In a signal handler, set a flag, and save from the training loop."
+                )
+        return cursor.save(list(self.pending.values()))
+
+    def earlier_generators(self) -> States:
+        """The generators' states from before an unfinished pull or an undelivered batch."""
+        before_pull = self.cursor.before_pull
+        return (self.before_batch or {}) | ({} if before_pull is None else before_pull[1])
+
+    def take_up(self, tickets: list[Ticket]) -> None:
+        """Make these the pending tickets, none of which has been handed out."""
+        self.pending = {ticket.number: ticket for ticket in tickets}
+        self.backlog = deque(tickets)
+
+    def roll_back(self) -> None:
+        """After an interrupt, forget whatever has happened since the last delivery."""
+        cursor = self.cursor
+        tickets = [] if isinstance(cursor, EndlessCursor) else list(self.pending.values())
+        if cursor.before_pull is not None:
+            saved = self.save_cursor()
+            cursor.generators.write(cursor.before_pull[1])
+            reopened = cursor.with_attributes(self._unopened)
+            tickets = reopened.restore(saved)
+            cursor.close()
+            self.pending = {ticket.number: ticket for ticket in tickets}
+            self.cursor, self.fatal = reopened, {}
+        self.take_up(tickets)
+        self.received = self.marks.copy()
 
     def restaff(self, workers: int) -> None:
         """Go on with another number of workers, who have no state to take over."""
-        self.marks, self.marker, self.turn = [{}] * max(workers, 1), None, 0
+        self.marks, self.turn = [{}] * max(workers, 1), 0
         self.received = self.marks.copy()
 
     def finish(self) -> None:
-        self.finished, self.marks = True, self.received.copy()
+        self.marks = self.received.copy()
+        self.finished = True
+        self.is_feed_changing = False
+        self.before_batch = None
 
     def close(self) -> None:
         """Let go of the user's iterators, whose `finally` blocks torch would now run."""
-        if self.marker is not None and self.marker.is_needed:
+        if not self.finished:
             self.marks = self.current_marks()
-        self.marker = None
+        self.ask_stream = None
+        self.is_closed = True
         self.cursor.close()
 
     def current_marks(self) -> list[Mark]:
-        return self.marks.copy() if self.marker is None else [self.marker.take()]
+        if self.ask_stream is None or self.before_batch is not None:
+            return self.marks.copy()
+        return [marks.merged(self.marks[0], self.ask_stream())]
 
     def index_at(self, indices: Any, place: int) -> Any:
         if type(indices) is IndexArray:
@@ -119,40 +232,41 @@ class Progress:
         except (IndexError, TypeError):  # An iterator that has been used up, perhaps.
             return None
 
-    def _read(self, ticket: Ticket, worker: int, more: dict[str, Any]) -> int | None:
-        """Returns how many samples the batch has, or None if there is no batch."""
+    def _read(self, delivery: Delivery, ticket: Ticket, more: dict[str, Any]) -> None:
         indices, tally = more.get("indices", ticket.indices), self.tally
         if "mark" in more:
-            self.marks[worker] = more["mark"]
+            delivery.mark = more["mark"]
             self.drew |= "drew" in more["mark"]
         if "slow" in more:
             tally.note_slow([(self.index_at(indices, place), s) for place, s in more["slow"]])
         if "cache" in more:
             tally.cache_hits += more["cache"][0]
             tally.cache_misses += more["cache"][1]
-        for place, error in more.get("skipped", ()):
-            error = error.rebuild() if type(error) is RemoteError else error
-            error = self.fatal[ticket.number][place] if error is None else error
-            self._skip(self.index_at(indices, place), error)
-        self.fatal.pop(ticket.number, None)
-        if not more.get("empty"):
-            size = len(indices) if "indices" in more and self._batched else ticket.size
-            return size - len(more.get("skipped", ()))
-        if self.layout.world > 1:
+        size = len(indices) if "indices" in more and self._batched else ticket.size
+        delivery.size = None if more.get("empty") else size - len(more.get("skipped", ()))
+        if "skipped" in more:
+            self._skip(delivery, indices, more["skipped"])
+        if more.get("empty") and self.layout.world > 1 and delivery.error is None:
             self._warner.warn(
                 "empty batch",
                 "skip_errors left out a whole batch, so this rank has one batch fewer than the "
                 "others, which may wait for it. Mend the samples in stats().skipped, or train "
                 "under torch.distributed.algorithms.Join.",
             )
-        return None
 
-    def _skip(self, index: Any, error: BaseException) -> None:
-        if self.skipped >= self.duty.skips:
-            earlier = blame.some([index for index, _ in self.tally.skipped])
-            add_note(
-                error, f"skip_errors={self.duty.skips} is used up in this epoch, by: {earlier}."
-            )
-            raise error
-        self.skipped += 1
-        self.tally.skipped.append((index, traceback.format_exception_only(error)[0].strip()))
+    def _skip(self, delivery: Delivery, indices: Any, failed: list[tuple[int, Any]]) -> None:
+        """Leave the failed samples out, or fail the delivery at the first that may not be."""
+        delivery.skipped = []
+        for place, error in failed:
+            error = error.rebuild() if type(error) is RemoteError else error
+            error = self.fatal[delivery.number][place] if error is None else error
+            if self.skipped + delivery.skips >= self.duty.skips:
+                earlier = blame.some([index for index, _ in self.tally.skipped + delivery.skipped])
+                add_note(
+                    error, f"skip_errors={self.duty.skips} is used up in this epoch, by: {earlier}."
+                )
+                delivery.fail(error)
+                return
+            reason = traceback.format_exception_only(error)[0].strip()
+            delivery.skipped.append((self.index_at(indices, place), reason))
+            delivery.skips += 1

@@ -5,6 +5,7 @@ from collections import Counter
 
 from stoker.diagnostics.errors import Warner, WorkerError
 from stoker.execution.protocol import Death, Executor
+from stoker.fetching.marks import Mark, has_own_state
 from stoker.loader import sightings
 from stoker.loader.job import WorkerJob
 from stoker.loader.modes import Modes
@@ -19,10 +20,10 @@ _MOST_DEATHS_IN_A_ROW = 8
 
 
 class Recovery:
-    def __init__(
-        self, job: WorkerJob, executor: Executor, likeness: Likeness, warner: Warner
-    ) -> None:
-        self._job, self._executor, self._likeness, self._warner = job, executor, likeness, warner
+    """Starts workers in place of those that died, if they would give the same data."""
+
+    def __init__(self, job: WorkerJob, likeness: Likeness, warner: Warner) -> None:
+        self._job, self._likeness, self._warner = job, likeness, warner
         #: Deaths by task and place; and by worker, since it last answered.
         self._strikes: Counter[tuple[int | None, int | None]] = Counter()
         self.streaks: dict[int, int] = {}
@@ -34,7 +35,9 @@ class Recovery:
         self._strikes.clear()
         self._careful.clear()
 
-    def replace(self, death: Death, owed: list[int], progress: Progress) -> WorkerError | None:
+    def replace(
+        self, death: Death, owed: list[int], progress: Progress, executor: Executor
+    ) -> WorkerError | None:
         """Start a worker in the dead one's place, or return why not."""
         worker, dataset = death.last_seen.worker, self._job.recipe.dataset
         if self._job.concurrency > 1 and death.last_seen.task not in self._careful:
@@ -45,17 +48,21 @@ class Recovery:
         if refusal:
             return sightings.death_error(death, activity, refusal)
         is_repeated = any(self._strikes[task, None] > 1 for task in owed)
-        job = dataclasses.replace(
-            self._job,
-            briefing=briefing_for(progress),
-            marks=progress.received.copy(),
-            doubts_stream=False,
-            careful=len(owed) if self._job.concurrency > 1 or is_repeated else 0,
-            modes=self._modes,
-        )
-        self._executor.replace(worker, job)
+        careful = len(owed) if self._job.concurrency > 1 or is_repeated else 0
+        executor.replace(worker, self._job_from(progress, careful))
         progress.tally.restarts += 1
         return None
+
+    def job_after_interrupt(self, progress: Progress) -> WorkerJob:
+        """The job for a whole set of new workers."""
+        self.next_epoch()
+        for mark in progress.marks:
+            if (reason := self._difference(mark)) is not None:
+                raise RuntimeError(
+                    f"This epoch was ended by an interrupt. Its workers are not started again, as "
+                    f"{reason}. Call iter() on the loader to start a new epoch."
+                )
+        return self._job_from(progress, careful=0)
 
     def warn(self, death: Death, progress: Progress) -> None:
         activity = sightings.doing(death.last_seen, progress, self._job.recipe.dataset)
@@ -68,21 +75,36 @@ class Recovery:
             "stats().restarts counts further restarts.",
         )
 
+    def _job_from(self, progress: Progress, careful: int) -> WorkerJob:
+        return dataclasses.replace(
+            self._job,
+            briefing=briefing_for(progress),
+            marks=progress.received.copy(),
+            doubts_stream=False,
+            careful=careful,
+            modes=self._modes,
+        )
+
     def _obstacle(self, death: Death, progress: Progress) -> str | None:
         recipe, mark = self._job.recipe, progress.received[death.last_seen.worker]
         if death.deliberate:
             return "A worker that exits on purpose is not replaced."
-        if "unsaved" in mark:
-            return f"It is not replaced, as the dataset's own state_dict failed: {mark['unsaved']}."
-        if "abandoned" in mark:
-            return "It is not replaced, as its stream's state is from an epoch that was abandoned."
-        if recipe.is_stream and not (is_stateful(recipe.dataset) or "iterator" in mark):
+        if recipe.is_stream and not (is_stateful(recipe.dataset) or has_own_state(mark)):
             return (
                 "It is not replaced, as replaying a stream could lose or repeat samples. "
                 "Give the stream state_dict() and load_state_dict()."
             )
-        if changed := self._likeness.difference(recipe.dataset):
-            return f"It is not replaced, as {changed} has changed since the workers started."
+        reason = self._difference(mark)
+        return None if reason is None else f"It is not replaced, as {reason}."
+
+    def _difference(self, mark: Mark) -> str | None:
+        """Why a new worker that began at `mark` would give other data than the old one."""
+        if "unsaved" in mark:
+            return f"the dataset's own state_dict failed: {mark['unsaved']}"
+        if "abandoned" in mark:
+            return "its stream's state is from an epoch that was abandoned"
+        if changed := self._likeness.difference():
+            return f"{changed} has changed since the workers started"
         return None
 
     def _repetition(self, death: Death, progress: Progress, activity: str) -> str | None:

@@ -1,6 +1,7 @@
 """Making the executor that a strategy asks for."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,28 +12,35 @@ from stoker.execution.protocol import Cluster, Executor
 from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.reader import WHOLE_BATCH
 from stoker.fetching.shift import Post, Shift
-from stoker.loader import compatibility
 from stoker.loader.job import Briefing, WorkerJob
 from stoker.loader.options import option
 from stoker.loader.progress import Progress
 from stoker.loader.strategy import Strategy
 from stoker.loader.supplies import Supplies
+from stoker.loader.thread_workers import ThreadWorker, ThreadWorkers
+from stoker.planning.planner import Plan
 from stoker.randomness.generators import Generators, adapt
 from stoker.transport.pool import PATIENCE
 
 
 def briefing_for(progress: Progress) -> Briefing:
-    return Briefing(progress.duty, progress.base_seed, progress.shared_seed)
+    is_mid_epoch = progress.delivered > 0
+    return Briefing(progress.duty, progress.base_seed, progress.shared_seed, is_mid_epoch)
 
 
 def on_threads(
-    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
-) -> Executor:
-    """A bound plan plays each worker, with a generator of its own."""
+    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy
+) -> Callable[[Progress], Executor]:
+    """A function that starts threads, each of which plays a worker from its mark."""
+    supplies.pool.patience = PATIENCE + loader.num_workers * (loader.prefetch_factor or 0)
     if isinstance(strategy.plan, str):
-        return _for_thread_context(loader, supplies, strategy, progress)
-    plan, pool, cache = strategy.plan.bound(), supplies.pool, supplies.planner.cache
-    pool.patience = PATIENCE + len(progress.marks) * (loader.prefetch_factor or 0)
+        return functools.partial(_for_thread_context, loader.worker_init_fn, supplies, strategy)
+    return functools.partial(_for_plan, strategy.plan.bound(), supplies, strategy)
+
+
+def _for_plan(plan: Plan, supplies: Supplies, strategy: Strategy, progress: Progress) -> Executor:
+    """Start threads that run a bound plan, with a generator for each worker."""
+    pool, cache = supplies.pool, supplies.planner.cache
     shifts, boards = [], [[WHOLE_BATCH] for _ in progress.marks]
     for worker, mark in enumerate(progress.marks):
         generator = torch.Generator().manual_seed(progress.base_seed + worker)
@@ -46,11 +54,13 @@ def on_threads(
 
 
 def _for_thread_context(
-    loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
+    worker_init_fn: Callable[[int], None] | None,
+    supplies: Supplies,
+    strategy: Strategy,
+    progress: Progress,
 ) -> Executor:
     """Start threads that run the user's code, as `multiprocessing_context` asks."""
     numbers = range(len(progress.marks))
-    supplies.pool.patience = PATIENCE + len(numbers) * (loader.prefetch_factor or 0)
     seeds = progress.duty.keys is None and not progress.delivered
     if not seeds:
         supplies.ledger.warner.warn(
@@ -60,12 +70,17 @@ def _for_thread_context(
             "same random draws or state in the dataset. For those, use processes or num_workers=0.",
         )
     workers = [
-        compatibility.ThreadWorker(strategy.recipe, supplies.pool, number, strategy.concurrency)
+        ThreadWorker(strategy.recipe, supplies.pool, number, strategy.concurrency)
         for number in numbers
     ]
     briefing = briefing_for(progress)
-    return compatibility.ThreadWorkers(
-        workers, loader, briefing, progress.marks.copy(), seeds=seeds
+    return ThreadWorkers(
+        workers,
+        strategy.recipe.dataset,
+        worker_init_fn,
+        briefing,
+        progress.marks.copy(),
+        seeds=seeds,
     )
 
 
@@ -73,12 +88,16 @@ def job_for(
     loader: DataLoader[Any], supplies: Supplies, strategy: Strategy, progress: Progress
 ) -> WorkerJob:
     traps, is_seeded = supplies.traps, progress.duty.keys is not None
-    inherited = {} if is_seeded else supplies.ledger.holdings(loader).read()
+    held = supplies.ledger.holdings(loader)
+    inherited = {} if is_seeded else held.read()
+    for name in supplies.ledger.take_unrestored().keys() - held.keys():
+        traps.note_unrestored(name)
     traps.note_new_workers(loader, inherited)
     return WorkerJob(
         recipe=strategy.recipe,
         briefing=briefing_for(progress),
         marks=progress.marks.copy(),
+        held=held,
         inherited=inherited,
         worker_init_fn=loader.worker_init_fn,
         planner=None if isinstance(strategy.plan, str) else supplies.planner,
@@ -91,12 +110,15 @@ def job_for(
 
 
 def in_processes(
-    loader: DataLoader[Any], supplies: Supplies, job: WorkerJob, prefetch: int, *, free: bool
-) -> Executor:
-    workers, context = len(job.marks), loader.multiprocessing_context
+    loader: DataLoader[Any], supplies: Supplies, prefetch: int, *, free: bool
+) -> Callable[[WorkerJob], Executor]:
+    """A function that starts worker processes for a job."""
+    workers, context = loader.num_workers, loader.multiprocessing_context
     cluster: Cluster | None = option(loader, "executor")
     if cluster is not None:
         supplies.pool.patience = PATIENCE + workers * prefetch
-        return cluster._start(job, workers, supplies.pool)
+        return lambda job: cluster._start(job, workers, supplies.pool)
     loader.check_worker_number_rationality()
-    return ProcessExecutor(job, workers, prefetch, context, supplies.reserve, withdrawable=free)
+    return lambda job: ProcessExecutor(
+        job, workers, prefetch, context, supplies.reserve, withdrawable=free
+    )

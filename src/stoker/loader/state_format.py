@@ -1,8 +1,16 @@
 """The envelope of a saved state, and the checks that it fits a loader.
 
-Format 1 is a dict of plain data. Keys beside these are left to whoever added them.
+Format 2 is a dict of plain data. Keys beside these are left to whoever added them.
 
-    format_version, checksum
+    format_version
+    state, or state_of_rank_N     a tuple of a checksum and a body
+
+`torch.distributed.checkpoint` takes dicts and lists apart, and loads only the keys that a new
+loader's state has too. It keeps a tuple whole. Of ranks that save the same key it keeps one, so the
+key names the rank, unless any rank can go on exactly from any other's state.
+
+Format 1 had `checksum` and the body's keys beside `format_version`. The body is a dict:
+
     loader        what `describe` gives
     epoch         the number of the next epoch to begin
     told          the latest argument of the loader's `set_epoch`
@@ -22,19 +30,37 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from stoker import _torch
 from stoker.diagnostics.errors import StateError
-from stoker.sampling import opening
-from stoker.sampling.layout import Layout
+from stoker.sampling import opening, stock
+from stoker.sampling.layout import Layout, group_rank_and_world
 from stoker.saving.plain import checksum, copy_plain
+from stoker.saving.stateful import has_stateful_dataset
 
 State = dict[str, Any]
 
-VERSION = 1
+VERSION = 2
+_SHARED_KEY = "state"
+_RANKS_KEY = "state_of_rank_"
 _KEYS = ["loader", "epoch", "told", "generators", "sampler", "datasets"]
 _KEYS += ["base_seed", "marks", "draws", "position"]
 
 
-def seal(body: State) -> State:
-    return {"format_version": VERSION, "checksum": checksum(body), **copy_plain(body)}
+def key_for(loader: DataLoader[Any], layout: Layout, seed: int | None) -> str:
+    """The key under which this loader's body goes, at any position."""
+    rank, world = group_rank_and_world()
+    if world == 1:
+        return _SHARED_KEY
+    is_shared = (
+        seed is not None
+        and opening.is_placed(layout)
+        and (loader.in_order or not loader.num_workers)
+        and not isinstance(loader.dataset, IterableDataset)
+        and not has_stateful_dataset(loader.dataset)
+    )
+    return _SHARED_KEY if is_shared else f"{_RANKS_KEY}{rank}"
+
+
+def seal(body: State, key: str) -> State:
+    return {"format_version": VERSION, key: (checksum(body), copy_plain(body))}
 
 
 def unseal(state: object) -> State:
@@ -46,14 +72,37 @@ def unseal(state: object) -> State:
         )
         raise StateError(f"this is not a state from Stoker's DataLoader.state_dict(): it {what}")
     check_version(state["format_version"], VERSION)
-    if missing := [key for key in (*_KEYS, "checksum") if key not in state]:
-        raise StateError(f"the state is damaged: it lacks {', '.join(map(repr, missing))}")
-    body = {key: state[key] for key in _KEYS}
-    if type(state["checksum"]) is not int or checksum(body) != state["checksum"]:
+    is_old = state["format_version"] == 1
+    stored_sum, body = _open_format_1(state) if is_old else _open(state)
+    if type(stored_sum) is not int or checksum(body, with_sizes=not is_old) != stored_sum:
         raise StateError(
             "the state is damaged: its checksum shows that it changed after it was saved"
         )
+    # Format 1's checksum cannot see that an empty mark is gone.
+    saved = body["loader"]
+    has_marks = body["position"] is not None and (saved["seed"] is None or saved["stream"])
+    if has_marks and len(body["marks"]) != max(saved["num_workers"], 1):
+        raise StateError("the state is damaged: it does not have a mark for each worker")
     return copy_plain(body)  # type: ignore[no-any-return]
+
+
+def _open(state: Mapping[str, Any]) -> tuple[object, Any]:
+    keys = [key for key in state if key == _SHARED_KEY or str(key).startswith(_RANKS_KEY)]
+    if not keys:
+        raise StateError(f"the state is damaged: it lacks {_SHARED_KEY!r}")
+    own = f"{_RANKS_KEY}{group_rank_and_world()[0]}"
+    sealed = state[key := own if own in keys else keys[0]]
+    if not isinstance(sealed, tuple | list) or len(sealed) != 2:
+        raise StateError(f"the state is damaged: {key!r} is not a checksum and a body")
+    return sealed[0], sealed[1]
+
+
+def _open_format_1(state: Mapping[str, Any]) -> tuple[object, State]:
+    # torch.distributed.checkpoint does not store an empty dict.
+    state = {"generators": {}, **state}
+    if missing := [key for key in (*_KEYS, "checksum") if key not in state]:
+        raise StateError(f"the state is damaged: it lacks {', '.join(map(repr, missing))}")
+    return state["checksum"], {key: state[key] for key in _KEYS}
 
 
 def check_version(version: object, newest: int) -> None:
@@ -71,8 +120,9 @@ def is_for_trainer(body: State) -> bool:
     return body["position"] is None and body["loader"]["num_workers"] == 0
 
 
-def describe(loader: DataLoader[Any], layout: Layout, seed: int | None) -> State:
-    dataset = loader.dataset
+def describe(loader: DataLoader[Any], layout: Layout, seed: int | None, selection: int) -> State:
+    """What must be alike in a loader that goes on from this one. Format 1 lacks the last four."""
+    dataset, batcher = loader.dataset, stock.split(layout.sampler)[0]
     is_stream = isinstance(dataset, IterableDataset)
     return {
         "length": None if is_stream else _length(dataset),  # A stream's may cost a pass over it.
@@ -85,6 +135,10 @@ def describe(loader: DataLoader[Any], layout: Layout, seed: int | None) -> State
         "generator": loader.generator is not None,
         "rank": layout.rank,
         "world_size": layout.world,
+        "batcher_size": None if batcher is None else int(batcher.batch_size),
+        "drop_last": None if batcher is None else bool(batcher.drop_last),
+        "order": None if is_stream else opening.extent_of(layout),
+        "selection": selection,
     }
 
 
@@ -95,7 +149,8 @@ def _length(dataset: Any) -> int | None:
         return None
 
 
-def check_fit(body: State, ours: State, layout: Layout) -> None:
+def check_fit(body: State, ours: State, layout: Layout) -> str | None:
+    """Raise `StateError` if the state does not fit. Returns a difference that is only doubtful."""
     saved, is_seeded = body["loader"], ours["seed"] is not None
     is_placed = is_seeded and not ours["stream"] and opening.is_placed(layout)
     is_between = body["position"] is None
@@ -113,10 +168,25 @@ def check_fit(body: State, ours: State, layout: Layout) -> None:
         ("world_size", not is_placed and not (is_seeded and is_between), "world size", elastic),
         ("batch_size", not is_placed and not is_between, "batch_size", ""),
         ("batched", not is_between, "batching", ""),
+        ("batcher_size", not is_placed and not is_between, "a BatchSampler of batch_size", ""),
+        ("drop_last", not is_between, "drop_last", ""),
+        ("order", not is_between, "a sampler of", ""),
     ]
     for key, matters, name, advice in rules:
-        if matters and saved[key] != ours[key]:
+        if matters and saved.get(key, ours[key]) != ours[key]:
             raise StateError(
                 f"the state was saved with {name}: {saved[key]}, and this loader has {ours[key]}. "
                 f"{advice}".strip()
             )
+    is_own = (saved["rank"], saved["world_size"]) == (ours["rank"], ours["world_size"])
+    # Ranks may each have a Subset of their own, unless a sampler deals one dataset out to them.
+    is_comparable = is_own or layout.distributed is not None
+    if not is_comparable or saved.get("selection", ours["selection"]) == ours["selection"]:
+        return None
+    difference = (
+        "saved with another split: the dataset's Subset has other indices, or its ConcatDataset "
+        "other parts. Seed random_split, or save its indices."
+    )
+    if is_between:
+        return f"The state was {difference}"
+    raise StateError(f"the state was {difference}")

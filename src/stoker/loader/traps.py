@@ -6,12 +6,21 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from stoker.diagnostics.errors import Warner
-from stoker.fetching import digests
+from stoker.fetching import digests, marks
 from stoker.loader.progress import Progress
 from stoker.randomness.generators import States
 from stoker.sampling import samplers, stock
 
 _DISTRIBUTED_ORDERS = (DistributedSampler.__iter__, samplers.DistributedSampler.__iter__)
+# By the kind of divergence that a resumed stream's worker reports: its cause, and the cure.
+_DIVERGENCES = {
+    "replayed": "Seed whatever shuffles or augments it, or give it state_dict() and "
+    "load_state_dict().",
+    "restored": "Its state_dict() leaves out something that decides its samples, such as a shuffle "
+    "buffer or a seed. Add that, or remove state_dict() so that it is replayed from its start.",
+    "shared": "It shares a random generator with the training loop, whose draws are not replayed. "
+    "That is harmless only if those draws just augment. Pass seed=, or use workers.",
+}
 
 
 def _is_whole(progress: Progress) -> bool:
@@ -24,7 +33,7 @@ class Traps:
     """One loader's."""
 
     #: What `check_report` looks for.
-    TIDINGS = frozenset({"copied", "digest", "late", "shared"})
+    TIDINGS = frozenset({"copied", "digest", "diverged", "late", "shared", "unrestored"})
 
     def __init__(self, warner: Warner) -> None:
         self._warner = warner
@@ -88,6 +97,15 @@ class Traps:
                 f"The generator {more['late']} was made while samples were read, so seed= does not "
                 "seed it, and its draws may depend on the workers. Make it in __init__.",
             )
+        if "unrestored" in more:
+            self.note_unrestored(more["unrestored"])
+        if "diverged" in more:
+            self._warner.warn(
+                "diverged",
+                f"{type(dataset).__name__} gave other samples when it was resumed than when it was "
+                "first read, so samples of this epoch may repeat or be missed. "
+                + _DIVERGENCES[more["diverged"]],
+            )
         if "shared" in more:
             self._warner.warn(
                 "shared",
@@ -101,14 +119,51 @@ class Traps:
             if len(self._digests) == 2:
                 self._compare_streams(dataset)
 
-    def check_change(self, changed: str | None) -> None:
-        if changed is not None:
-            self._warner.warn(
-                "stale",
-                f"{changed} has changed since the persistent workers started, and they still use "
-                "their old copy. Pass persistent_workers=False, or call loader.close() after a "
-                "change.",
+    def check_change(self, changed: str | None, *, is_compiled: bool) -> None:
+        if changed is None:
+            return
+        effect = "they still use their old copy"
+        if is_compiled:
+            effect = (
+                "torch's would not see that. This loader's compiled plan keeps the objects that it "
+                "began with, but reads their data in place, and so may see a write into them"
             )
+        self._warner.warn(
+            "stale",
+            f"{changed} has changed since the persistent workers started, and {effect}. Pass "
+            "persistent_workers=False, or call loader.close() after a change.",
+        )
+
+    def note_unrestored(self, name: str) -> None:
+        self._warner.warn(
+            "unrestored",
+            f"The generator {name} is made at first use, and could not be given its saved state, "
+            "so its draws may differ from an unbroken run's. Make it in __init__.",
+        )
+
+    def note_replay(self, progress: Progress, dataset: Any) -> None:
+        if any(marks.needs_replay(mark) and mark["batches"] for mark in progress.marks):
+            self._warner.warn(
+                "replay",
+                f"{type(dataset).__name__} is replayed to its place, which takes as long as "
+                "reading it did. Give it, or its iterator, state_dict() and load_state_dict(), and "
+                "each rank its own state.",
+            )
+
+    def note_irreversible(self, what: str) -> None:
+        self._warner.warn(
+            "irreversible",
+            f"The batch that was interrupted is made again, but {what} could not be put back to "
+            "before it, so the data may differ from an unbroken run's. With workers it is exact.",
+        )
+
+    def note_restart_after_interrupt(self) -> None:
+        self._warner.warn(
+            "interrupt",
+            "An interrupt fell while next() was talking to the workers, so they were started again "
+            "from the last delivered batch. The data is unchanged, unless it depends on state "
+            "hidden in the dataset. Give such a dataset state_dict() and load_state_dict().",
+        )
 
     def note_stale_iterator(self) -> None:
         self._warner.warn(

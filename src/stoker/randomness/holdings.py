@@ -1,106 +1,100 @@
-"""Finding the generators that a dataset, its transforms or a sampler hold."""
+"""The generators that a dataset, its transforms or a sampler hold, by name."""
 
-import contextlib
-import functools
-import types
 from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import Dataset
 
+from stoker.randomness import search
 from stoker.randomness.generators import KINDS, Generators, adapt, core_of
+from stoker.randomness.search import Member, Search
 from stoker.saving import members
 
-_MOST_OBJECTS = 50_000
-# A longer container is taken for data, and only begun, unless it begins with one of `_ACTIVE`.
-_SHORT = 32
-_ACTIVE = (Dataset, *KINDS)
-_LEAVES = members.ATOMS | {torch.Tensor, np.ndarray}
-_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {"_modules"}
-
-Member = tuple[str, Any]
+#: More generators than this are too many to read or to seed for every batch.
+FEW = 16
 
 
 class Holdings(Generators):
-    """Named by their paths, such as `dataset.transform.rng`."""
+    """The generators that `roots` can reach, named by paths such as `dataset.transform.rng`.
+
+    Nothing in `apart` is looked into. Entries that are added from outside are left alone.
+    """
 
     def __init__(self, apart: Iterable[object] = (), **roots: Any) -> None:
-        """Nothing in `apart` is looked into."""
         super().__init__()
+        self.roots = roots
         #: Those that are not reached through anything callable, and so belong to no transform.
         self.direct: set[str] = set()
-        seen = set(map(id, apart))
-        queue = deque((name, root, True) for name, root in roots.items())
-        while queue and len(seen) < _MOST_OBJECTS:
-            path, thing, is_direct = queue.popleft()
-            is_generator = issubclass(type(thing), KINDS)
-            if (is_generator and (thing := core_of(thing)) is None) or id(thing) in seen:
-                continue
-            seen.add(id(thing))
-            if is_generator:
-                self[path] = adapt(thing)
-                if is_direct:
-                    self.direct.add(path)
-                continue
-            is_direct &= not callable(thing) or issubclass(type(thing), Dataset)
-            queue += [
-                (path + step, member, is_direct)
-                for step, member in _members(thing)
-                if type(member) not in _LEAVES
-            ]
+        #: The object that has each one's state.
+        self.cores: dict[str, Any] = {}
+        self._apart = set(map(id, apart))
+        self._last_search: tuple[list[int], list[int]] | None = None
+        self.refresh()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A worker that is not forked looks for its own.
+
+    def clone(self) -> "Holdings":
+        """A copy that can be refreshed or added to without changing this one."""
+        clone = Holdings.__new__(Holdings)
+        clone.update(self)
+        vars(clone).update(vars(self))
+        return clone
+
+    def refresh(self) -> list[str]:
+        """Search again, and return the names of the generators that are new or were replaced."""
+        found = Search(self.roots.values(), self._apart)
+        outline = [*found.generators], found.widths
+        if outline == self._last_search or not (found.generators or self.cores):
+            return []
+        before = self.cores
+        self.cores, self.direct = _name(self.roots, found)
+        self._last_search = outline
+        for name in before.keys() - self.cores.keys():
+            del self[name]
+        changed = [name for name, core in self.cores.items() if before.get(name) is not core]
+        self.update({name: adapt(self.cores[name]) for name in changed})
+        return changed
 
 
-def _members(thing: Any) -> list[Member]:
-    kind = type(thing)
-    if kind is types.FunctionType:
-        return _of_function(thing)
-    if kind in (types.MethodType, types.BuiltinMethodType):
-        return [(".__self__", thing.__self__)]
-    if kind is functools.partial:
-        return [(".func", thing.func), (".args", thing.args), (".keywords", thing.keywords)]
-    found = [] if kind in (list, tuple, dict) else _of_instance(thing)
-    if members.is_container(thing):
-        first = [member for _, member in members.items(thing, 1)]
-        is_short = members.size_of(thing) <= _SHORT
-        is_active = any(
-            callable(m) or issubclass(type(m), _ACTIVE) or _is_indexed(m) for m in first
-        )
-        pairs = members.items(thing, _MOST_OBJECTS if is_short or is_active else 2)
-        found += [(f"[{key!r}]", member) for key, member in pairs if type(key) in (int, str)]
-    return found
-
-
-def _is_indexed(thing: object) -> bool:
-    """A dataset that has no base class."""
-    return type(getattr(type(thing), "__getitem__", None)) is types.FunctionType
-
-
-def _of_instance(thing: Any) -> list[Member]:
-    hidden = _MODULE_FIELDS if issubclass(type(thing), torch.nn.Module) else ()
-    found = [(f".{name}", held) for name, held in members.attributes(thing) if name not in hidden]
-    for kind in type(thing).__mro__:
-        if str(kind.__module__).partition(".")[0] in ("builtins", "torch", "torchvision", "typing"):
+def _name(roots: dict[str, Any], found: Search) -> tuple[dict[str, Any], set[str]]:
+    """Name each generator by its shortest path. Seeds and saved states rest on these names."""
+    cores: dict[str, Any] = {}
+    direct: set[str] = set()
+    unvisited = found.seen | found.generators.keys()
+    queue = deque((name, root, True) for name, root in roots.items())
+    # Paths through globals and unusual keys, which name only what no other path leads to.
+    later: deque[tuple[str, Any, bool]] = deque()
+    while len(cores) < len(found.generators) and (queue or later):
+        path, thing, is_direct = (queue or later).popleft()
+        if issubclass(type(thing), KINDS):
+            thing = core_of(thing)
+        if id(thing) not in unvisited:
             continue
-        for name, held in vars(kind).items():
-            if issubclass(type(held), KINDS):
-                found.append((f".{name}", held))
-            elif name in _METHODS and type(held) is types.FunctionType:
-                found += [pair for pair in _of_function(held) if issubclass(type(pair[1]), KINDS)]
-    return found
+        unvisited.remove(id(thing))
+        if id(thing) in found.generators:
+            cores[path] = thing
+            if is_direct:
+                direct.add(path)
+            continue
+        is_direct &= not callable(thing) or issubclass(type(thing), Dataset)
+        usual, unusual = _items(thing, found)
+        queue += [(path + step, held, is_direct) for step, held in search.held_by(thing) + usual]
+        later += [(path + step, held, is_direct) for step, held in search.read_by(thing) + unusual]
+    return cores, direct
 
 
-def _of_function(function: types.FunctionType) -> list[Member]:
-    """Its closure and defaults, and any generator that it names in its module."""
-    code, module = function.__code__, function.__globals__
-    named = ((name, module.get(name)) for name in code.co_names)
-    found = [(f".{name}", held) for name, held in named if issubclass(type(held), KINDS)]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is empty.
-            found.append((f".{name}", cell.cell_contents))
-    if function.__defaults__:
-        found.append((".__defaults__", function.__defaults__))
-    return found
+def _items(thing: Any, found: Search) -> tuple[list[Member], list[Member]]:
+    """A container's members: under an int or a str, and by position under any other key."""
+    if not members.is_container(thing):
+        return [], []
+    is_whole = members.size_of(thing) <= search.SHORT or id(thing) in found.whole
+    pairs = list(members.items(thing, None if is_whole else search.HEAD))
+    usual = [(f"[{key!r}]", held) for key, held in pairs if type(key) in (int, str)]
+    unusual = [
+        (f"[#{position}]", held)
+        for position, (key, held) in enumerate(pairs)
+        if type(key) not in (int, str)
+    ]
+    return usual, unusual

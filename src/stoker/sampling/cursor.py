@@ -51,24 +51,43 @@ class Cursor(abc.ABC):
         self.ended = False
         #: Their states at `iter()` and at the first pull. A sampler may draw at either.
         self.origins: list[States] = []
+        #: During a pull, and so after an interrupted one: the attributes and generators before it.
+        self.before_pull: tuple[dict[str, Any], States] | None = None
 
     def open(self) -> None:
         """Stand in for `iter(sampler)`."""
         self.origins = [self.generators.read()]
         self._open()
 
-    def pull(self) -> Ticket:
+    def pull(self, pending: dict[int, Ticket] | None = None) -> Ticket:
+        """The next ticket. It is counted and added to `pending` in one step, or not at all."""
+        states = self.generators.read()
+        self.before_pull = vars(self).copy(), states
         if len(self.origins) == 1:
-            self.origins.append(self.generators.read())
+            self.origins = [*self.origins, states]
         try:
             indices, size = self._next()
-        except StopIteration:
-            self.ended = True
+        except Exception as error:
+            self.ended |= type(error) is StopIteration
+            self.before_pull = None
             raise
         ticket = tuple.__new__(Ticket, (self.batches, self.samples, size, indices))
+        if pending is not None:
+            pending[self.batches] = ticket
         self.batches += 1
         self.samples += size
+        self.before_pull = None
         return ticket
+
+    def with_attributes(self, attributes: dict[str, Any]) -> "Cursor":
+        """A cursor as this one was when `attributes` were copied from it."""
+        cursor = object.__new__(type(self))
+        vars(cursor).update(attributes)
+        return cursor
+
+    def is_asked(self) -> bool:
+        """Whether `save` calls the sampler's own `state_dict`, which knows of no earlier moment."""
+        return False
 
     def close(self) -> None:  # noqa: B027
         """Let go of the user's iterator. `save` still works."""
@@ -92,7 +111,7 @@ class Cursor(abc.ABC):
             if not second:
                 return []
             self.generators.write(second[0])
-            self.origins.append(self.generators.read())
+            self.origins = [*self.origins, self.generators.read()]
             return self._replay(saved)
 
     def imitate(self, saved: Saved) -> list[Ticket]:

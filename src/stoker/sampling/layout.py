@@ -6,6 +6,14 @@ import torch.distributed as dist
 from torch.utils import data
 
 _DEEPEST = 4
+# What samplers and streams call their share of the data, and the number of shares.
+_SHARE_NAMES = (
+    ("rank", "num_replicas"),
+    ("rank", "world_size"),
+    ("process_index", "num_processes"),
+    ("dp_rank", "dp_world_size"),
+    ("data_parallel_rank", "data_parallel_size"),
+)
 
 
 def group_rank_and_world() -> tuple[int, int]:
@@ -18,6 +26,15 @@ def _peek(sampler: Any, name: str) -> Any:
         return getattr(sampler, name, None)
     except Exception:  # From a `__getattr__` that torch's loader would never have called.
         return None
+
+
+def share_of(thing: Any) -> int | None:
+    """The number of the share that a sampler or a stream was told to give, if it has one."""
+    fields = _peek(thing, "__dict__") or {}
+    for share, count in _SHARE_NAMES:
+        if type(fields.get(share)) is int and type(fields.get(count)) is int:
+            return int(fields[share])
+    return None
 
 
 class Epoch:
@@ -42,7 +59,9 @@ class Layout:
         self.epoch: Epoch | None = None
         self.distributed: data.DistributedSampler[Any] | None = None
         self.rank, self.world = group_rank_and_world()
+        self._nested: list[Any] = []
         for _ in range(_DEEPEST):
+            self._nested.append(sampler)
             if callable(_peek(sampler, "set_epoch")):
                 self._note(sampler)
             inner = _peek(sampler, "sampler")
@@ -54,6 +73,15 @@ class Layout:
     def stride(self) -> tuple[int, int]:
         """This rank's first position in an epoch over all ranks, and the step to its next."""
         return (0, 1) if self.distributed is None else (self.rank, self.world)
+
+    def share(self, stream: Any = None) -> int:
+        """Which share of the data this rank is given. Tensor-parallel peers have the same one."""
+        if self.distributed is not None:
+            return self.rank
+        # Hugging Face's `split_dataset_by_node` keeps it in an attribute.
+        fields = _peek(stream, "__dict__") or {}
+        shares = map(share_of, [*self._nested, stream, fields.get("_distributed")])
+        return next((share for share in shares if share is not None), self.rank)
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in self.settable:

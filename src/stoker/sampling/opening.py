@@ -44,7 +44,8 @@ def as_torch_orders(layout: Layout, dataset: Any, *, batched: bool) -> Cursor:
         return SamplerCursor(layout, sampler, generators, batched=batched, seed=None)
     if order is orders.shuffled and sampler.generator is not None and not is_one_pass(sampler):
         return DrawingCursor(batcher, sampler, generators)
-    return ArrayCursor(batcher, functools.partial(order, sampler), generators)
+    weighted_sampler = sampler if order is weighted else None
+    return ArrayCursor(batcher, lambda start: order(sampler), generators, weighted_sampler)
 
 
 def from_seed(
@@ -67,7 +68,8 @@ def from_seed(
         return SamplerCursor(layout, sampler, generators, batched=batched, seed=key)
     if order is orders.distributed:
         return PlacedCursor(batcher, functools.partial(_share, sampler), sampler.num_replicas)
-    return PlacedCursor(batcher, _blocks_from(order, sampler, key), 1)
+    weighted_sampler = sampler if order is weighted else None
+    return PlacedCursor(batcher, _blocks_from(order, sampler, key), 1, weighted_sampler)
 
 
 def name_of(layout: Layout) -> str:
@@ -80,6 +82,18 @@ def name_of(layout: Layout) -> str:
         names = "replacement", "num_samples"
     options = ", ".join(f"{name}={getattr(sampler, name)}" for name in names)
     return type(sampler).__name__ + (f"({options})" if options else "")
+
+
+def extent_of(layout: Layout) -> str | None:
+    """What one of torch's samplers draws from, which need not be the loader's dataset."""
+    sampler = stock.split(layout.sampler)[1]
+    order = stock.order_of(sampler)
+    if order is orders.distributed:
+        is_padded = getattr(sampler, "pad", True) and not sampler.drop_last
+        return f"{len(sampler.dataset)} samples, drop_last={sampler.drop_last}, pad={is_padded}"
+    if order in (orders.sequential, orders.shuffled):
+        return f"{len(sampler.data_source)} samples"
+    return None
 
 
 def is_placed(layout: Layout) -> bool:
@@ -96,7 +110,12 @@ def _blocks_from(order: stock.Order, sampler: Any, key: int) -> Callable[[int], 
         return lambda start: orders.ranges(start, len(sampler.data_source), 1)
     if order is orders.shuffled and not sampler.replacement:
         return functools.partial(_permutations, len(sampler.data_source), sampler.num_samples, key)
-    return lambda start: Slicer(order(sampler)).after(start)
+    return functools.partial(_drawn_from, order, sampler, key)
+
+
+def _drawn_from(order: stock.Order, sampler: Any, key: int, start: int) -> Iterator[Block]:
+    sampler.generator.manual_seed(key)
+    return Slicer(order(sampler)).after(start)
 
 
 def _permutations(size: int, total: int, key: int, start: int) -> Iterator[Block]:

@@ -58,6 +58,9 @@ class SamplerCursor(Cursor):
             self._answers = error.with_traceback(None)
         self._batches, self._iterator = iter(()), None
 
+    def is_asked(self) -> bool:
+        return is_stateful(self._sampler) or is_stateful(self._iterator)
+
     def save(self, pending: Sequence[Ticket]) -> Saved:
         saved = super().save(pending)
         if not (answers := self._ask()):

@@ -1,10 +1,14 @@
 """Cursors for torch's own samplers, whose orders are arrays that are cut into batches."""
 
+import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from stoker.diagnostics.errors import StateError
 from stoker.randomness.generators import Generators
 from stoker.sampling import orders
 from stoker.sampling.cursor import Cursor, IndexArray, Saved, Ticket
@@ -19,25 +23,25 @@ class Slicer:
 
     def __init__(self, blocks: Iterator[Block]) -> None:
         self._blocks = blocks
-        self._rest = _NONE
+        self.rest = _NONE
 
     def take(self, count: int) -> Block:
-        batch, self._rest = self._rest[:count], self._rest[count:]
+        batch, self.rest = self.rest[:count], self.rest[count:]
         if len(batch) == count:
             return batch
         # A copy, so that the spent block is freed before the next is made.
         parts, missing = [batch.copy()] if len(batch) else [], count - len(batch)
-        batch = self._rest = _NONE
+        batch = self.rest = _NONE
         while missing and (block := next(self._blocks, None)) is not None:
             parts.append(block[:missing])
-            self._rest = block[missing:]
+            self.rest = block[missing:]
             missing -= len(parts[-1])
         return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else _NONE
 
     def after(self, count: int) -> Iterator[Block]:
         """The blocks that are left once `count` indices are dropped."""
         self.skip(count)
-        yield self._rest
+        yield self.rest
         yield from self._blocks
 
     def skip(self, count: int) -> None:
@@ -46,18 +50,64 @@ class Slicer:
 
 
 class ArrayCursor(Cursor):
+    """The cursor for an order that comes as blocks of indices."""
+
     def __init__(
-        self, batcher: Any, blocks: Callable[[], Iterator[Block]], generators: Generators
+        self,
+        batcher: Any,
+        blocks: Callable[[int], Iterator[Block]],
+        generators: Generators,
+        weighted: Any = None,
     ) -> None:
+        """`blocks` gives the order from a position on. `weighted` is the sampler, if it is so."""
         super().__init__(generators)
         self._batcher, self._blocks = batcher, blocks
         self._slicer: Slicer | None = None
         self._fixed = 0
         #: Whether the sampler has run out, as it has after a short batch. It may draw as it does.
         self._is_drained = False
+        self._weighted = weighted
+        #: A checksum of the weights that the order was drawn from.
+        self._weights: int | None = None
+
+    def pull(self, pending: dict[int, Ticket] | None = None) -> Ticket:
+        """Cutting from the block in hand draws nothing and cannot fail, so it needs no undoing."""
+        slicer, batcher = self._slicer, self._batcher
+        size = 1 if batcher is None else self._fixed or batcher.batch_size
+        if slicer is None or pending is None or not 0 < size < len(rest := slicer.rest):
+            return super().pull(pending)
+        indices = int(rest[0]) if batcher is None else IndexArray(rest[:size])
+        ticket = tuple.__new__(Ticket, (self.batches, self.samples, size, indices))
+        slicer.rest = rest[size:]
+        pending[self.batches] = ticket
+        self.batches += 1
+        self.samples += size
+        return ticket
 
     def save(self, pending: Sequence[Ticket]) -> Saved:
-        return super().save(pending) | {"drained": self._is_drained}
+        saved = super().save(pending) | {"drained": self._is_drained}
+        is_over = not pending and (self._is_drained or not self._has_more())
+        return saved if self._weights is None or is_over else saved | {"weights": self._weights}
+
+    def restore(self, saved: Saved) -> list[Ticket]:
+        self._check_weights(saved)
+        return super().restore(saved)
+
+    def _check_weights(self, saved: Saved) -> None:
+        if self._weighted is None:
+            return
+        self._weights = _checksum(self._weighted.weights)
+        if saved.get("weights", self._weights) != self._weights:
+            raise StateError(
+                "the sampler has other weights than the saved epoch's order was drawn from, so "
+                "samples would repeat or be missed. Give it the weights that it had when that "
+                "epoch began, and change them after the first batch."
+            )
+
+    def _has_more(self) -> bool:
+        if self._weighted is None:
+            return True
+        return bool(self.start + self.samples + (self._fixed or 1) <= self._weighted.num_samples)
 
     def close(self) -> None:
         self._slicer = Slicer(iter(()))
@@ -71,8 +121,11 @@ class ArrayCursor(Cursor):
     def _open(self) -> None:
         self._begin()
 
+    def _order(self) -> Iterator[Block]:
+        return self._blocks(self.start)
+
     def _begin(self) -> Slicer:
-        self._slicer = Slicer(self._blocks())
+        self._slicer = Slicer(self._order())
         # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
         if self._batcher is not None and self._batcher.drop_last:
             self._fixed = self._batcher.batch_size
@@ -80,6 +133,8 @@ class ArrayCursor(Cursor):
 
     def _next(self) -> tuple[Any, int]:
         slicer, batcher = self._slicer or self._begin(), self._batcher
+        if self._weighted is not None and not self.samples:
+            self._weights = _checksum(self._weighted.weights)
         block = slicer.take(wanted := 1 if batcher is None else self._fixed or batcher.batch_size)
         self._is_drained = len(block) < wanted
         if (size := len(block)) < (self._fixed or 1):
@@ -116,8 +171,7 @@ class DrawingCursor(ArrayCursor):
     """
 
     def __init__(self, batcher: Any, sampler: Any, generators: Generators) -> None:
-        super().__init__(batcher, self._marked_blocks, generators)
-        self._sampler = sampler
+        super().__init__(batcher, functools.partial(orders.shuffled, sampler), generators)
         #: The number of the block in hand, how many indices came before it, and the states then.
         self._mark: tuple[int, int, Any] = 0, 0, None
 
@@ -125,9 +179,9 @@ class DrawingCursor(ArrayCursor):
         blocks = [np.ravel(getattr(t.indices, "array", t.indices)) for t in pending]
         return super().save(pending) | {"mark": self._mark, "blocks": to_plain(blocks)}
 
-    def _marked_blocks(self) -> Iterator[Block]:
+    def _order(self) -> Iterator[Block]:
         number, before, _ = self._mark
-        blocks = orders.shuffled(self._sampler, number)
+        blocks = self._blocks(number)
         while True:
             states = self.generators.read()
             if (block := next(blocks, None)) is None:
@@ -148,9 +202,15 @@ class DrawingCursor(ArrayCursor):
 class PlacedCursor(ArrayCursor):
     """Under `seed=`: an order that can begin at any position, and be dealt to any ranks."""
 
-    def __init__(self, batcher: Any, blocks: Callable[[int], Iterator[Block]], ranks: int) -> None:
+    def __init__(
+        self,
+        batcher: Any,
+        blocks: Callable[[int], Iterator[Block]],
+        ranks: int,
+        weighted: Any = None,
+    ) -> None:
         """`blocks` gives this rank's share of what follows a position."""
-        super().__init__(batcher, lambda: blocks(self.start), Generators())
+        super().__init__(batcher, blocks, Generators(), weighted)
         self._ranks = ranks
 
     def save(self, pending: Sequence[Ticket]) -> Saved:
@@ -160,6 +220,7 @@ class PlacedCursor(ArrayCursor):
         return super().save(pending) | {"start": self.start, "ranks": self._ranks, "done": done}
 
     def restore(self, saved: Saved) -> list[Ticket]:
+        self._check_weights(saved)
         pending = saved["pending"]
         first = pending[0][1] if pending else saved["samples"]
         self.start = saved["start"] + first * self._ranks
@@ -173,3 +234,7 @@ class PlacedCursor(ArrayCursor):
         self.start = saved["start"] + saved["done"] * saved["ranks"]
         self.open()
         return []
+
+
+def _checksum(weights: Any) -> int:
+    return zlib.crc32(torch.as_tensor(weights).detach().double().cpu().contiguous().numpy().data)

@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 #: Types that hold nothing.
 ATOMS = frozenset({int, float, bool, complex, str, bytes, range, types.NoneType})
 # Their objects are machinery, or data that is not reached through attributes.
@@ -13,6 +15,20 @@ _CLOSED_PACKAGES = frozenset(
     {"asyncio", "concurrent", "logging", "multiprocessing", "pathlib", "queue", "threading"}
     | {"_io", "_pytest", "io", "numpy", "pandas", "PIL", "pyarrow", "scipy", "stoker", "unittest"}
 )
+
+#: What every `torch.nn.Module` has for its hooks, apart from what it was given to hold.
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {
+    "_modules",
+    "_parameters",
+    "_buffers",
+    "training",
+}
+
+
+def own_attributes(thing: Any) -> list[tuple[str, Any]]:
+    """An instance's attributes, less the hooks that every `torch.nn.Module` has."""
+    hidden = _MODULE_FIELDS if issubclass(type(thing), torch.nn.Module) else ()
+    return [(name, held) for name, held in attributes(thing) if name not in hidden]
 
 
 def attributes(thing: Any) -> list[tuple[str, Any]]:
@@ -28,6 +44,15 @@ def attributes(thing: Any) -> list[tuple[str, Any]]:
         is_dict = getter.__name__ == "__dict__"
         found += dict.items(value) if is_dict else [(getter.__name__, value)]
     return found
+
+
+def attribute_values(kind: type, things: list[Any]) -> list[Any]:
+    """The attributes of many instances of one class, without their names."""
+    getters = _slots(kind) or ()
+    if any(getter.__name__ != "__dict__" for getter in getters):
+        return [value for thing in things for _, value in attributes(thing)]
+    dicts = map(getters[0].__get__, things) if getters else ()
+    return list(itertools.chain.from_iterable(map(dict.values, dicts)))
 
 
 def items(container: Any, most: int | None = None) -> Iterable[tuple[Any, Any]]:

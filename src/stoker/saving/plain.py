@@ -2,13 +2,20 @@
 
 import pickle
 import zlib
+from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.saving import members
+
 _TAG = "__stoker__"
 _ATOMS = frozenset({int, float, bool, str, type(None)})
+# Rough seconds to copy and send an object, an atom inside a container, and a byte of an array.
+_OBJECT_SECONDS = 4e-6
+_ATOM_SECONDS = 3e-8
+_BYTE_SECONDS = 2e-9
 
 
 def to_plain(value: Any) -> Any:
@@ -68,22 +75,65 @@ def copy_plain(value: Any) -> Any:
     return value
 
 
-def checksum(value: Any, running: int = 0) -> int:
-    """Of plain data. Of any other object, only the name of its type counts."""
+def is_quick_to_copy(value: Any, seconds: float) -> bool:
+    """Whether `to_plain` would take less than about `seconds`. Finding out takes less still."""
+    seen = set()
+    waiting = [value]
+    while waiting and seconds > 0:
+        if id(thing := waiting.pop()) in seen:
+            continue
+        seen.add(id(thing))
+        seconds -= _OBJECT_SECONDS
+        held: Any = ()
+        if isinstance(thing, torch.Tensor):
+            seconds -= thing.numel() * thing.itemsize * _BYTE_SECONDS
+        elif isinstance(thing, np.ndarray):
+            seconds -= thing.nbytes * _BYTE_SECONDS
+        elif isinstance(thing, str | bytes | bytearray):
+            seconds -= len(thing) * _BYTE_SECONDS
+        elif isinstance(thing, dict | list | tuple | set | deque):
+            held = thing.values() if isinstance(thing, dict) else thing
+        else:
+            held = [member for _, member in members.attributes(thing)]
+        seconds -= len(held) * _ATOM_SECONDS
+        if seconds > 0:
+            waiting += [member for member in held if type(member) not in (int, float)]
+    return seconds > 0
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two results of `to_plain` are known to be equal."""
+    kind = type(one)
+    if kind is not type(other):
+        return False
+    if kind is dict:
+        return one.keys() == other.keys() and all(is_same(one[key], other[key]) for key in one)
+    if kind in (list, tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if kind in _ATOMS and one == other:
+        return True
+    return pickle.dumps(one) == pickle.dumps(other)
+
+
+def checksum(value: Any, running: int = 0, *, with_sizes: bool = True) -> int:
+    """A checksum of plain data. Of any other object, only the name of its type counts.
+
+    Format 1 left the containers' sizes out, and so cannot see an empty one.
+    """
     kind = type(value)
     if kind is bytes:
         return zlib.crc32(value, running)
+    if kind not in (dict, list, tuple):
+        return zlib.crc32((ascii(value) if kind in _ATOMS else kind.__name__).encode(), running)
+    if with_sizes:
+        running = zlib.crc32(b"%s%d" % (b"{" if kind is dict else b"[", len(value)), running)
     if kind is dict:
-        for key in sorted(value, key=str):
-            running = checksum(value[key], checksum(key, running))
-        return running
-    if kind in (list, tuple):
-        if _ATOMS.issuperset(map(type, value)):
-            return zlib.crc32(ascii(list(value)).encode(), running)
-        for member in value:
-            running = checksum(member, running)
-        return running
-    return zlib.crc32((ascii(value) if kind in _ATOMS else kind.__name__).encode(), running)
+        value = [part for key in sorted(value, key=str) for part in (key, value[key])]
+    elif _ATOMS.issuperset(map(type, value)):
+        return zlib.crc32(ascii(list(value)).encode(), running)
+    for member in value:
+        running = checksum(member, running, with_sizes=with_sizes)
+    return running
 
 
 def _tagged(form: str, dtype: str, shape: Any, memory: bytes) -> dict[str, Any]:

@@ -1,32 +1,73 @@
 """Datasets, samplers and iterators that have torchdata's `state_dict` and `load_state_dict`."""
 
+import functools
+import inspect
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
 
 from stoker.diagnostics.errors import DataWarning
+from stoker.saving import members
 from stoker.saving.plain import checksum, from_plain, to_plain
-from stoker.saving.wrappers import WRAPPERS, parts_of
+from stoker.saving.wrappers import WRAPPERS, kinds_within, parts_of
+
+# How many wrappers deep a Hugging Face stream is looked for.
+_DEEPEST = 3
 
 
 def is_stateful(thing: object) -> bool:
-    # On the class, so that no `__getattr__` of the user's runs.
+    """Whether `thing` has both methods, and they save its progress."""
     kind = type(thing)
+    if not _has_methods(kind) or _is_tensordict(kind):
+        return False
+    return not needs_arguments(kind) and not _loses_its_buffer(thing)
+
+
+def needs_arguments(kind: type) -> bool:
+    """Whether the class has a `state_dict` that cannot be called without arguments."""
+    return _has_methods(kind) and _has_required_parameters(
+        inspect.getattr_static(kind, "state_dict")
+    )
+
+
+def _has_methods(kind: type) -> bool:
+    # On the class, so that no `__getattr__` of the user's runs.
     if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return False
-    return kind.state_dict is not Module.state_dict and not _loses_its_buffer(thing)
+    return kind.state_dict is not Module.state_dict
+
+
+def _is_tensordict(kind: type) -> bool:
+    """Whether its `state_dict` is TensorDict's, which is the whole data and holds no progress."""
+    home = getattr(getattr(kind, "state_dict", None), "__module__", "")
+    return str(home).partition(".")[0] == "tensordict"
+
+
+@functools.lru_cache(maxsize=256)
+def _has_required_parameters(method: Any) -> bool:
+    if not inspect.isfunction(method):
+        return False
+    try:
+        inspect.signature(method).bind("self")
+    except TypeError:
+        return True
+    return False
 
 
 def _is_hugging_faces(stream: object) -> bool:
     return any(str(kind.__module__).startswith("datasets.") for kind in type(stream).__mro__)
 
 
-def spend_loaded_state(stream: object) -> None:
-    """A Hugging Face stream would begin every later pass at the state that it was given."""
-    if _is_hugging_faces(stream) and "_starting_state_dict" in vars(stream):
-        vars(stream)["_starting_state_dict"] = None
+def spend_loaded_state(stream: object, depth: int = _DEEPEST) -> None:
+    """Stop a Hugging Face stream, also in a wrapper, from beginning each pass at a loaded state."""
+    if _is_hugging_faces(stream):
+        if "_starting_state_dict" in vars(stream):
+            vars(stream)["_starting_state_dict"] = None
+    elif depth:
+        for _, member in members.attributes(stream):
+            if _has_methods(type(member)):
+                spend_loaded_state(member, depth - 1)
 
 
 def _loses_its_buffer(stream: object) -> bool:
@@ -42,17 +83,20 @@ def _loses_its_buffer(stream: object) -> bool:
     return False
 
 
-def stateful_datasets(dataset: Any) -> Iterator[Any]:
-    """`dataset`, or those inside torch's wrappers, that can be asked for their state."""
-    if is_stateful(dataset):
-        yield dataset
-    elif isinstance(dataset, WRAPPERS):
-        for part in parts_of(dataset):
-            yield from stateful_datasets(part)
+def stateful_datasets(dataset: Any, *, with_tensordicts: bool = False) -> list[Any]:
+    """`dataset`, or those inside torch's wrappers, whose state can be saved."""
+    if is_stateful(dataset) or (with_tensordicts and _is_tensordict(type(dataset))):
+        return [dataset]
+    if not isinstance(dataset, WRAPPERS) or not any(map(_has_methods, kinds_within(dataset))):
+        return []
+    found = []
+    for part in parts_of(dataset):
+        found += stateful_datasets(part, with_tensordicts=with_tensordicts)
+    return found
 
 
 def has_stateful_dataset(dataset: Any) -> bool:
-    return any(True for _ in stateful_datasets(dataset))
+    return bool(stateful_datasets(dataset))
 
 
 def ask(thing: Any) -> Any:

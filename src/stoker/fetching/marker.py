@@ -1,0 +1,118 @@
+"""Taking a worker's marks, at a cost that a run which never saves does not feel.
+
+A few generators are read after every batch. A dataset's own state, or many generators, are read
+only now and then, and a mark then lists the tasks that have to be done again after those.
+"""
+
+import contextlib
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from stoker.fetching import marks
+from stoker.fetching.marks import Mark
+from stoker.fetching.reader import Terms
+from stoker.fetching.schedule import Schedule
+from stoker.randomness.generators import Generators, States
+from stoker.randomness.holdings import FEW, Holdings
+from stoker.sampling.cursor import as_torch_gives
+from stoker.saving.plain import from_plain, is_same, to_plain
+from stoker.saving.stateful import stateful_datasets
+
+#: The batches after which a small state is saved, however quick the batches are.
+EARLY_SNAPSHOTS = (1, 2, 4, 8, 16)
+#: The batches after which new generators are looked for, however quick the batches are.
+EARLY_SEARCHES = range(17)
+
+
+class GeneratorChanges:
+    """Reports the generators that have moved, or been made, since the last report."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        self._searches = Schedule(EARLY_SEARCHES)
+        #: What the trainer knows. A `worker_init_fn` may seed from the clock, so at first nothing.
+        self._reported: States = {}
+        self._before = generators.read()
+
+    def unreported(self) -> Mark:
+        """The states as they were last read, if the trainer has yet to hear of them."""
+        if self._reported is self._before:
+            return {}
+        self._reported = self._before
+        return {"generators": self._before}
+
+    def assume_reported(self) -> None:
+        self._reported = self._before
+
+    def take(self, seconds: float) -> Mark:
+        """`seconds` have been spent on batches since the last call."""
+        if type(self._generators) is Holdings and self._searches.is_due(seconds):
+            start = perf_counter()
+            self._generators.refresh()
+            self._searches.note_done(perf_counter() - start)
+        before, reported = self._before, self._reported
+        self._before = self._reported = states = self._generators.read()
+        changed = {name: state for name, state in states.items() if state != reported.get(name)}
+        if not changed:
+            return {}
+        return {"generators": changed} | ({} if states == before else {"drew": True})
+
+
+class Marker:
+    """Takes the marks of one worker's copy of a map-style dataset, in all of its epochs."""
+
+    def __init__(self, dataset: Any, generators: Generators, mark: Mark) -> None:
+        """`generators` are those to follow. They and the dataset are as `mark` has them."""
+        self._parts = stateful_datasets(dataset)
+        self._changes = GeneratorChanges(generators)
+        if "steps" in mark:
+            self._changes.assume_reported()
+        self.is_needed = bool(self._parts or generators)
+        self._is_costly = bool(self._parts) or len(generators) > FEW
+        self._snapshots = Schedule(EARLY_SNAPSHOTS)
+        self._states = mark.get("datasets")
+        self._is_constant: bool = mark.get("constant", True)
+        self._step: Any = None
+        self._seconds = 0.0
+
+    def before_batch(self, indices: Any, terms: Terms | None) -> None:
+        if self._is_costly:
+            self._step = to_plain((as_torch_gives(indices), terms))
+
+    def after_batch(self, batch: Any) -> None:
+        """A map-style dataset's batches are not checked."""
+
+    def take(self, seconds: float) -> Mark:
+        """What has changed with the latest batch, which took `seconds`."""
+        if not self._is_costly:
+            return self._changes.take(seconds)
+        self._seconds += seconds
+        failure: Mark = {}
+        if self._snapshots.is_due(seconds):
+            start = perf_counter()
+            answers = marks.own_states(self._parts, seconds=self._snapshots.allowance)
+            if answers is None or "unsaved" in answers:
+                self._snapshots.note_too_costly(perf_counter() - start)
+                failure = answers or {}
+            else:
+                mark = self._snapshot(answers)
+                self._snapshots.note_done(perf_counter() - start)
+                return mark
+        return self._changes.unreported() | failure | {"step": self._step}
+
+    def _snapshot(self, answers: Mark) -> Mark:
+        mark: Mark = answers | self._changes.take(self._seconds) | {"steps": []}
+        self._seconds = 0.0
+        if self._parts:
+            if self._states is not None and self._is_constant:
+                mark["constant"] = self._is_constant = is_same(self._states, answers["datasets"])
+            self._states = answers["datasets"]
+        return mark
+
+
+def redo_steps(mark: Mark, fetch: Callable[[Any, Terms | None], Any]) -> None:
+    """Make and drop the batches that came after the states in `mark`."""
+    for step in mark.get("steps", ()):
+        with contextlib.suppress(Exception):  # Any error was delivered the first time.
+            fetch(*from_plain(step))

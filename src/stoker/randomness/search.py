@@ -1,0 +1,186 @@
+"""Finding the generators that some objects can reach, at the start of every epoch.
+
+The search goes a level at a time, and reads all objects of one type together, so that the parts of
+a large `ConcatDataset` cost no Python call each. It gives no names: `holdings` adds those.
+"""
+
+import functools
+import itertools
+import types
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset
+
+from stoker.randomness.generators import KINDS, core_of
+from stoker.saving import members, references
+
+#: A step in a path, such as `.rng` or `[0]`, and the object that it leads to.
+Member = tuple[str, Any]
+
+#: A longer container may be data. Its first `HEAD` members decide whether the rest is searched.
+SHORT = 32
+HEAD = 2
+
+# Beyond this many objects, only datasets, transforms and their containers are entered.
+_MOST_OBJECTS = 50_000
+_OBJECTS_FOR_EACH_PART = 16
+# A longer list of callable or indexable objects is taken for records.
+_MOST_TRANSFORMS = 1000
+_LEAVES = members.ATOMS | {torch.Tensor, np.ndarray}
+_FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
+
+
+class Search:
+    """The generators that `roots` can reach without going through anything in `apart`."""
+
+    def __init__(self, roots: Iterable[Any], apart: Set[int] = frozenset()) -> None:
+        """`apart` has the `id` of each such object."""
+        self._apart = apart
+        #: The objects that have the states, by `id`.
+        self.generators: dict[int, Any] = {}
+        #: The `id` of each object that was met, and of each long container that was read whole.
+        self.seen: set[int] = set()
+        self.whole: set[int] = set()
+        #: How many objects had been met after each level.
+        self.widths: list[int] = []
+        self._limit = _MOST_OBJECTS
+        level = list(roots)
+        while level:
+            level = self._next_level(level)
+
+    def _next_level(self, level: list[Any]) -> list[Any]:
+        seen, apart = self.seen, self._apart
+        by_kind = defaultdict(list)
+        for thing in level:
+            if type(thing) not in _LEAVES and id(thing) not in seen and id(thing) not in apart:
+                seen.add(id(thing))
+                by_kind[type(thing)].append(thing)
+        self.widths.append(len(seen))
+        following: list[Any] = []
+        for kind, things in by_kind.items():
+            if issubclass(kind, KINDS):
+                cores = [core for core in map(core_of, things) if core is not None]
+                self.generators |= {id(core): core for core in cores}
+                continue
+            if len(seen) > self._limit and not _is_code(things[0]):
+                things = [thing for thing in things if _begins_with_code(thing)]
+            if things and kind not in (list, tuple, dict):
+                following += self._attributes(kind, things)
+            if issubclass(kind, list | tuple | dict):
+                following += self._items(kind, things)
+        return following
+
+    def _attributes(self, kind: type, things: list[Any]) -> list[Any]:
+        if kind in _FUNCTIONS:
+            pairs = [pair for thing in things for pair in (*held_by(thing), *read_by(thing))]
+            return [member for _, member in pairs]
+        if issubclass(kind, ConcatDataset):
+            self.whole |= {id(vars(thing).get("datasets")) for thing in things}
+        found = [member for _, member in (*_held_by_class(kind), *read_by(things[0]))]
+        if issubclass(kind, torch.nn.Module):
+            return found + [
+                member for thing in things for _, member in members.own_attributes(thing)
+            ]
+        return found + members.attribute_values(kind, things)
+
+    def _items(self, kind: type, containers: list[Any]) -> list[Any]:
+        base: Any = dict if issubclass(kind, dict) else list if issubclass(kind, list) else tuple
+        values = dict.values if base is dict else base.__iter__
+        short = [each for each in containers if base.__len__(each) <= SHORT]
+        found = list(itertools.chain.from_iterable(map(values, short)))
+        if len(short) == len(containers):
+            return found
+        long = [each for each in containers if base.__len__(each) > SHORT]
+        heads = [list(itertools.islice(values(each), HEAD)) for each in long]
+        found += itertools.chain.from_iterable(heads)
+        met = self.seen | self._apart
+        # Mostly they are all data, which one search shows.
+        may_draw = bool(Search(itertools.chain.from_iterable(heads), met).generators)
+        for container, head in zip(long, heads, strict=True):
+            size = base.__len__(container)
+            if (
+                id(container) in self.whole
+                or (type(head[0]) not in _LEAVES and _is_part(head[0], size))
+                or (may_draw and Search(head, met).generators)
+            ):
+                self.whole.add(id(container))
+                self._limit += size * _OBJECTS_FOR_EACH_PART
+                found += values(container)
+        return found
+
+
+def held_by(thing: Any) -> list[Member]:
+    """A function's or an instance's members. Their order decides the names in saved states."""
+    kind = type(thing)
+    if kind is types.FunctionType:
+        return _held_by_function(thing)
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        return [(".__self__", thing.__self__)]
+    if kind is functools.partial:
+        return [(".func", thing.func), (".args", thing.args), (".keywords", thing.keywords)]
+    return [] if kind in (list, tuple, dict) else _attributes_of(thing) + _held_by_class(kind)
+
+
+def read_by(thing: Any) -> list[Member]:
+    """The generators and transforms that an object's code reads from its own module's globals."""
+    if type(thing) is types.MethodType:
+        thing = thing.__func__
+    home = thing.__module__ if type(thing) is types.FunctionType else type(thing).__module__
+    return [
+        (f".{name}", held)
+        for name, held in references.globals_read(thing)
+        if issubclass(type(held), KINDS) or _is_transform(held, home)
+    ]
+
+
+def _is_transform(thing: Any, home: str) -> bool:
+    """Whether a global is a callable object, or a helper function of the module `home`."""
+    if type(thing) is types.FunctionType:
+        return thing.__module__ == home
+    return callable(thing) and not issubclass(type(thing), type)
+
+
+def _attributes_of(thing: Any) -> list[Member]:
+    return [(f".{name}", held) for name, held in members.own_attributes(thing)]
+
+
+def _held_by_class(kind: type) -> list[Member]:
+    """The generators that are class attributes, or that an entry method names or encloses."""
+    found = []
+    for base in references.users_classes(kind):
+        for name, held in vars(base).items():
+            if type(held) is types.FunctionType:
+                if name in references.ENTRY_METHODS:
+                    pairs = _held_by_function(held)
+                    found += [pair for pair in pairs if issubclass(type(pair[1]), KINDS)]
+            elif issubclass(type(held), KINDS):
+                found.append((f".{name}", held))
+    return found
+
+
+def _held_by_function(function: types.FunctionType) -> list[Member]:
+    named = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
+    generators = [pair for pair in named if issubclass(type(pair[1]), KINDS)]
+    return [(f".{name}", held) for name, held in generators + references.enclosed(function)]
+
+
+def _is_code(thing: Any) -> bool:
+    return callable(thing) or issubclass(type(thing), (Dataset, *KINDS))
+
+
+def _begins_with_code(thing: Any) -> bool:
+    return members.is_container(thing) and any(_is_code(m) for _, m in members.items(thing, HEAD))
+
+
+def _is_part(first: Any, size: int) -> bool:
+    """Whether a container that begins with `first` holds datasets or transforms, not records."""
+    kind = type(first)
+    if issubclass(kind, Dataset):
+        return True
+    is_indexed = type(getattr(kind, "__getitem__", None)) is types.FunctionType
+    is_record = issubclass(kind, Mapping)
+    return size <= _MOST_TRANSFORMS and (callable(first) or is_indexed) and not is_record
