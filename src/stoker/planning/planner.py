@@ -14,6 +14,7 @@ from stoker.fetching.reader import Reader
 from stoker.planning.cache import Cache, new_cache
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
+from stoker.planning.parts import check_parts
 from stoker.planning.programs.plan import ProgramPlan
 from stoker.planning.recognisers import innermost, is_gathered
 from stoker.planning.source import NoPlan
@@ -84,6 +85,7 @@ class Planner:
                 self.cache = kept if fits else new_cache(cache_bytes, files)
             return self.cache
 
+        check_parts(recipe.dataset)
         kind = type(next(innermost(recipe.dataset), None))
         if kind.__module__.startswith("torchvision."):
             require_vision()

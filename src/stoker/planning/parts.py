@@ -1,0 +1,37 @@
+"""Declining a `ConcatDataset` whose parts would take too long to plan."""
+
+from typing import Any
+
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
+from stoker.planning.source import NoPlan
+
+# Every part is planned again for each epoch, before its first batch.
+_MOST_PARTS = 1024
+# Beyond a few parts, each has to have enough samples to repay that.
+_FEW_PARTS = 64
+_LEAST_SAMPLES_A_PART = 256
+
+
+def check_parts(dataset: Any) -> None:
+    """Raise `NoPlan` if `dataset` has too many parts, without visiting more than the limit."""
+    parts = 0
+    samples = 0
+    waiting = [dataset]
+    while waiting:
+        dataset = waiting.pop()
+        if type(dataset) is Subset:
+            waiting.append(dataset.dataset)
+        elif type(dataset) is StackDataset and type(members := dataset.datasets) in (tuple, dict):
+            waiting += members.values() if isinstance(members, dict) else members
+        elif type(dataset) is ConcatDataset and type(dataset.datasets) is list:
+            parts += len(dataset.datasets)
+            if parts > _MOST_PARTS:
+                raise NoPlan(
+                    f"ConcatDataset has over {_MOST_PARTS:,} parts, "
+                    "and planning each would delay every epoch"
+                )
+            samples = max([samples, *dataset.cumulative_sizes[-1:]])
+            waiting += dataset.datasets
+    if parts > _FEW_PARTS and samples < parts * _LEAST_SAMPLES_A_PART:
+        raise NoPlan(f"ConcatDataset's {parts:,} parts are too small to repay planning each")
