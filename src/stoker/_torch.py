@@ -1,7 +1,8 @@
 """Every private name of torch that Stoker touches, so that an upgrade is checked in one place."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -82,6 +83,21 @@ def keeps_tv_tensors() -> bool:
     """Whether `tv_tensors.set_return_type` has made operations keep torchvision's subclasses."""
     helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
     return bool(helpers._must_return_subclass())
+
+
+def kernels_of(function: Callable[..., Any]) -> dict[type, Any] | None:
+    """The live table by which one of torchvision's v2 functions dispatches on its input's type."""
+    utilities = sys.modules.get("torchvision.transforms.v2.functional._utils")
+    return None if utilities is None else utilities._KERNEL_REGISTRY.get(function)
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Leave this thread's modes, such as a default device, for a while."""
+    with contextlib.ExitStack() as undo:
+        while function_modes():
+            undo.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 class WorkerInfo(_worker.WorkerInfo):

@@ -15,8 +15,9 @@ from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
 from stoker.fetching.reader import Reader
 from stoker.planning.checks import identical
 from stoker.planning.layout import assemble, kinds, sample_bytes
-from stoker.planning.recognisers import recognise
+from stoker.planning.recognisers import methods_of, recognise
 from stoker.planning.source import NoPlan, as_block
+from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
 
 
@@ -26,7 +27,11 @@ class GatherPlan:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._source = source = recognise(recipe.dataset)
+        types: dict[type, None] = {}
+        self._source = source = recognise(recipe.dataset, types)
+        self._code = methods_of(kind for kind in types if kind is not np.ndarray)
+        #: None unless the plan is bound.
+        self._state: WorkerState | None = None
         if not collation.is_default(recipe.collate_fn):
             raise NoPlan("collate_fn takes the samples one by one")
         if kind := collation.customised_type(kinds(source.layout)):
@@ -51,18 +56,27 @@ class GatherPlan:
         ]
 
     def bound(self) -> "GatherPlan":
-        return GatherPlan(dataclasses.replace(self._recipe, dataset=self._source.snapshot()))
+        dataset = self._source.snapshot()
+        plan = GatherPlan(dataclasses.replace(self._recipe, dataset=dataset, as_worker=True))
+        plan._state = WorkerState(plan._code)
+        return plan
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
-        gather, layout = self._source.gather, self._source.layout
+        gather = self._source.gather
+        layout = self._source.layout
         table = _torch.collate_fn_map.copy()
+        is_unchanged = self._code.is_unchanged
+        state = self._state
 
         def fetch(indices: Any) -> Any:
-            if generator or (table == _torch.collate_fn_map and not _torch.function_modes()):
+            if not _torch.function_modes() and (
+                state is not None or (table == _torch.collate_fn_map and is_unchanged())
+            ):
                 try:
                     return assemble(layout, iter(gather(as_block(indices), pool)))
                 except Exception:
                     pass  # The dataset's own code gives the batch, or the usual error.
-            return MapFetcher(self._recipe, pool, reader).fetch(indices)
+            plain = MapFetcher(self._recipe, pool, reader).fetch
+            return plain(indices) if state is None else state.run_as_written(plain, indices)
 
         return fetch

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from stoker.planning.layout import Group, Layout, leaves
+from stoker.planning.shared_memory import as_forked
 from stoker.planning.source import GiveWay, NoPlan, Source, as_block, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool, memory_of
@@ -94,7 +95,7 @@ class Selection(_Wrapper):
         return self._source.gather(select(self._dataset.indices, indices), pool)
 
     def snapshot(self) -> Any:
-        indices = bound_indices(self._dataset.indices)
+        indices = as_forked(self._dataset.indices)
         return self._copy(dataset=self._source.snapshot(), indices=indices)
 
     def describe(self) -> str:
@@ -163,10 +164,6 @@ def select(chosen: Any, indices: Block) -> Block:
     if type(chosen) in (list, tuple):
         return as_block(list(map(chosen.__getitem__, indices.tolist())))
     return as_block(chosen)[indices]
-
-
-def bound_indices(chosen: Any) -> Any:
-    return chosen.clone() if type(chosen) is torch.Tensor else copy.copy(chosen)
 
 
 def _same_objects(these: list[Any], those: list[Any]) -> bool:

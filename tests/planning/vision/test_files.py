@@ -99,7 +99,7 @@ def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypat
 
     assert jpeg.agrees_with_pillow()
     monkeypatch.setattr(jpeg, "decode", measured)
-    monkeypatch.setattr(files, "pil_loader", None)
+    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
     dataset = folder_of(write_photos(tmp_path))
     assert_parity(lambda: dict(dataset=dataset, batch_size=4), level="full")
     assert len(shares) == 16

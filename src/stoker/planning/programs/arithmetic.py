@@ -11,6 +11,7 @@ import torch
 from stoker.fetching.stacking import is_plain
 from stoker.planning.programs.values import (
     ATOMS,
+    DEFAULT_DTYPE,
     Arrays,
     Ints,
     Objects,
@@ -113,9 +114,21 @@ def _elementwise(apply: Operator, left: Any, right: Any) -> Varying:
         raise NoPlan("torch may keep the memory format of the result")
     if not is_torch and stack.ndim == 1 and stack.dtype.kind in "iu":
         _check_overflow(apply, operands)
+    if is_torch and not stack.is_floating_point():
+        operands = _promoted(apply, operands)
     with np.errstate(all="raise"):  # What NumPy would warn of is left to the dataset's own code.
         result: Varying = type(rows)(apply(*operands), dense)
     return result
+
+
+def _promoted(apply: Operator, operands: list[Any]) -> list[Any]:
+    """Integer tensors in the default dtype, if torch would compute in that."""
+    if apply is not operator.truediv and float not in map(type, operands):
+        return operands
+    dtype = DEFAULT_DTYPE.get()
+    if dtype not in _TORCH_DTYPES:
+        raise NoPlan(f"this operator is not compiled for {dtype}")
+    return [side.to(dtype) if type(side) is torch.Tensor else side for side in operands]
 
 
 def _check_overflow(apply: Operator, operands: list[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.planning.patches import Attribute, is_original_at
 from stoker.planning.programs import arithmetic, conversions, frames, indexing, pictures
 from stoker.planning.programs.values import (
     Arrays,
@@ -80,24 +81,32 @@ _TYPED = {
 }
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool")
 
+#: By where each function is defined.
+FUNCTIONS_AT: dict[Attribute, Operation] = {
+    (torch, "tensor"): conversions.new_tensor,
+    (torch, "as_tensor"): conversions.tensor,
+    (torch, "from_numpy"): conversions.from_numpy,
+    **{(torch, name): conversions.typed_tensor(dtype) for name, dtype in _TYPED.items()},
+    (np, "array"): conversions.array,
+    (np, "asarray"): conversions.array,
+    (torch, "is_tensor"): _is_tensor,
+    (os.path, "join"): _on_atoms(os.path.join),
+    (pathlib, "Path"): _on_atoms(pathlib.Path),
+}
+#: Those that the operations call themselves.
+USED_FUNCTIONS = frozenset({"tensor", "from_numpy", "array", "asarray"})
+
 _FUNCTIONS: list[tuple[Any, Operation]] = [
-    (torch.tensor, conversions.new_tensor),
-    (torch.as_tensor, conversions.tensor),
-    (torch.from_numpy, conversions.from_numpy),
-    *((getattr(torch, name), conversions.typed_tensor(dtype)) for name, dtype in _TYPED.items()),
-    (np.array, conversions.array),
-    (np.asarray, conversions.array),
+    # One that was replaced before this module was imported is never compiled.
+    *((getattr(*at), operation) for at, operation in FUNCTIONS_AT.items() if is_original_at(*at)),
     *((kind, conversions.python_number(kind)) for kind in (int, float, str)),
     (min, lambda count, *arguments: arithmetic.clamp(min, list(arguments), count)),
     (max, lambda count, *arguments: arithmetic.clamp(max, list(arguments), count)),
     (len, _length),
-    (torch.is_tensor, _is_tensor),
-    (os.path.join, _on_atoms(os.path.join)),
-    (pathlib.Path, _on_atoms(pathlib.Path)),
 ]
 # By identity, so that looking a function up runs no code of its own.
 FUNCTIONS = {id(function): operation for function, operation in _FUNCTIONS}
-_PILLOW: dict[str, Operation] = {"open": pictures.open_image, "fromarray": pictures.from_array}
+PILLOW: dict[str, Operation] = {"open": pictures.open_image, "fromarray": pictures.from_array}
 
 _TENSOR, _ARRAY, _BOTH = (Tensors,), (Arrays,), (Tensors, Arrays)
 METHODS: dict[str, Operation] = {
@@ -125,8 +134,8 @@ def operation_for(function: Any) -> Operation:
         return found
     pillow = sys.modules.get("PIL.Image")
     is_pillows = pillow and type(function) is FunctionType and function.__globals__ is vars(pillow)
-    if is_pillows and function.__name__ in _PILLOW:
-        return _PILLOW[function.__name__]
+    if is_pillows and function.__name__ in PILLOW:
+        return PILLOW[function.__name__]
     if pictures.is_transform(function):
         return lambda count, *arguments: pictures.transformed(function, list(arguments))
     raise NoPlan("it is not a known function")

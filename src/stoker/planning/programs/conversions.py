@@ -10,6 +10,7 @@ from stoker.fetching.numbers import read_numbers
 from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor, is_plain
 from stoker.planning.programs.values import (
     ATOMS,
+    DEFAULT_DTYPE,
     Arrays,
     Ints,
     Local,
@@ -85,6 +86,8 @@ def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
         flat = [number for row in items for number in row]
     if len(kinds := set(map(type, flat))) != 1 or not kinds <= ATOMS:
         raise NoPlan("its numbers are not all of one plain type")
+    if dtype is None and kinds == {float}:
+        dtype = DEFAULT_DTYPE.get()
     return Tensors(torch.tensor(items, dtype=dtype, device="cpu"))
 
 
@@ -100,7 +103,7 @@ def _numbers(data: Any, count: int) -> tuple[Any, torch.dtype | None]:
     numbers = read_numbers(data.items if are_rows else [data.items])
     if numbers is None or (are_rows and len(set(map(len, data.items))) > 1):
         return None, None
-    inferred = torch.get_default_dtype() if numbers.dtype.kind == "f" else None
+    inferred = DEFAULT_DTYPE.get() if numbers.dtype.kind == "f" else None
     return numbers.reshape(count, -1) if are_rows else numbers, inferred
 
 
@@ -119,7 +122,7 @@ def typed_tensor(dtype: torch.dtype | None) -> Callable[[int, Any], Tensors]:
     """`torch.FloatTensor` and its kin, which take a single number for a size."""
 
     def make(count: int, data: Any, /) -> Tensors:
-        wanted = dtype or torch.get_default_dtype()
+        wanted = dtype or DEFAULT_DTYPE.get()
         data = stacked(data)
         is_rows = type(data) is Objects and set(map(type, data.items)) == {list}
         is_list = type(data) is Local and type(data.members) is list

@@ -63,8 +63,9 @@ class Evaluator:
         self._dataset, self._outer, self._count, self._pool = dataset, outer, count, pool
         self._fixed = fixed
         self._locals: dict[str, Any] = {}
-        #: Each image that was opened or transformed, in order.
-        self.pictures: list[pictures.Pictures] = []
+        #: Each image that was opened or transformed, in order, by the call that gave it.
+        self.pictures: list[tuple[ast.Call, pictures.Pictures]] = []
+        self.uses_pandas = False
         #: The dataset's attributes that were read.
         self.read: set[str] = set()
 
@@ -161,6 +162,7 @@ class Evaluator:
     def _on_Subscript(self, node: ast.Subscript) -> Any:
         container, key = self._visit(node.value), self._visit(node.slice)
         if type(container) not in _GATHERED and frames.handles(container):
+            self.uses_pandas = True
             return frames.subscript(container, key)
         return indexing.subscript(container, key, self._count, self._pool)
 
@@ -225,7 +227,7 @@ class Evaluator:
         keywords = {"dtype": self._visit(node.keywords[0].value)} if node.keywords else {}
         result = operation(self._count, *arguments, **keywords)
         if type(result) is pictures.Pictures:
-            self.pictures.append(result)
+            self.pictures.append((node, result))
         return result
 
     def _attribute(self, owner: Any, name: str) -> Any:
@@ -234,6 +236,7 @@ class Evaluator:
         if type(owner) is types.ModuleType and owner.__name__ in _MODULES:
             return vars(owner)[name]
         if frames.handles(owner):
+            self.uses_pandas = True
             return frames.attribute(owner, name)
         raise refusal(owner)
 

@@ -1,9 +1,9 @@
 """The plan for a user's own dataset, alone or in any nesting of `Subset`."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,16 @@ from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
 from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
-from stoker.fetching.reader import Reader
+from stoker.fetching.reader import Calling, Reader
 from stoker.planning.checks import identical, require_vision
+from stoker.planning.patches import combined
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.program import Program
 from stoker.planning.recognisers import check_methods
+from stoker.planning.shared_memory import as_forked
 from stoker.planning.source import NoPlan, as_block
-from stoker.planning.wrappers import bound_indices, check_indices, select
+from stoker.planning.worker_state import WorkerState
+from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.cursor import IndexArray, as_torch_gives
 from stoker.transport.pool import Pool
 
@@ -49,6 +52,10 @@ class ProgramPlan:
             self._subsets.append(dataset)
             dataset = dataset.dataset
         self._program = Program(dataset)
+        #: None unless the plan is bound.
+        self._state: WorkerState | None = None
+        # Before the first run, so that a replaced function is named, and is not called.
+        self._program.bypassed(in_subset=bool(self._subsets))
         # One sample says whether it is worth trying. Every batch is checked for itself.
         try:
             first = self._evaluate([0], Pool(), default_collate)
@@ -59,6 +66,10 @@ class ProgramPlan:
         if not collation.is_default(recipe.collate_fn) or collation.has_additions():
             raise NoPlan("collate_fn or default_collate_fn_map takes the samples one by one")
         self._painter = self._painter_for(first.pictures[0]) if first.pictures else None
+        self._code = self._program.bypassed(in_subset=bool(self._subsets))
+        if self._painter is not None:
+            self._code = combined(self._code, self._painter.code)
+            self._program.one_sample(self._painter)  # Raises if it cannot be rewritten.
         size = _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._painter is None else 1 << 20
@@ -67,7 +78,7 @@ class ProgramPlan:
 
     @property
     def level(self) -> Level:
-        return "full" if self._painter is None or self._painter.is_fused else "partial"
+        return "full" if self._painter is None or self._painter.can_be_bound else "partial"
 
     @property
     def draws(self) -> bool:
@@ -90,38 +101,61 @@ class ProgramPlan:
         return True
 
     def steps(self) -> list[Step]:
+        if self._painter is not None and self._painter.calls_user_code:
+            why = "the transform calls code that could change what it reads"
+            method = Step(f"{self._program.name}.__getitem__", f"as written ({why})")
+            return [method, *self._painter.steps(), Step("collate", "into pooled memory")]
         steps = [Step(f"{self._program.name}.__getitem__", "run on a batch at a time")]
         steps += [] if self._painter is None else self._painter.steps()
         return [*steps, Step("collate", "fused")]
 
     def bound(self) -> "ProgramPlan":
         plan = copy.copy(self)
-        plan._program, plan._subsets = self._program.snapshot(), []
+        plan._program = self._program.snapshot()
+        plan._subsets = []
+        plan._state = WorkerState(self._code)
         dataset = plan._program.dataset
         for subset in reversed(self._subsets):
             twin = copy.copy(subset)
-            twin.dataset, twin.indices, dataset = dataset, bound_indices(subset.indices), twin
+            twin.dataset = dataset
+            twin.indices = as_forked(subset.indices)
             plan._subsets.insert(0, twin)
+            dataset = twin
         plan._recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)
         return plan
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
-        collate = collation.Collator(pool, as_worker=self._recipe.as_worker)
+        stream = generator or torch.default_generator
+        if self._state is not None:
+            own_code = self._as_bound(self._state, pool, stream, reader)
+            return self._state.applied_to(self._batched(pool, stream, reader, own_code))
         plain = MapFetcher(self._recipe, pool, reader).fetch
-        table, misses = _torch.collate_fn_map.copy(), 0
+        if self._painter is not None and self._painter.calls_user_code:
+            return self._in_turn(self._painter, pool, reader, plain)
+        return self._batched(pool, stream, reader, plain)
+
+    def _batched(
+        self, pool: Pool, generator: torch.Generator, reader: Reader, own_code: Fetcher
+    ) -> Fetcher:
+        """Runs the method on a batch at a time, and leaves what it refuses to `own_code`."""
+        default = collation.Collator(pool, as_worker=self._recipe.as_worker)
+        table = _torch.collate_fn_map.copy()
+        state = self._state
+        misses = 0
         least = _LEAST_BATCH if self._painter is None else 1
 
-        def start(indices: Any) -> Assembly | None:
+        def start(indices: Any, collate: collation.Collate) -> Assembly | None:
             nonlocal misses
-            if misses >= _MOST_MISSES or _torch.function_modes():
-                return None
-            if generator is None and not (table == _torch.collate_fn_map and self._is_unchanged()):
+            if state is None and not (table == _torch.collate_fn_map and self._is_unchanged()):
                 return None
             try:
-                if len(indices.array if type(indices) is IndexArray else indices) >= least:
+                size = len(indices.array if type(indices) is IndexArray else indices)
+                is_quicker = size >= least and misses < _MOST_MISSES
+                # The dataset's own code would see a setting that was changed after binding.
+                if is_quicker or (state is not None and not state.is_current()):
                     misses += 1
                     assembly = self._evaluate(indices, pool, collate)
-                    if self._suits(assembly.pictures, live=generator is None):
+                    if self._suits(assembly.pictures, live=state is None):
                         misses = 0
                         return assembly
             except Exception:
@@ -129,18 +163,56 @@ class ProgramPlan:
             return None
 
         def fetch(indices: Any) -> Any:
-            if (assembly := start(indices)) is None:
-                with self._drawing_from(generator):
-                    return plain(indices)
+            collate = default if state is None else state.collate(default)
+            if (assembly := start(indices, collate)) is None:
+                return own_code(indices)
             if self._painter is None:
                 return assembly.batch
-            stream = generator or torch.default_generator
-            images = self._painter.paint(assembly.pictures[0], pool, stream, reader, collate)
+            images = self._painter.paint(assembly.pictures[0], pool, generator, reader, collate)
             if reader.failed:
                 assembly = self._evaluate(reader.kept([*as_torch_gives(indices)]), pool, collate)
             return assembly.fill(images)
 
         return fetch
+
+    def _in_turn(self, painter: "Painter", pool: Pool, reader: Reader, plain: Fetcher) -> Fetcher:
+        """Runs the method as written, for each sample, with only its transform compiled."""
+        hooked = self._program.one_sample(painter.hook(torch.default_generator, live=True))
+        dataset = self._program.dataset
+
+        def sample(index: Any) -> Any:
+            return hooked(index) if self._program.is_current() else dataset[index]
+
+        def fetch(indices: Any) -> Any:
+            if self._is_unchanged() and painter.has_same_circumstances():
+                return self._plain_with(sample, pool, reader)(indices)
+            return plain(indices)
+
+        return fetch
+
+    def _as_bound(
+        self, state: WorkerState, pool: Pool, generator: torch.Generator, reader: Reader
+    ) -> Fetcher:
+        """The dataset's own code, with the method, globals and transform that were bound."""
+        painter = self._painter
+        sample = self._program.one_sample(painter and painter.hook(generator, live=False))
+        plain = self._plain_with(sample, pool, reader)
+
+        def fetch(indices: Any) -> Any:
+            if painter is None:
+                return plain(indices)
+            with painter.drawing_from(generator):
+                return plain(indices)
+
+        return functools.partial(state.run_as_written, fetch)
+
+    def _plain_with(self, sample: Callable[[Any], Any], pool: Pool, reader: Reader) -> Fetcher:
+        """The plain fetcher, with `sample` in the place of the dataset's method."""
+        dataset: Any = Calling(sample)
+        for subset in reversed(self._subsets):
+            dataset = Subset(dataset, subset.indices)
+        recipe = dataclasses.replace(self._recipe, dataset=dataset)
+        return MapFetcher(recipe, pool, reader).fetch
 
     def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly:
         for subset in self._subsets:
@@ -172,16 +244,15 @@ class ProgramPlan:
         return self._painter.suits(pictures[0], live=live)
 
     def _is_unchanged(self) -> bool:
+        if _torch.function_modes() or not self._code.is_unchanged():
+            return False
+        if not self._subsets:
+            return True
         inner = [*self._subsets[1:], self._program.dataset]
         return all(
             type(subset) is Subset and subset.dataset is held and "__getitems__" not in vars(subset)
             for subset, held in zip(self._subsets, inner, strict=False)
         )
-
-    def _drawing_from(self, generator: torch.Generator | None) -> Any:
-        if generator is None or self._painter is None:
-            return contextlib.nullcontext()
-        return self._painter.drawing_from(generator)
 
 
 def _bytes(batch: Any) -> int:

@@ -6,18 +6,21 @@ import contextlib
 import copy
 import functools
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.planning.programs import frames
+from stoker.planning.patches import LibraryCode, combined
+from stoker.planning.programs import frames, libraries
 from stoker.planning.programs.evaluator import Evaluator, Refused
 from stoker.planning.programs.indexing import ARRAYS
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.reading import syntax_of
-from stoker.planning.programs.values import Ints
+from stoker.planning.programs.rewriting import with_hook
+from stoker.planning.programs.values import DEFAULT_DTYPE, Ints
 from stoker.planning.source import NoPlan
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool
@@ -33,7 +36,7 @@ class Program:
         if type(function) is not types.FunctionType or not hasattr(dataset, "__dict__"):
             raise NoPlan(f"{self.name} is not a known dataset")
         self._function, self.code = function, function.__code__
-        if not self._is_current() or hasattr(self._kind, "__del__"):
+        if not self.is_current() or hasattr(self._kind, "__del__"):
             raise NoPlan(f"{self.name} has __getitems__, __getattr__, __getattribute__ or __del__")
         self._method = syntax_of(function)
         if not _is_plain_method(self._method):
@@ -41,14 +44,19 @@ class Program:
         self._own_names = {*self.code.co_varnames, *self.code.co_cellvars}
         self._bound: dict[str, Any] | None = None
         self._fixed: dict[ast.AST, Any] = {}
+        self._dtype: torch.dtype | None = None
+        # What the last run met.
         self._read: set[str] = set()
+        self._images: list[ast.Call] = []
+        self._uses_pandas = False
 
     def run(self, indices: Block, kind: type, pool: Pool) -> tuple[Any, Pictures | None]:
         """The result, and the images in it that are still to be made."""
-        if self._bound is None and not self._is_current():
+        if self._bound is None and not self.is_current():
             raise NoPlan("its class has changed")
         evaluator = Evaluator(self.dataset, self._outer, self._fixed, len(indices), pool)
         bound = 1 << 31 if indices.itemsize == 4 else max(int(indices.max()), -int(indices.min()))
+        DEFAULT_DTYPE.set(self._dtype or torch.get_default_dtype())
         try:
             result = evaluator.run(self._method, Ints(indices.astype(np.int64), bound, kind))
         except Refused as refused:
@@ -56,7 +64,32 @@ class Program:
             where = f"{Path(self.code.co_filename).name}:{refused.node.lineno}"
             raise NoPlan(f"{where} `{text}`: {refused.why}") from refused
         self._read = evaluator.read
-        return result, _only_picture(evaluator.pictures) if evaluator.pictures else None
+        self._uses_pandas = evaluator.uses_pandas
+        if not evaluator.pictures:
+            return result, None
+        self._images = [call for call, _ in evaluator.pictures]
+        return result, _only_picture([pictures for _, pictures in evaluator.pictures])
+
+    def bypassed(self, *, in_subset: bool) -> LibraryCode:
+        """The library code that runs have stood in for. Raises `NoPlan` if it was replaced."""
+        has_arithmetic = _has_arithmetic(self._method)
+        code = libraries.bypassed_by(self.code, has_arithmetic=has_arithmetic, in_subset=in_subset)
+        return combined(code, libraries.of_pandas()) if self._uses_pandas else code
+
+    def one_sample(self, hook: Any = None) -> Callable[[Any], Any]:
+        """`dataset[index]`, with the globals of a snapshot. `hook` is given the calls on images."""
+        code = self.code
+        if hook is not None:
+            code = with_hook(self._method, frozenset(self._images), code)
+        names = self._function.__globals__
+        cells = self._function.__closure__
+        if self._bound is not None:
+            names = names | self._bound
+            cells = tuple(_cell(self._bound, name) for name in code.co_freevars)
+        defaults = None if hook is None else (hook,)
+        return types.MethodType(
+            types.FunctionType(code, names, None, defaults, cells), self.dataset
+        )
 
     def _outer(self, name: str) -> Any:
         """A name from outside the method."""
@@ -77,6 +110,7 @@ class Program:
         vars(twin).update({name: _bound(getattr(self.dataset, name)) for name in self._read})
         program = copy.copy(self)
         program.dataset, program._bound, program._fixed = twin, {}, {}
+        program._dtype = torch.get_default_dtype()
         names, lookups = _names_and_lookups(self._method)
         for name in names:
             with contextlib.suppress(NoPlan, KeyError, ValueError):
@@ -88,7 +122,7 @@ class Program:
                 program._fixed[node] = evaluator.evaluate(node, self._method.args.args[0].arg)
         return program
 
-    def _is_current(self) -> bool:
+    def is_current(self) -> bool:
         kind: Any = self._kind
         return (
             type(self.dataset) is kind
@@ -118,6 +152,15 @@ def _names_and_lookups(method: ast.FunctionDef) -> tuple[set[str], list[ast.Attr
     steady = {name for name in names if name.id not in rebound}
     lookups = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in steady]
     return {name.id for name in names}, lookups
+
+
+@functools.lru_cache(maxsize=256)
+def _has_arithmetic(method: ast.FunctionDef) -> bool:
+    return any(isinstance(node, ast.BinOp) for node in ast.walk(method))
+
+
+def _cell(values: dict[str, Any], name: str) -> types.CellType:
+    return types.CellType(values[name]) if name in values else types.CellType()
 
 
 def _bound(value: Any) -> Any:

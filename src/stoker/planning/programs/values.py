@@ -6,6 +6,7 @@ a class here, which also says what type each sample's own value would have had.
 
 import pathlib
 import types
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,8 @@ ATOMS = frozenset(
     {int, float, bool, str, bytes, types.NoneType, pathlib.PosixPath, pathlib.WindowsPath}
     | {np.dtype(code).type for code in "?bhilqBHIefd"}
 )
+#: torch's default dtype where the samples would be made, which may not be this process's.
+DEFAULT_DTYPE: ContextVar[torch.dtype] = ContextVar("default_dtype")
 
 
 class Varying:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.fetching.collation import Collator, bind
+from stoker.fetching.collation import Collate, bind
 from stoker.fetching.fetchers import Recipe
 from stoker.fetching.reader import Calling, Reader
 from stoker.planning.source import GiveWay, as_block, within
@@ -16,6 +16,7 @@ from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Chosen, Leaf, Node
 from stoker.planning.vision.runner import Rows
 from stoker.planning.vision.steps import Fused, Pending, for_user
+from stoker.planning.worker_state import WorkerState
 from stoker.sampling.cursor import as_torch_gives
 from stoker.transport.pool import Pool
 
@@ -35,12 +36,20 @@ class ImageFetcher:
         reader: Reader,
         *,
         collated: bool,
+        checks_samples: bool,
         baton: AbstractContextManager[Any],
+        state: WorkerState | None,
     ) -> None:
+        self._checks_samples = checks_samples
+        self._state = state
         self._recipe, self._root, self._pool, self._collated = recipe, root, pool, collated
-        self._collate = Collator(pool) if collated else bind(recipe.collate_fn, pool)
+        self._collate_fn = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
         self._dice, self._baton, self._reader = OneAtATime(generator), baton, reader
         self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
+
+    @property
+    def _collate(self) -> Collate:
+        return self._collate_fn if self._state is None else self._state.collate(self._collate_fn)
 
     def fetch(self, indices: Any) -> Any:
         with self._baton:
@@ -91,24 +100,34 @@ class ImageFetcher:
         labels = leaf.source.labels(block)
         return leaf, Images.of_array(pixels, within(block, len(pixels))), labels, draws
 
+    def _has(self, node: Node) -> bool:
+        """Whether the dataset still has `node` as it was planned."""
+        return not self._checks_samples or node.is_unchanged()
+
     def _in_turn(self, indices: Any) -> Any:
         reader, node = self._reader, self._root
         indices = reader.indices = list(indices)
         if not reader.skips:
-            while isinstance(node, Chosen) and isinstance(node.inner, Chosen):
+            while isinstance(node, Chosen) and isinstance(node.inner, Chosen) and self._has(node):
                 # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
                 indices, node = [node.dataset.indices[index] for index in indices], node.inner
         rows = Rows(len(indices), self._pool)
         finish = rows.write if self._collated else for_user
 
-        def sample(index: Any) -> tuple[Any, Any]:
-            leaf, place = node.locate(index)
-            return leaf.sample(place, self._dice, finish)
+        def sample(index: Any) -> Any:
+            return node.sample(index, self._dice, finish, self._checks_samples)
 
         samples = reader.kept(reader.each(Calling(sample), indices))
         if rows.is_full and not reader.failed:
             return [rows.batch, reader.collate(self._collate, tuple(label for _, label in samples))]
-        return reader.collate(self._collate, [(rows.image(made), label) for made, label in samples])
+        # A dataset that has replaced a planned one may give samples of any form.
+        samples = [
+            (rows.image(sample[0]), sample[1])
+            if type(sample) is tuple and len(sample) == 2
+            else sample
+            for sample in samples
+        ]
+        return reader.collate(self._collate, samples)
 
 
 def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:

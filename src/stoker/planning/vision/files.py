@@ -6,11 +6,11 @@ import io
 import os
 import pickle
 import struct
-from typing import Any
+import traceback
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageFile
-from torchvision.datasets.folder import pil_loader
 
 from stoker.planning.cache import Cache
 from stoker.planning.vision import jpeg
@@ -30,6 +30,9 @@ class FileReader:
 
     def __init__(self, pipeline: Pipeline, cache: Cache | None) -> None:
         self._cache = cache
+        # Workers that were forked before these were replaced would not see it.
+        self.open_image = Image.open
+        self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
         self._quick = not self._keeps_info and jpeg.agrees_with_pillow()
         self._steps, self._rest = pipeline.steps, list(pipeline.steps)
@@ -71,12 +74,28 @@ class FileReader:
             header, limit = jpeg.read_header(raw), Image.MAX_IMAGE_PIXELS
             if header is not None and (limit is None or header.height * header.width <= limit):
                 shape, strides = (header.height, header.width, 3), (header.width * 3, 3, 1)
-                return Images(functools.partial(_decode, raw, header), 0, shape, strides)
-        image: Image.Image = pil_loader(path)
+                return Images(functools.partial(self._decode, raw, header), 0, shape, strides)
+        with open(path, "rb") as stream:
+            image = self._with_pillow(stream)
         is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
         if self._keeps_info and "transparency" in image.info:
             return image
         return Images.of_pillow(image) if is_fused else image
+
+    def _decode(self, raw: bytes, header: jpeg.Header, rows: int) -> Bytes:
+        pixels = jpeg.decode(raw, header, rows)
+        if pixels is not None:
+            return pixels
+        image = self._with_pillow(io.BytesIO(raw))
+        if image.size != (header.width, header.height):
+            raise OSError("the image's headers disagree about its size")
+        return np.frombuffer(image.tobytes(), np.uint8)
+
+    def _with_pillow(self, stream: IO[bytes]) -> Image.Image:
+        image = self.open_image(stream)
+        if "convert" in vars(type(image)):
+            return image.convert("RGB")
+        return self._convert(image, "RGB")
 
 
 def _version(path: Any) -> bytes | None:
@@ -90,21 +109,10 @@ def _version(path: Any) -> bytes | None:
     return repr((status.st_ino, status.st_size, times, settings)).encode()
 
 
-class Undecodable(Exception):
-    """Decoding, which was put off until after the draws, failed with the error in `args`."""
-
-
-def _decode(raw: bytes, header: jpeg.Header, rows: int) -> Bytes:
-    pixels = jpeg.decode(raw, header, rows)
-    if pixels is not None:
-        return pixels
-    try:
-        image = Image.open(io.BytesIO(raw)).convert("RGB")
-        if image.size != (header.width, header.height):
-            raise OSError("the image's headers disagree about its size")
-    except Exception as error:
-        raise Undecodable(error) from None
-    return np.frombuffer(image.tobytes(), np.uint8)
+def is_undecodable(error: Exception) -> bool:
+    """Whether `error` comes from decoding that was put off until after the draws."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is FileReader._decode.__code__ for frame, _ in frames)
 
 
 def _from_entry(entry: memoryview) -> Images:

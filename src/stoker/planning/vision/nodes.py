@@ -8,14 +8,19 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from stoker.planning.cache import Cache
-from stoker.planning.recognisers import check_methods
+from stoker.planning.patches import combined
+from stoker.planning.recognisers import check_methods, methods_of
+from stoker.planning.shared_memory import as_forked
 from stoker.planning.source import GiveWay, NoPlan
 from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.pipeline import Pipeline
-from stoker.planning.vision.runner import Runner
+from stoker.planning.vision.runner import Finish, Runner
 from stoker.planning.vision.sources import KINDS, ImageSource
-from stoker.planning.wrappers import bound_indices, check_indices, select
+from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.orders import Block
+
+# With more nodes than this, it is quicker to check those that a sample reaches than all of them.
+_MOST_NODES_CHECKED = 16
 
 
 class _Node:
@@ -42,11 +47,6 @@ class Leaf(_Node):
         self.pipeline = pipeline
         self.target_transform = dataset.target_transform
         self.runner = Runner(pipeline, cache, files=source.kind.pixels is None)
-        # The user's code can change a transform between two samples, or two steps of one.
-        self._is_exposed = not pipeline.is_fused or self.target_transform is not None
-
-    def locate(self, index: Any) -> tuple["Leaf", Any]:
-        return self, index
 
     def locate_all(self, indices: Block) -> tuple["Leaf", Block]:
         return self, indices
@@ -54,11 +54,13 @@ class Leaf(_Node):
     def snapshot(self, twins: dict[int, Any]) -> Any:
         return self.source.snapshot()
 
-    def sample(self, index: Any, dice: OneAtATime, finish: Any) -> tuple[Any, Any]:
-        """`dataset[index]`, where `finish` turns the last step's value into the sample's image."""
-        if self._is_exposed and not self.pipeline.watch.is_unchanged():
-            sample: tuple[Any, Any] = self.dataset[index]
-            return sample
+    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
+        """`dataset[index]`, where `finish` turns the last step's value into the sample's image.
+
+        If `checked`, a dataset that has changed since it was planned is read by its own code.
+        """
+        if checked and not (self.is_unchanged() and self.pipeline.watch.is_unchanged()):
+            return self.dataset[index]
         if self.runner.reader is None:
             pixels, label = self.source.pixels()[index], self.source.label(index)
             if pixels.ndim != 3:
@@ -67,7 +69,7 @@ class Leaf(_Node):
         else:
             path, label = self.dataset.samples[index]
             image = self.runner.from_file(path, dice, finish)
-        return image, label if self.target_transform is None else self.target_transform(label)
+        return image, self.source.target(label)
 
 
 class Chosen(_Node):
@@ -78,15 +80,17 @@ class Chosen(_Node):
         super().__init__(dataset, "dataset", "indices")
         self.inner = inner
 
-    def locate(self, index: Any) -> tuple[Leaf, Any]:
-        return self.inner.locate(self.dataset.indices[index])
+    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
+        if checked and not self.is_unchanged():
+            return self.dataset[index]
+        return self.inner.sample(self.dataset.indices[index], dice, finish, checked)
 
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         return self.inner.locate_all(select(self.dataset.indices, indices))
 
     def snapshot(self, twins: dict[int, Any]) -> Any:
         twin = copy.copy(self.dataset)
-        twin.dataset, twin.indices = twins[id(self.inner)], bound_indices(twin.indices)
+        twin.dataset, twin.indices = twins[id(self.inner)], as_forked(twin.indices)
         return twin
 
 
@@ -102,13 +106,18 @@ class Joined(_Node):
         parts = self._held
         return super().is_unchanged() and len(held) == len(parts) and all(map(is_, held, parts))
 
-    def locate(self, index: Any) -> tuple[Leaf, Any]:
+    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
         ends = self.dataset.cumulative_sizes
-        if not -ends[-1] <= index < ends[-1]:
-            self.dataset[index]  # Raises, without reaching a part.
-        index = index + ends[-1] if index < 0 else index
-        part = bisect.bisect_right(ends, index)
-        return self._parts[part].locate(index - ends[part - 1] if part else index)
+        if not -ends[-1] <= index < ends[-1] or (checked and not _Node.is_unchanged(self)):
+            return self.dataset[index]
+        place = index + ends[-1] if index < 0 else index
+        part = bisect.bisect_right(ends, place)
+        if checked and (
+            part >= len(self._held) or self.dataset.datasets[part] is not self._held[part]
+        ):
+            return self.dataset[index]
+        place = place - ends[part - 1] if part else place
+        return self._parts[part].sample(place, dice, finish, checked)
 
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         raise GiveWay
@@ -133,10 +142,23 @@ class Tree:
         self._pipelines: dict[tuple[int, int], Pipeline] = {}
         self.root = self._node(dataset)
         self.leaves = [node for node in self._nodes.values() if isinstance(node, Leaf)]
+        kinds = dict.fromkeys(type(node.dataset) for node in self._nodes.values())
+        codes = [methods_of(kind for kind in kinds if kind not in KINDS)]
+        codes += [code for leaf in self.leaves for code in (leaf.source.code, leaf.runner.code)]
+        #: The library code that it bypasses.
+        self.code = combined(*dict.fromkeys(codes))
+        is_large = ConcatDataset in kinds and len(self._nodes) > _MOST_NODES_CHECKED
+        watches = [pipeline.watch for pipeline in self._pipelines.values()]
+        self._watched: list[Any] = [] if is_large else [*self._nodes.values(), *watches]
+        #: Whether each sample needs a check too. The user's code can change anything between two.
+        self.checks_samples = is_large or any(
+            leaf.pipeline.calls_user_code or leaf.target_transform is not None
+            for leaf in self.leaves
+        )
 
     def is_unchanged(self) -> bool:
-        watched: list[Any] = [*self._nodes.values(), *(p.watch for p in self._pipelines.values())]
-        return all([each.is_unchanged() for each in watched])
+        """The check before each batch."""
+        return self.code.is_unchanged() and all([each.is_unchanged() for each in self._watched])
 
     def snapshot(self) -> Any:
         twins: dict[int, Any] = {}

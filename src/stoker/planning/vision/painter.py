@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from PIL import Image
 
 from stoker.diagnostics.explanation import Step
 from stoker.fetching.reader import Calling, Reader
@@ -12,7 +11,7 @@ from stoker.planning.cache import Cache
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.dice import DrawingFrom, OneAtATime
-from stoker.planning.vision.images import Images
+from stoker.planning.vision.hook import ImageHook
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.runner import Rows, Runner, describe
 from stoker.planning.vision.steps import Fused
@@ -28,7 +27,10 @@ class Painter:
         if cache is None and not any(isinstance(step, Fused) for step in pipeline.steps):
             raise NoPlan("none of its transforms is fused")
         self._runner = Runner(pipeline, cache, files=isinstance(first.sources, list))
-        self.is_fused = pipeline.is_fused
+        self.code = self._runner.code
+        #: If so, `paint` would read the dataset out of order with that code, and `hook` is used.
+        self.calls_user_code = pipeline.calls_user_code
+        self.can_be_bound = pipeline.is_fused and not pipeline.watch.reads_shared_memory
 
     def steps(self) -> list[Step]:
         return describe(self._runner)
@@ -40,7 +42,13 @@ class Painter:
         if type(pictures.sources) is not type(first.sources):
             return False
         watch = self._runner.pipeline.watch
-        return not live or (watch.is_unchanged() and self._circumstances == circumstances())
+        return not live or (watch.is_unchanged() and self.has_same_circumstances())
+
+    def has_same_circumstances(self) -> bool:
+        return self._circumstances == circumstances()
+
+    def hook(self, generator: torch.Generator, *, live: bool) -> ImageHook:
+        return ImageHook(self._runner, self._first.transform, generator, live=live)
 
     def drawing_from(self, generator: torch.Generator) -> DrawingFrom:
         """For a batch that a thread leaves to the dataset's own code."""
@@ -55,20 +63,9 @@ class Painter:
         collate: Callable[[Any], Any],
     ) -> Any:
         rows, dice = Rows(len(pictures.sources), pool), OneAtATime(generator)
-        paint = Calling(lambda source: self._one(source, dice, rows))
+        run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
+        paint = Calling(lambda source: run(source, dice, rows.write))
         images = reader.kept(reader.each(paint, pictures.sources))
         if rows.is_full and not reader.failed:
             return rows.batch
         return reader.collate(collate, [*map(rows.image, images)])
-
-    def _one(self, source: Any, dice: OneAtATime, rows: Rows) -> Any:
-        runner = self._runner
-        if not self.is_fused and not runner.pipeline.watch.is_unchanged():
-            # The user's code has changed a transform since the batch began.
-            image = (
-                Image.open(source).convert("RGB")
-                if runner.reader
-                else Images.of_array(source).to_pillow()
-            )
-            return self._first.transform(image)
-        return (runner.from_file if runner.reader else runner.from_pixels)(source, dice, rows.write)

@@ -1,5 +1,6 @@
 """Compiling a dataset's `transform` into fused runs, with the user's own code between them."""
 
+import contextlib
 import copy
 import inspect
 from pathlib import Path
@@ -9,11 +10,21 @@ import torch
 from PIL import Image
 from torchvision import tv_tensors
 
+from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.source import NoPlan
 from stoker.planning.vision import colour, lookup, probes, resizing, windows  # noqa: F401 (stages)
+from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.stage import STAGES, Form
 from stoker.planning.vision.steps import AsWritten, Fused
-from stoker.planning.vision.watch import Watch, flatten, is_untouched
+from stoker.planning.vision.watch import (
+    Position,
+    Watch,
+    check_untouched,
+    composes,
+    flatten,
+    is_compose,
+    is_untouched,
+)
 
 # torchvision's transforms that run no code of the user's, and do not read an image's `info`.
 _BLIND = {
@@ -27,7 +38,14 @@ class Pipeline:
     def __init__(self, transform: Any, channels: int, *, collated: bool) -> None:
         """`collated` says that the result goes to default collation, not to the user's code."""
         originals = [] if transform is None else list(flatten(transform))
-        self.watch = Watch(transform, [t for t in originals if _is_known(t)])
+        watched = [t for t, _ in originals if _is_known(t) or _is_blind(t)]
+        self.watch = Watch(transform, watched)
+        codes = [of_conversions()]
+        for each in [*watched, *composes(transform)]:
+            with contextlib.suppress(NoPlan):  # Then it is called, so nothing is bypassed.
+                codes.append(check_untouched(each))
+        #: The library code that it bypasses, or relies on to have no effects.
+        self.code: LibraryCode = combined(*dict.fromkeys(codes))
         written: dict[int, str] = {}
         # Leaving one transform as written changes what its neighbours are given, so start again.
         while True:
@@ -42,13 +60,17 @@ class Pipeline:
         return all(isinstance(step, Fused) for step in self.steps)
 
     @property
+    def calls_user_code(self) -> bool:
+        return any(isinstance(step, AsWritten) and not step.is_blind for step in self.steps)
+
+    @property
     def shows_info(self) -> bool:
         """Whether code that may read a Pillow image's `info` is given one."""
         for step in self.steps:
             if isinstance(step, Fused):
                 if step.gives is not Form.PILLOW:
                     return False
-            elif not _is_blind(step.transform):
+            elif not step.is_blind:
                 return True
         return True
 
@@ -59,16 +81,16 @@ class _Leave(Exception):
 
 
 def _compile(
-    originals: list[Any], channels: int, written: dict[int, str], collated: bool
+    originals: list[tuple[Any, Position]], channels: int, written: dict[int, str], collated: bool
 ) -> list[Fused | AsWritten]:
     """Assumes that the user's code keeps an image's form. A run checks that for every sample."""
     steps: list[Fused | AsWritten] = []
     form = Form.PILLOW
     last_written = max(written, default=-1)
-    for place, transform in enumerate(originals):
+    for place, (transform, position) in enumerate(originals):
         if place in written:
             _check_worthwhile(steps, place)
-            steps.append(AsWritten(transform, written[place]))
+            steps.append(AsWritten(transform, written[place], position, _is_blind(transform)))
             if type(transform) in lookup.POINTWISE:
                 form = lookup.likely_form_after(transform, form)
         else:
@@ -88,18 +110,19 @@ def _compile(
 def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
     """`unseen` says that no code of the user's comes later."""
     if not _is_known(transform):
+        if is_compose(transform):
+            check_untouched(transform)
         raise NoPlan(_unknown(transform))
-    if not is_untouched(transform):
-        raise NoPlan("it has a hook, or a method that was replaced")
+    code = check_untouched(transform)
     if run.takes is Form.TENSOR:
         raise NoPlan("its input is no longer bytes")
     if run.takes is Form.BYTE_TENSOR and not unseen:
         raise NoPlan("the code around it may depend on the tensor's strides")
-    run.transforms.append(transform)
     try:
         transform = copy.deepcopy(transform)
     except Exception as error:
         raise NoPlan("it holds something that cannot be copied") from error
+    run.transforms.append(transform)
     if type(transform) in lookup.POINTWISE:
         run.gives = lookup.form_after(transform, run.gives)
         run.pointwise.append(transform)
@@ -110,7 +133,7 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
         # After a flip or a crop, a tensor's strides are torch's own affair.
         if run.gives > stage.accepts or (run.gives is not Form.PILLOW and not unseen):
             raise NoPlan("on a tensor it is torch's own code; put it before the conversion")
-        if not probes.agrees(stage, transform, run.gives, channels):
+        if not probes.agrees(stage, transform, run.gives, channels, code):
             raise NoPlan("its kernel disagrees with the installed torchvision or Pillow")
         run.stages.append((stage, transform))
         if run.takes is not Form.PILLOW and not run.lookups:
@@ -133,8 +156,9 @@ def _is_known(transform: Any) -> bool:
 
 def _is_blind(transform: Any) -> bool:
     kind = type(transform)
-    is_listed = kind.__name__ in _BLIND and kind.__module__.startswith("torchvision.")
-    return is_listed and is_untouched(transform)
+    if kind.__name__ not in _BLIND or not kind.__module__.startswith("torchvision."):
+        return False
+    return is_untouched(transform)
 
 
 def name_of(transform: Any) -> str:

@@ -22,9 +22,10 @@ from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Leaf, Tree
 from stoker.planning.vision.pipeline import name_of
 from stoker.planning.vision.runner import describe
-from stoker.planning.vision.sources import KINDS
+from stoker.planning.vision.sources import KINDS, ImageSource
 from stoker.planning.vision.steps import Fused
 from stoker.planning.vision.watch import check_circumstances, circumstances
+from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
 
 # A pipeline that changes more often in an epoch would spend longer on probes than it gains.
@@ -49,6 +50,8 @@ class ImagePlan:
         self._collated = collation.is_default(recipe.collate_fn) and is_stock
         self._tree = Tree(recipe.dataset, cache, collated=self._collated)
         self._leaves = self._tree.leaves
+        #: None unless the plan is bound.
+        self._state: WorkerState | None = None
         steps = [step for leaf in self._leaves for step in leaf.pipeline.steps]
         # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
         # spend more time handing it over than working, so they take turns up to the one kernel.
@@ -66,6 +69,8 @@ class ImagePlan:
         for leaf in self._leaves:
             steps = leaf.pipeline.steps
             is_full &= leaf.pipeline.is_fused and leaf.target_transform is None and bool(steps)
+            # A bound plan would keep the values that it first read.
+            is_full &= not leaf.pipeline.watch.reads_shared_memory
         return "full" if is_full else "partial"
 
     def key(self) -> Any:
@@ -77,11 +82,12 @@ class ImagePlan:
             if leaf.runner.reader is None:
                 bare = copy.copy(leaf.dataset)
                 bare.transform = bare.target_transform = None
-                pixels = leaf.source.pixels()
+                source = ImageSource(bare)
+                pixels = source.pixels()
                 for index in {0, len(pixels) // 2, len(pixels) - 1}:
                     image, label = bare[index]
-                    ours = Images.of_array(pixels[index]).to_pillow(), leaf.source.label(index)
-                    if ours[0] != image or repr(ours[1]) != repr(label):
+                    ours = Images.of_array(pixels[index]).to_pillow()
+                    if ours != image or repr(source.target(source.label(index))) != repr(label):
                         return False
         return True
 
@@ -96,9 +102,10 @@ class ImagePlan:
 
     def bound(self) -> "ImagePlan":
         """The stages are copies already, so only the datasets need binding."""
-        return ImagePlan(
-            dataclasses.replace(self._recipe, dataset=self._tree.snapshot()), self._cache
-        )
+        recipe = dataclasses.replace(self._recipe, dataset=self._tree.snapshot(), as_worker=True)
+        plan = ImagePlan(recipe, self._cache)
+        plan._state = WorkerState(plan._tree.code)
+        return plan
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         if generator is not None:
@@ -127,7 +134,9 @@ class ImagePlan:
             generator,
             reader,
             collated=self._collated,
+            checks_samples=self._state is None and self._tree.checks_samples,
             baton=self._baton,
+            state=self._state,
         ).fetch
 
     def _is_current(self) -> bool:

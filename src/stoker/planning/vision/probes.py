@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from stoker.planning.patches import LibraryCode
 from stoker.planning.vision.dice import DrawingFrom, OneAtATime, WholeBatch
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stage import Form, Refused, Stage
@@ -16,9 +17,12 @@ from stoker.transport.segments import Bytes
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
-def agrees(stage: Stage, transform: Any, form: Form, channels: int) -> bool:
-    """Whether the two give the same pixels and take the same draws. Uses no global generator."""
-    key = type(transform), repr(options_of(transform)), form is Form.PILLOW, channels
+def agrees(stage: Stage, transform: Any, form: Form, channels: int, code: LibraryCode) -> bool:
+    """Whether the two give the same pixels and take the same draws. Uses no global generator.
+
+    `code` is what the transform runs. If any of that changes, the two are compared again.
+    """
+    key = code, repr(options_of(transform)), form is Form.PILLOW, channels
     if key not in _verdicts:
         try:
             with warnings.catch_warnings(action="ignore"):

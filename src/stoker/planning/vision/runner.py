@@ -8,12 +8,15 @@ import torch
 from stoker.diagnostics.errors import add_note
 from stoker.diagnostics.explanation import Step
 from stoker.planning.cache import Cache
+from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.dice import OneAtATime
-from stoker.planning.vision.files import FileReader, Undecodable
+from stoker.planning.vision.files import FileReader, is_undecodable
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.steps import AsWritten, Fused, Pending, for_user
+from stoker.planning.vision.watch import after
 from stoker.transport.pool import Pool
 from stoker.transport.segments import Bytes
 
@@ -24,29 +27,36 @@ Finish = Callable[[Any], Any]
 class Runner:
     def __init__(self, pipeline: Pipeline, cache: Cache | None, *, files: bool) -> None:
         self.pipeline = pipeline
+        #: The library code that it bypasses.
+        self.code = combined(pipeline.code, of_decoding()) if files else pipeline.code
         self.reader = FileReader(pipeline, cache) if files else None
 
     def from_pixels(self, pixels: Bytes, dice: OneAtATime, finish: Finish) -> Any:
         return finish(self._transform(Images.of_array(pixels), self.pipeline.steps, dice))
 
+    def from_value(self, value: Any, dice: OneAtATime, finish: Finish) -> Any:
+        """`value` is whatever the user's code gives to the transform."""
+        return finish(self._transform(value, self.pipeline.steps, dice))
+
     def _transform(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
-        for place, step in enumerate(steps):
-            if place and isinstance(step, Fused) and not self.pipeline.watch.is_unchanged():
-                value = step.as_written(value)
-            else:
-                value = step(value, dice)
+        for step in steps:
+            value = step(value, dice)
+            if isinstance(step, Fused) or step.is_blind:
+                continue
+            if not self.pipeline.watch.is_unchanged():
+                for transform in after(step.position):
+                    value = transform(value)
+                break
         return value
 
     def from_file(self, path: Any, dice: OneAtATime, finish: Finish) -> Any:
         assert self.reader is not None
         state = dice.generator.get_state()
         try:
-            try:
-                return finish(self._transform(*self.reader.read(path, dice), dice))
-            except Undecodable as failure:
-                dice.generator.set_state(state)  # torch fails before it draws.
-                raise failure.args[0] from None
+            return finish(self._transform(*self.reader.read(path, dice), dice))
         except Exception as error:
+            if is_undecodable(error):
+                dice.generator.set_state(state)  # torch fails before it draws.
             add_note(error, f"The sample's file is {path}.")
             raise
 
@@ -61,6 +71,8 @@ def describe(runner: Runner, source: str = "") -> list[Step]:
             continue
         names = [steps.pop().what] if steps[-1].how == "fused" else []
         steps.append(Step(" + ".join([*names, *map(name_of, step.transforms)]), "fused"))
+    if runner.pipeline.watch.reads_shared_memory:
+        steps.append(Step("a transform's shared memory", "checked for changes before each batch"))
     return steps
 
 

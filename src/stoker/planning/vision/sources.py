@@ -1,6 +1,7 @@
 """torchvision's datasets, each as the few lines of its `__getitem__` before the transforms."""
 
 import copy
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import torchvision
 from torchvision import datasets
 from torchvision.datasets import folder
 
+from stoker.planning.patches import combined
+from stoker.planning.shared_memory import as_forked
 from stoker.planning.source import NoPlan
-from stoker.planning.vision.watch import is_theirs
+from stoker.planning.vision import libraries
 from stoker.transport.segments import Bytes
 
 
@@ -50,13 +53,18 @@ class ImageSource:
     def __init__(self, dataset: Any) -> None:
         self.dataset, self.kind = dataset, KINDS[type(dataset)]
         self.name = type(dataset).__name__
-        if hasattr(dataset, "__getitems__") or not is_theirs(type(dataset).__getitem__):
-            raise NoPlan(f"{self.name}.__getitem__ has been replaced")
+        self._is_qmnist = type(dataset) is datasets.QMNIST
+        #: The library code that it bypasses.
+        self.code = libraries.of_dataset(type(dataset))
+        if hasattr(dataset, "__getitems__"):
+            raise NoPlan(f"{self.name} has been given a __getitems__")
         if type(getattr(dataset, self.kind.labels)) not in (list, tuple, np.ndarray, torch.Tensor):
             raise NoPlan(f"{self.name}.{self.kind.labels} is not a list or an array")
         if self.kind.pixels is not None:
             self.pixels()
-        elif not _loads_with_pillow(dataset.loader):
+        elif _loads_with_pillow(dataset.loader):
+            self.code = combined(self.code, libraries.of_loader(dataset.loader))
+        else:
             raise NoPlan(f"{self.name}.loader is not torchvision's default")
 
     def pixels(self) -> Bytes:
@@ -74,29 +82,38 @@ class ImageSource:
         raise NoPlan(f"{self.name}.data is not the usual array of bytes")
 
     def label(self, index: Any) -> Any:
+        """The label as `__getitem__` has it before it calls the transform."""
         label = getattr(self.dataset, self.kind.labels)[index]
-        if type(self.dataset) is datasets.QMNIST:
-            return int(label[0]) if self.dataset.compat else label
-        return int(label) if self.kind.casts else label
+        return int(label) if self.kind.casts and not self._is_qmnist else label
+
+    def target(self, label: Any) -> Any:
+        """What `__getitem__` makes of that label after it has called the transform."""
+        if self._is_qmnist and self.dataset.compat:
+            label = int(label[0])
+        transform = self.dataset.target_transform
+        return label if transform is None else transform(label)
 
     def labels(self, indices: np.typing.NDArray[Any]) -> list[Any]:
         labels = getattr(self.dataset, self.kind.labels)
         if self.kind.casts and type(labels) in (torch.Tensor, np.ndarray):
             array = np.from_dlpack(labels) if type(labels) is torch.Tensor else labels
-            if array.ndim == 1 and array.dtype.kind in "iu" and self.name != "QMNIST":
+            if array.ndim == 1 and array.dtype.kind in "iu" and not self._is_qmnist:
                 return list(array[indices].tolist())
-        return list(map(self.label if self.kind.casts else labels.__getitem__, indices.tolist()))
+        if self.kind.casts:
+            return [self.target(self.label(index)) for index in indices.tolist()]
+        return list(map(labels.__getitem__, indices.tolist()))
 
     def snapshot(self) -> Any:
         """A dataset like the one a forked worker would have, except that it shares the pixels."""
-        twin, labels = copy.copy(self.dataset), getattr(self.dataset, self.kind.labels)
-        labels = labels.clone() if type(labels) is torch.Tensor else copy.copy(labels)
-        setattr(twin, self.kind.labels, labels)
+        twin = copy.copy(self.dataset)
+        setattr(twin, self.kind.labels, as_forked(getattr(twin, self.kind.labels)))
         return twin
 
 
 def _loads_with_pillow(loader: Any) -> bool:
-    if loader is folder.default_loader and torchvision.get_image_backend() != "PIL":
+    """Whether `loader` is one of torchvision's two functions that open a file with Pillow."""
+    if type(loader) is not types.FunctionType or loader.__globals__ is not vars(folder):
         return False
-    is_known = loader is folder.default_loader or loader is folder.pil_loader
-    return is_known and is_theirs(loader) and is_theirs(folder.pil_loader)
+    if loader.__name__ == "default_loader":
+        return bool(torchvision.get_image_backend() == "PIL")
+    return loader.__name__ == "pil_loader"

@@ -12,6 +12,7 @@ from stoker.planning.vision.dice import Dice, DrawingFrom, OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.lookup import Lookup
 from stoker.planning.vision.stage import Form, Refused, Stage
+from stoker.planning.vision.watch import Position
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Pending:
 class AsWritten:
     transform: Callable[[Any], Any]
     why: str
+    position: Position
+    #: Whether it is known to run only torchvision's code, which changes nothing but the image.
+    is_blind: bool
 
     def __call__(self, value: Any, dice: OneAtATime) -> Any:
         return self.transform(for_user(value))
@@ -39,7 +43,7 @@ class Fused:
     gives: Form
     #: Of the images that it takes.
     channels: int
-    #: The user's own objects. Stages and tables are made from copies.
+    #: Copies of the user's objects, as they were when planned.
     transforms: list[Any] = field(default_factory=list)
     #: The stages, with their transforms. Those that may follow a pointwise one commute with it.
     stages: list[tuple[Stage, Any]] = field(default_factory=list)
@@ -55,9 +59,6 @@ class Fused:
             return self.apply(
                 images, dice, Image.Image if self.takes is Form.PILLOW else type(value)
             )
-        return self.as_written(value)
-
-    def as_written(self, value: Any) -> Any:
         for transform in self.transforms:
             value = transform(value)
         return value

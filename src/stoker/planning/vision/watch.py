@@ -1,5 +1,6 @@
 """Telling whether a transform is still torchvision's own, and whether it has changed."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +11,16 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from stoker import _torch
+from stoker.planning.patches import LibraryCode
+from stoker.planning.shared_memory import is_shared
 from stoker.planning.source import NoPlan
+from stoker.planning.vision import libraries
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_METHODS = ("__call__", "forward", "transform", "make_params", "get_params", "check_inputs")
+
+#: Where a transform is: the list and the index in each `Compose` around it, innermost first.
+Position = tuple[tuple[Any, int], ...]
 
 
 def circumstances() -> tuple[Any, ...]:
@@ -30,29 +36,31 @@ def check_circumstances() -> None:
         raise NoPlan("tv_tensors.set_return_type is in use")
 
 
-def is_untouched(transform: Any) -> bool:
-    """Whether calling it runs only torch's and torchvision's code."""
+def check_untouched(transform: Any) -> LibraryCode:
+    """What calling `transform` runs. Raises `NoPlan` unless all of it is the libraries' own."""
     fields = vars(transform)
     if any(fields.get(name) or vars(module)[f"_global{name}"] for name in _HOOKS):
-        return False
-    return all(
-        name not in fields and is_theirs(getattr(transform, name, None)) for name in _METHODS
-    )
+        raise NoPlan("it has a hook")
+    code = libraries.of_transform(type(transform))
+    for owner, name in code.attributes:
+        if name in fields and owner is type(transform):
+            raise NoPlan(f"its {name} has been replaced")
+    return code
 
 
-def is_theirs(function: Any) -> bool:
-    """Whether `function` is absent, or was written in torch or torchvision."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return function is None or home.startswith(("torch.", "torchvision."))
-
-
-def flatten(transform: Any) -> Iterator[Any]:
+def flatten(transform: Any, around: Position = ()) -> Iterator[tuple[Any, Position]]:
     """The transforms in the order in which they run, with every `Compose` opened."""
-    if _is_compose(transform) and is_untouched(transform) and transform.transforms:
-        for member in transform.transforms:
-            yield from flatten(member)
+    if is_compose(transform) and transform.transforms and is_untouched(transform):
+        for place, member in enumerate(transform.transforms):
+            yield from flatten(member, ((transform.transforms, place), *around))
     else:
-        yield transform
+        yield transform, around
+
+
+def after(position: Position) -> Iterator[Any]:
+    """The transforms that follow `position`, from the lists as they are when each is reached."""
+    for members, place in position:
+        yield from itertools.islice(members, place + 1, None)
 
 
 def options_of(transform: Any) -> list[tuple[str, Any]]:
@@ -63,7 +71,7 @@ class Watch:
     """Notices a transform that was replaced, moved, hooked or given other options."""
 
     def __init__(self, transform: Any, fused: list[Any]) -> None:
-        self._lists = [(c, c.transforms, list(c.transforms)) for c in _composes(transform)]
+        self._lists = [(c, c.transforms, list(c.transforms)) for c in composes(transform)]
         self._hooks = [vars(module)[f"_global{name}"] for name in _HOOKS]
         self._fields, self._arrays = [], []
         for watched in [*fused, *(compose for compose, _, _ in self._lists)]:
@@ -71,12 +79,11 @@ class Watch:
             self._hooks += [fields[name] for name in _HOOKS if name in fields]
             self._fields.append((fields, {k: _shallow(k, v) for k, v in fields.items()}))
             self._arrays += [(v, _copied(v)) for v in fields.values() if _holds_arrays(v)]
-        self._methods = [
-            (vars(kind), name, vars(kind).get(name))
-            for kind in {type(watched) for watched in fused}
-            for name in ("__call__", "forward", "transform")
-        ]
         self._hooked = list(map(len, self._hooks))
+        self._dtype = torch.get_default_dtype()
+        self.reads_shared_memory = any(
+            is_shared(array) for value, _ in self._arrays for array in _members(value)
+        )
 
     def is_unchanged(self) -> bool:
         try:
@@ -84,32 +91,43 @@ class Watch:
                 all([fields == before for fields, before in self._fields])
                 and all([list(members) == before for _, members, before in self._lists])
                 and all([_copied(value) == before for value, before in self._arrays])
-                and all([fields.get(name) is was for fields, name, was in self._methods])
+                and torch.get_default_dtype() is self._dtype
                 and list(map(len, self._hooks)) == self._hooked
             )
         except (RuntimeError, ValueError):  # An array was replaced, and would not be compared.
             return False
 
 
-def _is_compose(transform: Any) -> bool:
+def is_untouched(transform: Any) -> bool:
+    try:
+        check_untouched(transform)
+    except NoPlan:
+        return False
+    return True
+
+
+def is_compose(transform: Any) -> bool:
     is_known = type(transform) in (transforms.Compose, v2.Compose)
     return is_known and type(transform.transforms) in (list, tuple)
 
 
-def _composes(transform: Any) -> Iterator[Any]:
-    if _is_compose(transform):
+def composes(transform: Any) -> Iterator[Any]:
+    if is_compose(transform):
         yield transform
         for member in transform.transforms:
-            yield from _composes(member)
+            yield from composes(member)
 
 
 def _shallow(name: str, value: Any) -> Any:
     return value.copy() if type(value) in (list, dict) and name not in _MODULE_FIELDS else value
 
 
+def _members(value: Any) -> Any:
+    return value if type(value) in (list, tuple) else (value,)
+
+
 def _holds_arrays(value: Any) -> bool:
-    members = value if type(value) in (list, tuple) else (value,)
-    return any(isinstance(member, torch.Tensor | np.ndarray) for member in members)
+    return any(isinstance(member, torch.Tensor | np.ndarray) for member in _members(value))
 
 
 def _copied(value: Any) -> Any:

@@ -1,0 +1,55 @@
+"""The functions and methods of torch, NumPy and pandas that a compiled `__getitem__` bypasses."""
+
+import functools
+import sys
+import types
+
+import torch
+from torch.utils.data import Subset
+
+from stoker.planning.patches import Attribute, LibraryCode, combined, library_code
+from stoker.planning.programs import calls
+
+# For each of the compiled operators, the methods of a tensor that it can call.
+_OPERATORS = tuple(
+    f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")
+)
+_NUMBERS = {"int": "__int__", "float": "__float__", "len": "__len__"}
+_PANDAS = ("iloc", "loc", "values", "to_numpy")
+
+
+def bypassed_by(code: types.CodeType, *, has_arithmetic: bool, in_subset: bool) -> LibraryCode:
+    """Raises `NoPlan` if any of them has been replaced."""
+    return library_code(_roots(code, has_arithmetic, in_subset))
+
+
+def of_pandas() -> LibraryCode:
+    """What reads a row, a column or a value of a DataFrame or a Series."""
+    pandas = sys.modules["pandas"]
+    tables = (pandas.DataFrame, pandas.Series)
+    roots = [(kind, name) for kind in tables for name in ("__getitem__", "__getattr__", *_PANDAS)]
+    code = library_code(tuple(roots))
+    return combined(code, library_code(tuple((kind, "__getitem__") for kind in _indexers())))
+
+
+@functools.cache
+def _indexers() -> tuple[type, type]:
+    frame = sys.modules["pandas"].DataFrame()
+    return type(frame.iloc), type(frame.loc)
+
+
+@functools.lru_cache(maxsize=256)
+def _roots(code: types.CodeType, has_arithmetic: bool, in_subset: bool) -> tuple[Attribute, ...]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    names = {name for each in (code, *inner) for name in each.co_names}
+    methods = [name for name in calls.METHODS if name in names and hasattr(torch.Tensor, name)]
+    methods += [method for name, method in _NUMBERS.items() if name in names]
+    methods += ["__getitem__", *(_OPERATORS if has_arithmetic else ())]
+    roots: list[Attribute] = [(torch.Tensor, name) for name in methods]
+    # The compiled operations call some of these themselves, whatever the method calls.
+    roots += [place for place in calls.FUNCTIONS_AT if place[1] in names | calls.USED_FUNCTIONS]
+    if pillow := sys.modules.get("PIL.Image"):
+        roots += [(pillow, name) for name in calls.PILLOW if name in names]
+    if in_subset:
+        roots += [(Subset, "__getitem__"), (Subset, "__getitems__")]
+    return tuple(roots)

@@ -1,0 +1,89 @@
+"""The process-wide settings that forked workers would have kept, for a plan that replaces them."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker import _torch
+from stoker.diagnostics.errors import DataWarning
+from stoker.fetching.collation import Collate
+from stoker.fetching.fetchers import Fetcher
+from stoker.planning.patches import LibraryCode
+
+_LATE_CHANGE = (
+    "The default dtype, default_collate_fn_map or a library function was changed after the "
+    "loader's workers started. A batch that could not be compiled was made on a thread, which "
+    "sees the change where torch's workers would not. Make the change before iterating, or pass "
+    "optimize=False."
+)
+
+
+class WorkerState:
+    """The default dtype, collation table and library functions, as they are when a plan is bound.
+
+    A batch that is made on the main thread gets them back while it is made. Another thread cannot
+    change them without disturbing the training loop. So compiled code there is given `dtype` and
+    `collate` explicitly, and a batch that needs the dataset's own code warns.
+    """
+
+    def __init__(self, code: LibraryCode) -> None:
+        self.dtype = torch.get_default_dtype()
+        self._table = _torch.collate_fn_map.copy()
+        self._numpy_errors: dict[str, Any] = dict(np.geterr())
+        self._code = code
+        self._has_warned = False
+
+    def is_current(self) -> bool:
+        return (
+            torch.get_default_dtype() is self.dtype
+            and self._table == _torch.collate_fn_map
+            and self._code.is_unchanged()
+        )
+
+    def collate(self, default: Collate) -> Collate:
+        """`default`, or if torch's table has been edited, collation by the table as it was."""
+        if self._table == _torch.collate_fn_map:
+            return default
+        return functools.partial(_torch.collate, collate_fn_map=self._table)
+
+    def applied_to(self, fetch: Fetcher) -> Fetcher:
+        """`fetch`, under these settings wherever they can be restored."""
+
+        def fetch_as_worker(indices: Any) -> Any:
+            if self.is_current() and not _torch.function_modes():
+                return fetch(indices)
+            with _torch.without_function_modes(), self._restored():
+                return fetch(indices)
+
+        return fetch_as_worker
+
+    def run_as_written(self, fetch: Fetcher, indices: Any) -> Any:
+        """Call `fetch`, which runs the dataset's own code. Warns of a setting not restored."""
+        with _torch.without_function_modes(), self._restored(), np.errstate(**self._numpy_errors):
+            if not self._has_warned and not self.is_current():
+                self._has_warned = True
+                warnings.warn(_LATE_CHANGE, DataWarning, stacklevel=2)
+            return fetch(indices)
+
+    @contextlib.contextmanager
+    def _restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread() and not self.is_current():
+                undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(self.dtype)
+                undo.callback(_set_table, _torch.collate_fn_map.copy())
+                _set_table(self._table)
+                undo.enter_context(self._code.restored())
+            yield
+
+
+def _set_table(entries: dict[Any, Any]) -> None:
+    if entries != _torch.collate_fn_map:
+        _torch.collate_fn_map.clear()
+        _torch.collate_fn_map.update(entries)
