@@ -8,7 +8,7 @@ import torch
 
 import stoker
 from stoker.fetching.stacking import Stacker
-from tests.helpers import Computed, assert_parity
+from tests.helpers import Computed, assert_parity, is_pooled
 
 pytestmark = pytest.mark.parity
 
@@ -25,6 +25,7 @@ FRESH = {
     "list": lambda index: [index, fresh(index).permute(2, 0, 1).clone()],
     "dict": lambda index: {"image": fresh(index), "mask": np.random.rand(*SHAPE)},
     "array": lambda index: np.random.rand(*SHAPE),
+    "transposed": lambda index: (torch.rand(60_000, 2).T * 2, np.random.rand(60_000, 2).T * 2),
 }
 
 
@@ -99,3 +100,36 @@ def test_fresh_samples_are_not_stacked_again(name, workers, monkeypatch):
 @pytest.mark.parametrize("name", REACHABLE)
 def test_samples_that_could_still_change_give_torchs_batch(name):
     assert_parity(lambda: dict(dataset=Computed(16, REACHABLE[name]()), batch_size=8), [None])
+
+
+LAYOUTS = {
+    "channels first": lambda: np.random.rand(40_000, 2).T,
+    "channels last": lambda: np.random.rand(2, 40_000).T,
+    "permuted": lambda: np.random.rand(*SHAPE).transpose(1, 2, 0),
+    "strided": lambda: np.random.rand(200, 200, 4)[..., :3],
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_samples_that_are_not_contiguous_give_torchs_batch(layout, workers):
+    def sample(index):
+        array = LAYOUTS[layout]()
+        return array, array.copy("K"), torch.from_numpy(array), torch.from_numpy(array).clone()
+
+    arguments = dict(dataset=Computed(8, sample), batch_size=8, num_workers=workers)
+    assert_parity(lambda: arguments, [None])
+    (batch,) = stoker.DataLoader(**arguments)
+    assert all(is_pooled(leaf) and leaf.is_contiguous() for leaf in batch)
+
+
+def test_a_transposed_matrix_avoids_the_slow_copies(monkeypatch):
+    def sample(index):
+        return torch.rand(60_000, 2).T * 2, np.random.rand(2, 60_000).T * 2
+
+    monkeypatch.setattr(np, "stack", None)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        list(stoker.DataLoader(Computed(8, sample), 8))
+    shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert shapes
+    assert [2, 60_000] not in shapes

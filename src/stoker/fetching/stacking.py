@@ -29,6 +29,12 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
     )
 }
 
+# With fewer runs in a sample, torch's cost for each sample outweighs NumPy's for each run.
+_LEAST_RUNS = 512
+_SHORT_RUN = 32
+# The bytes of strided tensors from which pooling in the training process repays its checks.
+_LEAST_POOLED = 512 << 10
+
 _CPU = torch.device("cpu")
 _tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
 _array_kind = attrgetter("__class__", "dtype", "shape", "strides")
@@ -41,7 +47,11 @@ class Stacker:
         self._pool, self._as_worker = pool, as_worker
         #: Batches that are already stacked, each with its rows.
         self.ready: list[tuple[torch.Tensor, list[Any]]] = []
-        self.replacements: Table = {
+
+    @property
+    def replacements(self) -> Table:
+        """By the function of torch's that each replaces. Kept here, they would be a cycle."""
+        return {
             _torch.collate_tensors: self.tensors,
             _torch.collate_arrays: self.arrays,
             _torch.collate_ints: _ints,
@@ -58,7 +68,7 @@ class Stacker:
         # Elsewhere it promotes dtypes, tracks gradients and keeps a channels-last layout.
         in_worker = self._as_worker or get_worker_info() is not None
         if not in_worker and (
-            first.nbytes * len(batch) < SMALL
+            first.nbytes * len(batch) < (SMALL if first.is_contiguous() else _LEAST_POOLED)
             or (first.ndim > 3 and not first.is_contiguous())
             or not _all_alike(batch, _tensor_kind)
         ):
@@ -74,6 +84,7 @@ class Stacker:
         if (
             type(first) is not np.ndarray
             or not has_stackable_rows(first, first.strides)
+            or has_short_runs(first)
             or not _all_alike(batch, _array_kind)
             or getattr(stack, "__func__", None) is not Stacker.tensors
             or _torch.function_modes()
@@ -117,6 +128,14 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
         if stride < 0 or stride % size:
             return False
     return True
+
+
+def has_short_runs(sample: NDArray[Any]) -> bool:
+    """Whether NumPy would copy an array a few elements at a time, which torch does much faster."""
+    if sample.size < _LEAST_RUNS or sample.flags.c_contiguous:
+        return False
+    run: int = next(length for length in reversed(sample.shape) if length > 1)
+    return run < _SHORT_RUN and sample.size >= _LEAST_RUNS * run
 
 
 def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:

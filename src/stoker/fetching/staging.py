@@ -16,7 +16,7 @@ import torch
 
 from stoker import _torch
 from stoker.fetching.collation import customised_type
-from stoker.fetching.stacking import TORCH_DTYPES, has_stackable_rows, is_plain
+from stoker.fetching.stacking import TORCH_DTYPES, has_short_runs, has_stackable_rows, is_plain
 from stoker.transport.pool import Pool
 
 _LEAST_LEAF_BYTES = 64 << 10
@@ -32,7 +32,8 @@ class Column:
         is_tensor = type(first) is torch.Tensor
         dtype = first.dtype if is_tensor else TORCH_DTYPES[first.dtype]
         self.batch = pool.tensor((size, *first.shape), dtype)
-        self.rows = list(self.batch.unbind() if is_tensor else self.batch.numpy())
+        self._slots: Any = self.batch if is_tensor else self.batch.numpy()
+        self.rows = list(self.batch.unbind() if is_tensor else self._slots)
 
     def adopt(self, holder: Any, key: Any, place: int) -> None:
         """Move `holder[key]` to its row, if it fits and is ours alone."""
@@ -40,7 +41,11 @@ class Column:
             return
         if (type(leaf), leaf.dtype, leaf.shape) == self._form:
             holder[key] = row = self.rows[place]
-            row[...] = leaf
+            if leaf.ndim == 2:
+                # torch has a slow kernel for a transposed matrix, which `torch.stack` never uses.
+                self._slots[place : place + 1] = leaf[None]
+            else:
+                row[...] = leaf
 
 
 class Stager:
@@ -100,7 +105,8 @@ def _large_leaves(sample: Any, batch_size: int) -> list[Any]:
 def _is_movable(leaf: Any) -> bool:
     """Whether `leaf` alone has its memory, and a contiguous copy would be collated alike."""
     if type(leaf) is np.ndarray:
-        return leaf.flags.owndata and has_stackable_rows(leaf, leaf.strides)
+        is_stackable = leaf.flags.owndata and has_stackable_rows(leaf, leaf.strides)
+        return is_stackable and not has_short_runs(leaf)
     return is_plain(leaf) and (leaf.ndim < 4 or leaf.is_contiguous()) and _torch.owns_memory(leaf)
 
 
