@@ -1,13 +1,17 @@
 """The life of a worker process: set up, then answer tasks until the channel closes."""
 
+import atexit
 import contextlib
+import gc
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from stoker import _torch
 from stoker.diagnostics.errors import add_note
 from stoker.execution import board, host, lifetime, open_files, shipping
 from stoker.execution.inbox import Inbox, ListeningInbox, NextEpoch, Order
@@ -43,7 +47,9 @@ def main(start: Start) -> None:
     lifetime.leave_signals_to_the_trainer()
     mark_inherited()
     open_files.reopen(start.files)
-    with contextlib.suppress(ConnectionError), contextlib.closing(_Worker(start)) as worker:
+    if start.job is None:
+        atexit.register(gc.unfreeze)  # Or modules' globals, such as open files, are not finalised.
+    with contextlib.closing(_Worker(start)) as worker, contextlib.suppress(ConnectionError):
         worker.serve()
 
 
@@ -71,7 +77,12 @@ class _Worker:
             raise
 
     def close(self) -> None:
+        """Drop the user's objects, which finalises them now, as at the end of torch's worker."""
         self._sender.close()
+        vars(_torch)["_worker"]._worker_info = None
+        self._standing = None
+        vars(self).pop("_shift", None)
+        del self._job
 
     def _obey(self, message: Order | NextEpoch) -> None:
         if isinstance(message, NextEpoch):
@@ -154,7 +165,9 @@ def read_result(number: int, worker: int, unpickle: Callable[[T], Any], message:
         answer, report = unpickle(message)
     except Exception as error:
         add_note(error, f"The batch of worker {worker} could not be unpickled.")
-        return Result(number, worker, Failure(error))
+        # The traceback's frames lead to the callers', which will hold the result: a cycle.
+        add_note(error, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+        return Result(number, worker, Failure(error.with_traceback(None)))
     if isinstance(answer, RemoteError):
         return Result(number, worker, Failure(answer.rebuild()), report)
     return Result(number, worker, End() if answer is None else Batch(answer[0]), report)
