@@ -6,10 +6,10 @@
 The host batch holds the leases of its segments, so none is reused or unmapped before its copy ends.
 """
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from stoker.delivery.nesting import moved, tensors_in
 from stoker.diagnostics.errors import add_note
 from stoker.forking.lane import Lane
+from stoker.forking.promise import Promise
 from stoker.transport.pool import segment_of
 from stoker.transport.segments import Segment
 
@@ -74,8 +75,8 @@ class Copier:
 
     def start(self, batch: Any) -> Callable[[], Any]:
         cuda, registry = self._cuda, self._registry
-        issued: Future[tuple[Any, Any]] = Future()
-        self._lane.submit(lambda: _copy(cuda, registry, batch, issued))
+        issued: Promise[tuple[Any, Any]] = Promise()
+        self._lane.submit(functools.partial(_copy, cuda, registry, batch, issued))
 
         def arrive() -> Any:
             copied, event = issued.result()
@@ -115,7 +116,7 @@ class _Registry:
             leaving.atexit = False
 
 
-def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Future[tuple[Any, Any]]) -> None:
+def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Promise[tuple[Any, Any]]) -> None:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         # Any other kind is left to the training thread, and to its stream.
         return (
@@ -134,6 +135,7 @@ def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Future[tuple[Any,
         if not issued.done():
             add_note(error, f"Raised while the batch was copied to {cuda.device}.")
             issued.set_exception(error)
+        del issued  # The traceback has this frame.
 
 
 def _is_simple(tensor: torch.Tensor) -> bool:

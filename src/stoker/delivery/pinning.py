@@ -8,7 +8,6 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ import torch
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
 from stoker.forking.lane import Lane
+from stoker.forking.promise import Promise
 
 
 def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
@@ -49,7 +49,7 @@ class Pinner:
         if self._lane is None:
             self._lane = Lane("stoker-pin")
             weakref.finalize(self, self._lane.close)
-        pinned: Future[Any] = Future()
+        pinned: Promise[Any] = Promise()
         self._lane.submit(functools.partial(_pin, batch, self._device, self._index, pinned))
         return pinned.result
 
@@ -57,7 +57,7 @@ class Pinner:
         return _torch.pin_memory(batch, self._device)
 
 
-def _pin(batch: Any, device: str, index: int, pinned: Future[Any]) -> None:
+def _pin(batch: Any, device: str, index: int, pinned: Promise[Any]) -> None:
     try:
         # The device is per thread, and pinning for another would create a context there.
         torch.accelerator.set_device_index(index)
@@ -65,6 +65,7 @@ def _pin(batch: Any, device: str, index: int, pinned: Future[Any]) -> None:
     except BaseException as error:
         add_note(error, f"Caught {type(error).__name__} in pin memory thread for device {index}.")
         pinned.set_exception(error)
+        del pinned  # The traceback has this frame.
 
 
 def _warn(message: str) -> None:

@@ -70,9 +70,9 @@ class Board:
                 return
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        if (descriptor := self._descriptor) is not None:
             self._descriptor = None
+            os.close(descriptor)
 
     def _words(self) -> tuple[int, ...]:
         if self._descriptor is None:

@@ -9,27 +9,19 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
 from stoker.execution.host import exit_descriptor
+from stoker.forking import signals
 
-
-def _signals(*names: str) -> list[signal.Signals]:
-    return [getattr(signal, name) for name in names if hasattr(signal, name)]
-
-
-# What terminals and schedulers send to ask a job to stop, or to save.
-_TRAINERS = _signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
-_HARMLESS = _signals("SIGWINCH", "SIGCONT", "SIGTSTP")
+_HARMLESS = signals.named("SIGWINCH", "SIGCONT", "SIGTSTP")
 _F_SETSIG = 10
 
 
 def start(process: Any, method: str) -> None:
-    with _as_if_not_a_daemon(), _signals_held(method):
-        process.start()
+    _start_masked(process, method)
     popen = process._popen
     # Other libraries' processes, such as joblib's, lack these two.
     if not hasattr(popen, "kill"):
@@ -43,16 +35,16 @@ def start(process: Any, method: str) -> None:
 def leave_signals_to_the_trainer() -> None:
     """In a worker, which also must not run the handlers that a fork copied."""
     signal.set_wakeup_fd(-1)
-    for number in _TRAINERS:
+    for number in signals.STOPPING:
         # Not SIG_IGN, which the programs that a dataset starts would inherit.
         signal.signal(number, _pass)
     for number in _HARMLESS:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     if sys.platform != "win32":
-        for number in _TRAINERS:
+        for number in signals.STOPPING:
             signal.siginterrupt(number, False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _TRAINERS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOPPING)
         os.register_at_fork(after_in_child=_restore_signals)
 
 
@@ -92,35 +84,35 @@ def _pass(number: int, frame: object) -> None:
 
 
 def _restore_signals() -> None:
-    for number in _TRAINERS:
+    for number in signals.STOPPING:
         if signal.getsignal(number) is _pass:
             signal.signal(number, signal.SIG_DFL)
 
 
-@contextlib.contextmanager
-def _as_if_not_a_daemon() -> Iterator[None]:
-    """A daemonic process may have no children, lest they be orphaned. Ours end with it."""
+def _start_masked(process: Any, method: str) -> None:
+    """Start a process that blocks `STOPPING` signals until it is ready for them."""
+    # A daemonic process may have no children, lest they be orphaned. Ours end with it.
     ours = multiprocessing.current_process()
-    if not ours.daemon:
-        yield
-        return
-    ours.daemon = False
-    try:
-        yield
-    finally:
-        ours.daemon = True
-
-
-@contextlib.contextmanager
-def _signals_held(method: str) -> Iterator[None]:
-    """The new process holds them back until it is ready. A fork server would do so for good."""
-    if sys.platform == "win32" or method == "forkserver":
-        yield
-        return
-    if method == "spawn":
+    is_daemon = ours.daemon
+    # A fork server would block them for good.
+    masks = sys.platform != "win32" and method != "forkserver"
+    if method == "spawn" and masks:
         resource_tracker.ensure_running()  # Starting it would let them through again.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if masks else ()
+
+    def restore() -> None:
+        if masks:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        if is_daemon:
+            ours.daemon = True
+
     try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        if is_daemon:
+            ours.daemon = False
+        if masks:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOPPING)
+        process.start()
+        restore()
+    except BaseException:
+        restore()
+        raise

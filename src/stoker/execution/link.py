@@ -34,7 +34,8 @@ class Link:
         self.pid = 0
         self._inherited = inherited
         self._process: BaseProcess | None = None
-        self._held = contextlib.ExitStack()
+        #: What `close` closes.
+        self._held: list[Any] = [ours]
 
     def start(self, context: Any, job: Job, *, named_segments: bool, withdrawable: bool) -> None:
         method = context.get_start_method()
@@ -49,10 +50,13 @@ class Link:
 
             end = given(self._theirs)
             lifeline, ours = multiprocessing.Pipe(duplex=False)
-            given(lifeline), self._held.enter_context(ours)
-            self._board = self._held.enter_context(contextlib.closing(Board()))
+            self._held.append(ours)
+            given(lifeline)
+            self._board = Board()
+            self._held.append(self._board)
             if withdrawable:
-                self.tokens = self._held.enter_context(contextlib.closing(Tokens()))
+                self.tokens = Tokens()
+                self._held.append(self.tokens)
             start = worker.Start(
                 worker=self.number,
                 end=end,
@@ -81,7 +85,15 @@ class Link:
         order: Order = number, indices, terms, self.receiver.settle()
         if self.tokens is not None:
             self.tokens.issue(number)
+        self.receiver.expected += 1
         self._send(pickle.dumps(order))
+
+    def withdraw(self) -> int | None:
+        """Take back the oldest task that the worker has not begun, and return its number."""
+        if self.tokens is None or (number := self.tokens.withdraw()) is None:
+            return None
+        self.receiver.expected -= 1
+        return number
 
     def next_epoch(self, briefing: Any) -> None:
         self._send(pickle.dumps(NextEpoch(briefing)))
@@ -100,6 +112,7 @@ class Link:
                 news.append(self._result(parcel))
         except ConnectionError:
             exited = True
+        self.receiver.enforce_limit()
         if exited:
             assert self._process is not None
             self.reap(1)
@@ -112,35 +125,41 @@ class Link:
             self._board.ask_for_stack(self.pid)
         return self._board.read(self.number, self.pid)
 
+    def await_exit(self, timeout: float) -> None:
+        """Wait for the process to end. This changes nothing, so it is safe to interrupt."""
+        if (process := self._process) is not None and process.pid:
+            multiprocessing.connection.wait([self.channel.peer_exit or process.sentinel], timeout)
+
     def reap(self, grace: float) -> None:
         """Wait for the process to end, and kill it after `grace` seconds."""
         if (process := self._process) is None or not process.pid or process.exitcode is not None:
             return
-        sign = self.channel.peer_exit
         try:
-            multiprocessing.connection.wait([sign or process.sentinel], grace)
+            self.await_exit(grace)
         finally:
             process.kill()
             process.join()
 
     def close(self) -> None:
         """Free the descriptors. In the process that started the worker, `reap` first."""
-        self.channel.socket.close()
-        self._held.close()
-        if self.channel.peer_exit is not None:
-            os.close(self.channel.peer_exit)
+        for handle in self._held:
+            handle.close()
+        if (descriptor := self.channel.peer_exit) is not None:
             self.channel.peer_exit = None
+            os.close(descriptor)
 
     def disinherit(self) -> None:
-        """In a forked child, whose exit would otherwise end its parent's workers."""
+        """Stop multiprocessing from ending the worker at the exit of this process, or a fork."""
         vars(multiprocessing.process)["_children"].discard(self._process)
 
     def forget_process(self) -> None:
-        if self._process is not None:
+        """Close the process object, after `reap`."""
+        if (process := self._process) is not None:
+            self.disinherit()
+            self._process = None
             # Another thread's multiprocessing call may have collected the exit status first.
             with contextlib.suppress(ValueError):
-                self._process.close()
-            self._process = None
+                process.close()
 
     def _result(self, parcel: Parcel) -> Result:
         return worker.read_result(parcel.label, self.number, self.receiver.open, parcel)

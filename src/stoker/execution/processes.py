@@ -12,6 +12,7 @@ waits on every channel and every exit.
 import multiprocessing
 import selectors
 import time
+import weakref
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -23,6 +24,7 @@ from stoker.execution.tokens import can_withdraw
 from stoker.forking import thread_pools
 from stoker.forking.hooks import disown_in_children
 from stoker.forking.lane import GRACE
+from stoker.forking.signals import call_uninterrupted
 from stoker.transport import segments
 from stoker.transport.channel import Selector
 from stoker.transport.receiver import Headroom, Reserve
@@ -58,16 +60,18 @@ class ProcessExecutor:
         self._writing: set[Link] = set()
         self._gone: set[Link] = set()
         self._headroom = Headroom()
+        self._owned = self._links, self._headroom, reserve if self._forked else None
+        self._finalizer = weakref.finalize(self, _stop, *self._owned, GRACE)
         disown_in_children(self)
         try:
             for number in range(workers):
-                self._start(number, job)
+                call_uninterrupted(self._start, number, job)
                 unsent = sum(len(part) for link in self._links for part in link.channel.backlog)
                 if unsent > _MOST_UNSENT:
                     self._finish_sending()
             self._finish_sending()
         except BaseException as error:
-            self._stop(grace=0)
+            _stop(*self._owned, grace=0)
             if isinstance(error, OSError | MemoryError | EOFError):
                 raise start_error(workers, error) from error
             raise
@@ -78,8 +82,7 @@ class ProcessExecutor:
         self._watch_backlog(link)
 
     def withdraw(self, worker: int) -> int | None:
-        tokens = self._links[worker].tokens
-        return None if tokens is None else tokens.withdraw()
+        return self._links[worker].withdraw()
 
     def next_epoch(self, briefing: Any) -> None:
         for link in self._links:
@@ -87,13 +90,8 @@ class ProcessExecutor:
             self._watch_backlog(link)
 
     def replace(self, worker: int, job: Job) -> None:
-        dead = self._links.pop(worker)
-        self._gone.remove(dead)
-        dead.forget_process()
-        dead.receiver.retire()
-        dead.close()
         try:
-            self._start(worker, job)
+            call_uninterrupted(self._restart, worker, job)
         except (OSError, MemoryError, EOFError) as error:
             raise start_error(len(self._links), error) from error
         self._watch_backlog(self._links[worker])
@@ -127,15 +125,24 @@ class ProcessExecutor:
         return news
 
     def close(self) -> None:
-        self._stop(GRACE)
+        _stop(*self._owned, GRACE)
+        self._finalizer.detach()
+        self._selector.close()
 
     def disown(self) -> None:
-        links, self._links = self._links, []
-        for link in links:
+        while self._links:
+            link = self._links.pop()
             link.receiver.retire()
             link.close()
             link.disinherit()
         self._headroom.close()
+
+    def _restart(self, worker: int, job: Job) -> None:
+        dead = self._links[worker]
+        _release(dead, None)
+        del self._links[worker]
+        self._gone.remove(dead)
+        self._start(worker, job)
 
     def _start(self, number: int, job: Job) -> None:
         named = not segments.has_memfd()
@@ -164,19 +171,31 @@ class ProcessExecutor:
             self._writing ^= {link}
             self._selector.modify(link.channel.socket, _READ | _WRITE if unsent else _READ, link)
 
-    def _stop(self, grace: float) -> None:
-        links = self._links
+
+def _stop(links: list[Link], headroom: Headroom, reserve: Reserve | None, grace: float) -> None:
+    """End the workers, killing them after `grace` seconds or an interrupt, and empty `links`."""
+
+    def release_all() -> None:
+        for link in links:
+            _release(link, reserve)
+        links.clear()
+        headroom.close()
+
+    try:
         deadline = time.monotonic() + grace
         for link in links:
             link.channel.hang_up()
-        try:
-            for link in links:
-                link.reap(max(deadline - time.monotonic(), 0))
-        finally:
-            for link in links:
-                link.reap(0)
-                link.forget_process()
-                if self._forked:
-                    self._reserve.put(link.number, link.receiver.retire())
-            self.disown()
-            self._selector.close()
+        for link in links:
+            link.await_exit(max(deadline - time.monotonic(), 0))
+    finally:
+        call_uninterrupted(release_all)
+
+
+def _release(link: Link, reserve: Reserve | None) -> None:
+    """Kill a worker if it still lives, and free what the trainer holds for it. May be repeated."""
+    link.reap(0)
+    link.forget_process()
+    unused = link.receiver.retire()
+    if reserve is not None:
+        reserve.put(link.number, unused)
+    link.close()

@@ -91,14 +91,25 @@ class ThreadExecutor:
             task = self._waiting[worker].popleft()
         except IndexError:  # It was withdrawn.
             return
-        shift, self._in_hand[worker] = self._shifts[worker], task.number
-        try:
-            result = Result(task.number, worker, attempt(shift, task.indices, task.terms))
-            result.report = shift.report()
-        except BaseException as cause:  # It would end the thread, and leave the trainer waiting.
-            error = RuntimeError(f"DataLoader worker {worker} exited unexpectedly: {cause!r}")
-            error.__cause__ = cause
-            result = Result(task.number, worker, Failure(error))
-        self._done.append(result)
+        self._in_hand[worker] = task.number
+        self._done.append(_answer(self._shifts[worker], task))
         del self._in_hand[worker]
+        if self._closed:
+            self._done.clear()
         self._bell.put(None)
+
+
+def _answer(shift: Shift, task: Task) -> Result:
+    """Run a task. An error's traceback keeps this frame, so no local may hold the result."""
+    try:
+        return Result(
+            task.number, task.worker, attempt(shift, task.indices, task.terms), shift.report()
+        )
+    except BaseException as cause:  # It would end the thread, and leave the trainer waiting.
+        return Result(task.number, task.worker, Failure(_exit_error(task.worker, cause)))
+
+
+def _exit_error(worker: int, cause: BaseException) -> RuntimeError:
+    error = RuntimeError(f"DataLoader worker {worker} exited unexpectedly: {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -11,7 +11,6 @@ import os
 import queue
 import threading
 import weakref
-from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -19,11 +18,14 @@ from torch.utils.data import Dataset, StackDataset
 
 from stoker.fetching.blame import inside
 from stoker.forking import thread_pools
-from stoker.forking.hooks import holds_up_forks, no_fork
+from stoker.forking.hooks import no_fork
+from stoker.forking.lane import join_thread, start_thread
+from stoker.forking.promise import Promise
+from stoker.forking.signals import call_uninterrupted
 from stoker.saving.wrappers import WRAPPERS, parts_of, stacked_sample
 
 #: A sample, and the seconds that it took.
-Flight = Future[tuple[Any, float]]
+Flight = Promise[tuple[Any, float]]
 
 # How long `close` waits for the calls in hand.
 _PATIENCE = 0.2
@@ -74,20 +76,24 @@ class _Threads:
         self.width = width
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self.close = weakref.finalize(self, _dismiss, self._calls, self._threads)
-        self.close.atexit = False
+        weakref.finalize(self, _dismiss, self._calls, self._threads).atexit = False
 
     def launch(self, dataset: Any, index: Any) -> Flight:
         if len(self._threads) < self.width:
-            name, given = (
-                f"stoker-reader-{len(self._threads)}",
-                (self._calls, thread_pools.libraries()),
-            )
+            name = f"stoker-reader-{len(self._threads)}"
+            given = self._calls, thread_pools.libraries()
             thread = threading.Thread(target=_serve, args=given, name=name, daemon=True)
-            thread.start()
-            self._threads.append(thread)
-        self._calls.put((flight := Flight(), dataset, index))
+            try:
+                start_thread(thread)
+            finally:
+                if thread.ident is not None:  # It runs, even if the start was interrupted.
+                    self._threads.append(thread)
+        flight: Flight = Promise()
+        self._calls.put((flight, dataset, index))
         return flight
+
+    def close(self) -> None:
+        _dismiss(self._calls, self._threads)
 
 
 def _serve(calls: queue.SimpleQueue[Any], libraries: list[Any]) -> None:
@@ -96,10 +102,11 @@ def _serve(calls: queue.SimpleQueue[Any], libraries: list[Any]) -> None:
         with no_fork(may_be_stuck=True):
             _call(*call)
         del call
+    calls.put(None)  # For the next thread.
 
 
 def _call(flight: Flight, dataset: Any, index: Any) -> None:
-    if flight.set_running_or_notify_cancel():
+    if not flight.done():
         start = perf_counter()
         try:
             flight.set_result((dataset[index], perf_counter() - start))
@@ -112,26 +119,28 @@ def _dismiss(calls: queue.SimpleQueue[Any], threads: list[threading.Thread]) -> 
     with contextlib.suppress(queue.Empty):
         while call := calls.get_nowait():
             call[0].cancel()
-    for _ in threads:
-        calls.put(None)
+    calls.put(None)
     _join(threads)
+    threads.clear()
 
 
 def _join(threads: list[threading.Thread]) -> None:
     deadline = perf_counter() + _PATIENCE
-    if threading.current_thread() not in threads and not holds_up_forks():
-        for thread in threads:
-            thread.join(max(deadline - perf_counter(), 0))
+    for thread in threads:
+        join_thread(thread, max(deadline - perf_counter(), 0))
 
 
 class _Host:
     """An event loop on a thread of its own: the trainer's may be running one, as in a notebook."""
 
     def __init__(self) -> None:
-        self.loop = loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=_spin, args=(loop,), name="stoker-loop", daemon=True)
-        thread.start()
-        weakref.finalize(self, _halt, loop, thread).atexit = False
+        call_uninterrupted(self._start)
+
+    def _start(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=_spin, args=(self.loop,), name="stoker-loop", daemon=True)
+        weakref.finalize(self, _halt, self.loop, thread).atexit = False
+        start_thread(thread)
 
 
 # One for each process, as a session or a semaphore that two datasets share belongs to one loop.
@@ -147,10 +156,30 @@ class _Loop:
     def launch(self, dataset: Any, index: Any) -> Flight:
         if self._host is None:
             raise RuntimeError("This DataLoader was closed.")
-        return asyncio.run_coroutine_threadsafe(_fly(self._room, dataset, index), self._host.loop)
+        flight: Flight = Promise()
+        self._host.loop.call_soon_threadsafe(_start_task, flight, self._room, dataset, index)
+        return flight
 
     def close(self) -> None:
         self._host = None
+
+
+def _start_task(flight: Flight, room: asyncio.Semaphore, dataset: Any, index: Any) -> None:
+    task = asyncio.create_task(_fly(room, dataset, index))
+    task.add_done_callback(functools.partial(_end_task, flight))
+    flight.on_cancel = functools.partial(task.get_loop().call_soon_threadsafe, task.cancel)
+    if flight.done():
+        task.cancel()
+
+
+def _end_task(flight: Flight, task: asyncio.Task[tuple[Any, float]]) -> None:
+    flight.on_cancel = None
+    if task.cancelled():
+        flight.cancel()
+    elif (error := task.exception()) is not None:
+        flight.set_exception(error)
+    else:
+        flight.set_result(task.result())
 
 
 async def _fly(room: asyncio.Semaphore, dataset: Any, index: Any) -> tuple[Any, float]:

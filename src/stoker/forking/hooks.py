@@ -8,9 +8,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 
 class Inheritable(Protocol):
@@ -21,9 +20,9 @@ class Inheritable(Protocol):
 _forks = 0
 _inheritables: set[weakref.ref[Inheritable]] = set()
 # Held by a forking thread, and passed by our threads before each job.
-_turnstile = threading.RLock()
-# Each thread's lock, and whether a fork gives up on it.
-_working: dict[int, tuple[threading.Lock, bool]] = {}
+_turnstile: Any = threading.RLock()
+# Each thread's lock, which it holds during a job, and whether a fork gives up on that job.
+_working: dict[int, tuple[Any, bool]] = {}
 _PATIENCE = 5.0
 
 
@@ -36,35 +35,36 @@ def disown_in_children(thing: Inheritable) -> None:
     _inheritables.add(weakref.ref(thing, _inheritables.discard))
 
 
-@contextmanager
-def no_fork(*, may_be_stuck: bool = False) -> Iterator[None]:
-    """Make other threads' forks wait until this block is done, or a while if it may be stuck."""
-    me, lock = threading.get_ident(), threading.Lock()
-    if me in _working:
-        yield
-        return
-    with _turnstile:
-        lock.acquire()
-        _working[me] = lock, may_be_stuck
-    try:
-        yield
-    finally:
-        _working.pop(me, None)
-        lock.release()
+def no_fork(*, may_be_stuck: bool = False) -> AbstractContextManager[Any]:
+    """Make other threads' forks wait until a `with` block is done, or a while if it may be stuck.
+
+    The result is a plain lock, as an interrupt can stop a context manager that is written in Python
+    from running its exit.
+    """
+    me = threading.get_ident()
+    lock: Any = _working[me][0] if me in _working else threading.RLock()
+    if not lock._is_owned():
+        with _turnstile:
+            _working[me] = lock, may_be_stuck
+    return lock  # type: ignore[no-any-return]
 
 
 def holds_up_forks() -> bool:
-    return threading.get_ident() in _working
+    entry = _working.get(threading.get_ident())
+    return entry is not None and entry[0]._is_owned()
+
+
+def _others() -> list[tuple[Any, bool]]:
+    me = threading.get_ident()
+    return [entry for thread, entry in _working.copy().items() if thread != me]
 
 
 def _before() -> None:
     global _forks
     _turnstile.acquire()
     deadline = time.monotonic() + _PATIENCE
-    for thread, (lock, may_be_stuck) in _working.copy().items():
-        timeout = max(deadline - time.monotonic(), 0) if may_be_stuck else -1
-        if thread != threading.get_ident() and lock.acquire(timeout=timeout):
-            lock.release()
+    for lock, may_be_stuck in _others():
+        lock.acquire(timeout=max(deadline - time.monotonic(), 0) if may_be_stuck else -1)
     _forks += 1
 
 
@@ -72,17 +72,28 @@ def _in_parent() -> None:
     global _forks
     # Again, for memory that another thread leased while later hooks ran.
     _forks += 1
-    _turnstile.release()
+    if _turnstile._is_owned():
+        for lock, _ in _others():
+            if lock._is_owned():
+                lock.release()
+        _turnstile.release()
 
 
-def _in_child() -> None:
-    global _turnstile
+def _reset_in_child() -> None:
+    global _forks, _turnstile
+    _forks += 1
     _turnstile = threading.RLock()
     _working.clear()
+
+
+def _disown_in_child() -> None:
     for reference in _inheritables.copy():
         if (thing := reference()) is not None:
             thing.disown()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_reset_in_child)
+    # An interrupt can end a hook anywhere, even at its entry. A second call then does its work.
+    os.register_at_fork(after_in_parent=_in_parent, after_in_child=_reset_in_child)
+    os.register_at_fork(after_in_child=_disown_in_child)

@@ -5,8 +5,10 @@ Writing to fresh pages costs several times as much as writing to used ones. A se
 them dies. That can happen in any thread, inside any code, so nothing here takes a lock.
 """
 
-import contextlib
+import functools
 import math
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 import torch
 
 from stoker.forking.hooks import disown_in_children, fork_count
+from stoker.transport import idle
 from stoker.transport.segments import Bytes, Segment, View, private_segment
 
 #: Smaller leaves are left to the allocator, and copied between processes.
@@ -22,6 +25,8 @@ SMALL = 32 << 10
 PATIENCE = 8
 
 _SIZES_PER_DOUBLING = 8
+# Bytes of smaller idle segments that stay when a pool grows, as they may be for other leaves.
+_MOST_OUTGROWN = 16 << 20
 _NUMPY_DTYPES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8", torch.uint8: "u1"}
 
 
@@ -32,20 +37,28 @@ class Lease(View):
 
     def __init__(self, segment: Segment, give_back: Callable[[Segment], None]) -> None:
         self.segment = segment
-        self.give_back: Callable[[Segment], None] | None = give_back
         self.forks = fork_count()
+        self.give_back: Callable[[Segment], None] | None = give_back
         super().__init__(segment.address, segment.size, segment)
 
-    def __del__(self, fork_count: Callable[[], int] = fork_count) -> None:
-        if self.give_back is not None and self.forks == fork_count():
-            self.give_back(self.segment)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # An interrupt may have cut `__init__` short.
+        give_back = getattr(self, "give_back", None)
+        if give_back and not is_finalizing() and self.forks == fork_count():
+            self.give_back = None
+            give_back(self.segment)
 
 
 class Pool:
-    """Private memory for batches. It grows instead of blocking, and shrinks again."""
+    """Private memory for batches. It grows instead of blocking, and shrinks again.
 
-    def __init__(self) -> None:
-        self._idle: dict[int, list[Segment]] = {}
+    Its idle segments count towards the limit of the process, unless `counted` is False.
+    """
+
+    def __init__(self, *, counted: bool = True) -> None:
+        self._idle = idle.IdleSegments(counted=counted)
+        self._counted = counted
+        self._leased: set[weakref.ref[Lease]] = set()
         self._batches = 0
         self.patience = PATIENCE
         disown_in_children(self)
@@ -59,44 +72,61 @@ class Pool:
 
     def lease(self, size: int) -> Lease | None:
         """At least `size` bytes, and at most twice that; None if no more can be pooled."""
-        segment = self._reuse(size) or self._create(_round_up(size))
-        if segment is None:
-            return None
-        since = self._batches
-
-        def give_back(segment: Segment) -> None:
-            if self._batches - since <= self.patience:
-                self.add(segment)
-
-        return Lease(segment, give_back)
+        if (segment := self._reuse(size)) is None:
+            self._free_outgrown(size)
+            if (segment := self._create(_round_up(size))) is None:
+                return None
+        # A batch that the user keeps must not keep the pool's other memory alive.
+        lease = Lease(segment, functools.partial(_give_back, weakref.ref(self), self._batches))
+        self._leased.add(weakref.ref(lease, self._leased.discard))
+        return lease
 
     def add(self, segment: Segment) -> None:
         segment.idle_since = self._batches
-        self._idle.setdefault(segment.size, []).append(segment)
+        self._idle.add(segment)
 
     def count_batch(self) -> None:
         self._batches += 1
-        if self._idle and self._batches % PATIENCE == 0:
-            for idle in list(self._idle.values()):
-                for segment in idle.copy():
-                    if self._batches - segment.idle_since > self.patience:
-                        with contextlib.suppress(ValueError):  # Another thread took it.
-                            idle.remove(segment)
+        if self._batches % PATIENCE == 0 and self._idle.is_used():
+            for segment in self._idle.listed():
+                if self._batches - segment.idle_since > self.patience:
+                    self._idle.free(segment)
 
     def disown(self) -> None:
-        self._idle = {}
+        self._idle.clear()
+
+    def _take_back(self, segment: Segment, since: int) -> None:
+        if self._batches - since <= self.patience:
+            self.add(segment)
+            if self._counted and idle.is_over_limit():
+                idle.enforce_limit(leased_bytes(self._leased))
 
     def _reuse(self, size: int) -> Segment | None:
         capacity = _round_up(size)
         while capacity <= 2 * size:
-            if idle := self._idle.get(capacity):
-                with contextlib.suppress(IndexError):  # Another thread took it.
-                    return idle.pop()
+            if (segment := self._idle.take(capacity)) is not None:
+                return segment
             capacity = _round_up(capacity + 1)
         return None
 
+    def _free_outgrown(self, size: int) -> None:
+        """Before the pool grows, free idle segments that are too small for `size`."""
+        smaller = [(self._idle, segment) for segment in self._idle.listed() if segment.size < size]
+        idle.free_oldest(smaller, _MOST_OUTGROWN)
+
     def _create(self, size: int) -> Segment | None:
         return private_segment(size)
+
+
+def leased_bytes(references: set[weakref.ref[Lease]]) -> int:
+    """The size of the leases that have yet to be given back."""
+    leases = filter(None, [reference() for reference in references.copy()])
+    return sum(lease.segment.size for lease in leases if lease.give_back is not None)
+
+
+def _give_back(reference: weakref.ref[Pool], since: int, segment: Segment) -> None:
+    if (pool := reference()) is not None:
+        pool._take_back(segment, since)
 
 
 def tensor_over(

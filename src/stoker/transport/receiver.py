@@ -1,17 +1,18 @@
 """The loader's end of the transport: maps a worker's segments, and lends them to the user."""
 
 import contextlib
+import functools
 import os
 import pickle
+import weakref
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from stoker.forking.hooks import disown_in_children
-from stoker.transport import segments
+from stoker.transport import idle, segments
 from stoker.transport.channel import Channel
 from stoker.transport.messages import Offer, Parcel, Settlement, Span
-from stoker.transport.pool import PATIENCE, Lease
+from stoker.transport.pool import PATIENCE, Lease, leased_bytes
 from stoker.transport.segments import Bytes, Segment
 
 # Linux allows a process 65,530 mappings. A user who keeps more batches than this gets copies.
@@ -22,20 +23,25 @@ class Reserve:
     """Segments that one epoch's workers leave for the next one's to inherit by fork."""
 
     def __init__(self) -> None:
-        self._segments: dict[int, list[Segment]] = {}
+        self._idle: dict[int, idle.IdleSegments] = {}
         disown_in_children(self)
 
-    def put(self, worker: int, idle: list[Segment]) -> None:
-        self._segments[worker] = [segment for segment in idle if not segment.is_registered]
+    def put(self, worker: int, unused: list[Segment]) -> None:
+        store = self._idle.setdefault(worker, idle.IdleSegments())
+        for segment in unused:
+            if not segment.is_registered:
+                store.add(segment)
+        if idle.is_over_limit():
+            idle.enforce_limit()
 
     def take(self, worker: int) -> list[Segment]:
-        idle = self._segments.pop(worker, [])
-        for key, segment in enumerate(idle):
+        taken = self._idle.pop(worker).take_all() if worker in self._idle else []
+        for key, segment in enumerate(taken):
             segment.key = key
-        return idle
+        return taken
 
     def disown(self) -> None:
-        self._segments = {}
+        self._idle = {}
 
 
 class Headroom:
@@ -43,24 +49,34 @@ class Headroom:
 
     def __init__(self) -> None:
         self._held: list[int] = []
-        self._hold()
 
-    @contextlib.contextmanager
-    def released(self) -> Iterator[None]:
-        self.close()
-        try:
-            yield
-        finally:
-            self._hold()
+    def hold(self) -> None:
+        with contextlib.suppress(OSError):
+            while len(self._held) < 2:
+                self._held.append(os.open(os.devnull, os.O_RDONLY))
 
     def close(self) -> None:
         while self._held:
             os.close(self._held.pop())
 
-    def _hold(self) -> None:
-        with contextlib.suppress(OSError):
-            while len(self._held) < 2:
-                self._held.append(os.open(os.devnull, os.O_RDONLY))
+
+class _Returned(idle.IdleSegments):
+    """Segments whose batches have died, until their worker is told with its next task.
+
+    A persistent worker has no next task between epochs, and cannot unmap anything then.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The keys of those that were freed instead.
+        self.freed: deque[int] = deque()
+
+    def free(self, segment: Segment) -> bool:
+        if not super().free(segment):
+            return False
+        segments.discard_pages(segment)
+        self.freed.append(segment.key)
+        return True
 
 
 class Receiver:
@@ -70,12 +86,17 @@ class Receiver:
         self._channel = channel
         self._headroom = headroom
         self._patience = PATIENCE + prefetch
+        #: The segments that the worker has.
         self._segments = {segment.key: segment for segment in inherited}
         self._untouched = set(self._segments)
-        #: The segments out on lease, oldest first, with the parcel that each came in.
+        #: The keys of those out on lease, oldest first, with the parcel that each came in.
         self._held: dict[int, int] = {}
-        self._returned: deque[int] = deque()
+        self._returned = _Returned()
+        self._leased: set[weakref.ref[Lease]] = set()
         self._parcels = 0
+        #: How many tasks the worker has yet to answer.
+        self.expected = 0
+        headroom.hold()
 
     def receive(self) -> Parcel | None:
         """The next parcel, or None if none has begun to arrive."""
@@ -85,9 +106,13 @@ class Receiver:
                 parcel = Parcel(*message)
                 for key in parcel.dropped:
                     self._segments.pop(key, None)
+                self.expected -= 1
                 return parcel
-            with self._headroom.released():
+            try:
+                self._headroom.close()
                 self._accept(message)
+            finally:
+                self._headroom.hold()
         return None
 
     def open(self, parcel: Parcel) -> Any:
@@ -119,22 +144,29 @@ class Receiver:
         if not self._held:
             return None
         returned = []
-        while self._returned:
-            if self._held.pop(key := self._returned.popleft(), None) is not None:
-                returned.append(key)
+        for segment in self._returned.take_all():
+            if self._held.pop(segment.key, None) is not None:
+                self._segments[segment.key] = segment
+                returned.append(segment.key)
         oldest = self._parcels - self._patience
-        kept = [key for key, parcel in self._held.items() if parcel < oldest]
+        freed = self._returned.freed
+        gone = {freed.popleft() for _ in range(len(freed))} if freed else ()
+        kept = [key for key, parcel in self._held.items() if parcel < oldest or key in gone]
         for key in kept:
-            del self._held[key], self._segments[key]
+            del self._held[key]
         return returned, kept
+
+    def enforce_limit(self) -> None:
+        """Bound the idle memory of the process, unless this worker will soon need its share."""
+        if self.expected <= 0 and idle.is_over_limit():
+            idle.enforce_limit(leased_bytes(self._leased))
 
     def retire(self) -> list[Segment]:
         """With the sender gone, give up every segment, and return those worth using again."""
-        self.settle()
-        unwanted = self._held.keys() | self._untouched
-        idle = [segment for key, segment in self._segments.items() if key not in unwanted]
-        self._segments, self._held = {}, {}
-        return idle
+        unused = [segment for key, segment in self._segments.items() if key not in self._untouched]
+        self._segments = {}
+        self._held = {}
+        return unused + self._returned.take_all()
 
     def _accept(self, offer: Offer) -> None:
         if offer.name is not None:
@@ -152,5 +184,16 @@ class Receiver:
     def _lease(self, key: int) -> Lease:
         self._held[key] = self._parcels
         self._untouched.discard(key)
-        returned = self._returned
-        return Lease(self._segments[key], lambda _: returned.append(key))
+        lease = Lease(self._segments.pop(key), functools.partial(_give_back, weakref.ref(self)))
+        self._leased.add(weakref.ref(lease, self._leased.discard))
+        return lease
+
+    def _take_back(self, segment: Segment) -> None:
+        if segment.key in self._held:
+            self._returned.add(segment)
+            self.enforce_limit()
+
+
+def _give_back(reference: weakref.ref[Receiver], segment: Segment) -> None:
+    if (receiver := reference()) is not None:
+        receiver._take_back(segment)

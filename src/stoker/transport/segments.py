@@ -27,14 +27,25 @@ _mapped: set[int] = set()
 class Segment:
     """`size` bytes at `address`, valid while this object lives."""
 
-    __slots__ = ("__weakref__", "address", "idle_since", "is_registered", "key", "owner", "size")
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "idle_order",
+        "idle_since",
+        "is_registered",
+        "key",
+        "owner",
+        "size",
+    )
 
     def __init__(self, address: int, size: int, owner: object = None) -> None:
         self.address = address
         self.size = size
         self.owner = owner
         self.key = -1
+        #: When it last became idle: by its pool's count of batches, and among all segments.
         self.idle_since = 0
+        self.idle_order = 0
         #: With CUDA, whose driver may keep such memory from a forked child.
         self.is_registered = False
 
@@ -152,6 +163,12 @@ def prefault(segment: Segment) -> None:
     """Fill the page table of a segment inherited by fork in one call, not a fault a page."""
     if sys.platform == "linux":
         _libc().madvise(segment.address, segment.size, _MADV_POPULATE_READ)
+
+
+def discard_pages(segment: Segment) -> None:
+    """Free a shared segment's memory now, although another process still has it mapped."""
+    if sys.platform == "linux":
+        _libc().madvise(segment.address, segment.size, mmap.MADV_REMOVE)
 
 
 def _unmap(address: int, size: int) -> None:

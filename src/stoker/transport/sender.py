@@ -44,7 +44,8 @@ class Sender(Pool):
     """When shared memory cannot be had, batches go through the channel itself."""
 
     def __init__(self, channel: Channel, inherited: list[Segment], *, named: bool) -> None:
-        super().__init__()
+        # What the trainer returns comes with a task that needs it, and is not idle for long.
+        super().__init__(counted=False)
         self._channel = channel
         self._named = named
         self._names: list[SharedMemory] = []
