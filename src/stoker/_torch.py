@@ -116,6 +116,11 @@ def set_worker_info(worker: int, workers: int, seed: int, dataset: Any, *, watch
     _worker._worker_info = kind(id=worker, num_workers=workers, seed=seed, dataset=dataset)
 
 
+def replace_worker_info(info: Any) -> None:
+    """Set what `get_worker_info()` returns in this process."""
+    _worker._worker_info = info
+
+
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """Replace the `/dev/shm` allocation that torch's and PyG's collation make in a worker."""
     original: Any = torch.UntypedStorage._new_shared

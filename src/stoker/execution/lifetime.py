@@ -23,11 +23,8 @@ _F_SETSIG = 10
 def start(process: Any, method: str) -> None:
     _start_masked(process, method)
     popen = process._popen
-    # Other libraries' processes, such as joblib's, lack these two.
-    if not hasattr(popen, "kill"):
+    if not hasattr(popen, "kill"):  # joblib's lacks it.
         popen.kill = functools.partial(_kill, weakref.proxy(popen))
-    if not hasattr(popen, "close"):
-        popen.close = lambda: None
     # multiprocessing ends its children with SIGTERM, and then waits for them.
     popen.terminate = functools.partial(_kill, weakref.proxy(popen))
 

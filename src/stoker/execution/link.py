@@ -33,7 +33,7 @@ class Link:
         self.tokens: Tokens | None = None
         self.pid = 0
         self._inherited = inherited
-        self._process: BaseProcess | None = None
+        self.process: BaseProcess | None = None
         #: What `close` closes.
         self._held: list[Any] = [ours]
 
@@ -69,11 +69,11 @@ class Link:
                 named_segments=named_segments,
             )
             name = f"stoker-worker-{self.number}"
-            self._process = context.Process(
+            self.process = context.Process(
                 target=worker.main, args=(start,), name=name, daemon=True
             )
-            lifetime.start(self._process, method)
-        self.pid = self._process.pid or 0
+            lifetime.start(self.process, method)
+        self.pid = self.process.pid or 0
         self.channel.peer_exit = host.exit_descriptor(self.pid)
         if method != "fork":
             self._send(shipment.pickled)
@@ -114,25 +114,25 @@ class Link:
             exited = True
         self.receiver.enforce_limit()
         if exited:
-            assert self._process is not None
+            assert self.process is not None
             self.reap(1)
             last_seen = self._board.read(self.number, self.pid)
-            news.append(Death(last_seen, self._process.exitcode, self._board.is_exiting()))
+            news.append(Death(last_seen, self.process.exitcode, self._board.is_exiting()))
         return not exited
 
     def look(self) -> Sighting:
-        if self._process is not None and self._process.exitcode is None:
+        if self.process is not None and self.process.exitcode is None:
             self._board.ask_for_stack(self.pid)
         return self._board.read(self.number, self.pid)
 
     def await_exit(self, timeout: float) -> None:
         """Wait for the process to end. This changes nothing, so it is safe to interrupt."""
-        if (process := self._process) is not None and process.pid:
+        if (process := self.process) is not None and process.pid:
             multiprocessing.connection.wait([self.channel.peer_exit or process.sentinel], timeout)
 
     def reap(self, grace: float) -> None:
         """Wait for the process to end, and kill it after `grace` seconds."""
-        if (process := self._process) is None or not process.pid or process.exitcode is not None:
+        if (process := self.process) is None or not process.pid or process.exitcode is not None:
             return
         try:
             self.await_exit(grace)
@@ -150,16 +150,12 @@ class Link:
 
     def disinherit(self) -> None:
         """Stop multiprocessing from ending the worker at the exit of this process, or a fork."""
-        vars(multiprocessing.process)["_children"].discard(self._process)
+        vars(multiprocessing.process)["_children"].discard(self.process)
 
     def forget_process(self) -> None:
-        """Close the process object, after `reap`."""
-        if (process := self._process) is not None:
-            self.disinherit()
-            self._process = None
-            # Another thread's multiprocessing call may have collected the exit status first.
-            with contextlib.suppress(ValueError):
-                process.close()
+        """After `reap`. It is not closed, as whoever took it from `_workers` may still use it."""
+        self.disinherit()
+        self.process = None
 
     def _result(self, parcel: Parcel) -> Result:
         return worker.read_result(parcel.label, self.number, self.receiver.open, parcel)

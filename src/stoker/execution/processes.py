@@ -99,6 +99,9 @@ class ProcessExecutor:
     def look(self, worker: int) -> Sighting:
         return self._links[worker].look()
 
+    def processes(self) -> list[Any]:
+        return [link.process for link in self._links]
+
     def memory(self) -> list[int]:
         return [host.private_memory(link.pid) for link in self._links if link not in self._gone]
 

@@ -79,7 +79,7 @@ class _Worker:
     def close(self) -> None:
         """Drop the user's objects, which finalises them now, as at the end of torch's worker."""
         self._sender.close()
-        vars(_torch)["_worker"]._worker_info = None
+        _torch.replace_worker_info(None)
         self._standing = None
         vars(self).pop("_shift", None)
         del self._job

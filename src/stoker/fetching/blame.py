@@ -12,8 +12,7 @@ import torch
 
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
-from stoker.saving.wrappers import inside as inside
-from stoker.saving.wrappers import passes_index_on
+from stoker.saving.wrappers import inside, passes_index_on
 
 _MOST_LISTED = 32
 _DEEPEST = 64

@@ -1,5 +1,6 @@
 """Collation: torch's walk over the containers and torch's table of types, with faster leaves."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -62,7 +63,13 @@ def default_convert(data: Any) -> Any:
 
 
 def is_default(collate_fn: Collate) -> bool:
-    return collate_fn is data.default_collate or collate_fn is default_collate
+    """Whether this is Stoker's or torch's own `default_collate`, and no patch in its place."""
+    if collate_fn is default_collate:
+        return True
+    return type(collate_fn) is types.FunctionType and (
+        collate_fn.__globals__ is _torch.collate.__globals__
+        and collate_fn.__code__.co_name == "default_collate"
+    )
 
 
 def draws_nothing(collate: Collate) -> bool:

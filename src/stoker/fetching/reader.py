@@ -126,7 +126,10 @@ class Reader:
             error = blame.stop_iteration_error(self._dataset, error)
         blame.name_sample(error, self._dataset, self._listed()[place])
         if len(self.failed) >= self.skips:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # Its traceback has this frame.
         self.failed[place] = error
 
     def kept(self, samples: list[Any]) -> list[Any]:

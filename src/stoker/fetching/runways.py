@@ -16,13 +16,12 @@ from typing import Any, Protocol
 
 from torch.utils.data import Dataset, StackDataset
 
-from stoker.fetching.blame import inside
 from stoker.forking import thread_pools
 from stoker.forking.hooks import no_fork
 from stoker.forking.lane import join_thread, start_thread
 from stoker.forking.promise import Promise
 from stoker.forking.signals import call_uninterrupted
-from stoker.saving.wrappers import WRAPPERS, parts_of, stacked_sample
+from stoker.saving.wrappers import WRAPPERS, inside, kinds_within, parts_of, stacked_sample
 
 #: A sample, and the seconds that it took.
 Flight = Promise[tuple[Any, float]]
@@ -47,9 +46,10 @@ def new_runway(dataset: Any, width: int) -> Runway:
 
 def is_asynchronous(dataset: Any) -> bool:
     kind: Any = type(dataset)
-    return _has_coroutine(kind) or (
-        _is_wrapper(kind) and any(map(is_asynchronous, parts_of(dataset)))
-    )
+    if not _is_wrapper(kind):
+        return _has_coroutine(kind)
+    has_any = any(map(_has_coroutine, kinds_within(dataset)))
+    return has_any and any(map(is_asynchronous, parts_of(dataset)))
 
 
 def reads_whole_batches(dataset: Any) -> bool:

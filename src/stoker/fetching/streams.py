@@ -159,5 +159,8 @@ class StreamFetcher:
         if len(reader.failed) >= reader.skips:
             self.samples += place + 1
             self._skipped = None
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # Its traceback has this frame.
         reader.failed[place] = self._skipped = error

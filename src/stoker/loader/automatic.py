@@ -12,9 +12,9 @@ from stoker.loader.prefetching import Prefetching
 from stoker.loader.progress import Progress
 from stoker.loader.strategy import Place, choose
 from stoker.loader.supplies import Supplies
-from stoker.planning.recognisers import innermost
 from stoker.saving.likeness import Likeness
 from stoker.saving.stateful import has_stateful_dataset
+from stoker.saving.wrappers import kinds_within
 from stoker.tuning import resources
 from stoker.tuning.stopwatch import Stopwatch
 from stoker.tuning.tuner import Trial, Tuner
@@ -106,7 +106,7 @@ class Automatic:
         self.shown = loader.num_workers = Tuned.of(workers, self.shown.drawn_seed)
 
     def _first_tuner(self, loader: DataLoader[Any]) -> Tuner:
-        code = (*innermost(loader.dataset), loader.collate_fn)
+        code = (*kinds_within(loader.dataset), loader.collate_fn)
         asks = any("get_worker_info" in _names_in(part) for part in code)
         may_be_inline = not (loader.timeout or loader.worker_init_fn or asks)
         tuner = Tuner(may_be_inline=may_be_inline)
@@ -164,7 +164,8 @@ class Automatic:
 
 
 def _names_in(thing: Any) -> set[str]:
-    """The globals and attributes that a function, or an object's methods, name."""
-    methods = [member for base in type(thing).__mro__ for member in vars(base).values()]
+    """The globals and attributes that a function, or a class's or an object's methods, name."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    methods = [member for base in kind.__mro__ for member in vars(base).values()]
     functions = [f for f in (thing, *methods) if type(f) is types.FunctionType]
     return {name for function in functions for name in function.__code__.co_names}

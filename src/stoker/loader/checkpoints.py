@@ -45,8 +45,7 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
     is_running = progress is not None and not progress.finished
     states = ledger.unrestored | generators.read()
     if progress is not None and is_running:
-        earlier = progress.earlier_generators()
-        states |= {name: earlier[name] for name in earlier.keys() & states.keys()}
+        states = progress.rewound(states)
     selection = ledger.selection(loader.dataset, anew=not is_running)
     body: State = {
         "loader": state_format.describe(loader, layout, seed, selection),

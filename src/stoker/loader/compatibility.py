@@ -1,5 +1,6 @@
 """Support for what other libraries do to a loader, beyond torch's public interface."""
 
+import abc
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,16 +20,24 @@ def has_thread_workers(loader: DataLoader[Any]) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
-class TorchIteratorAttributes:
+class TorchIteratorAttributes(abc.ABC):
     """The private attributes of torch's iterator that Ultralytics, MMEngine and scripts use."""
 
     progress: Progress
 
-    def close(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
-    def skip_indices(self) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def worker_processes(self) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def skip_indices(self) -> Any: ...
+
+    @property
+    def _workers(self) -> list[Any]:
+        """The worker processes on this machine. A compiled loader has none."""
+        return self.worker_processes()
 
     @property
     def _num_yielded(self) -> int:

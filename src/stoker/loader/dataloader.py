@@ -16,7 +16,7 @@ from stoker.execution.protocol import Cluster
 from stoker.loader import checkpoints, frameworks
 from stoker.loader.automatic import Tuned, first_number
 from stoker.loader.engine import Engine
-from stoker.loader.iterator import Iterator
+from stoker.loader.iterator import Alias, Iterator
 from stoker.loader.options import check_executor, whole_number
 from stoker.planning.cache import parse_size
 from stoker.sampling.orders import draw_seed
@@ -126,7 +126,9 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __iter__(self) -> Any:
         iterator: Any = super().__iter__()
-        return iterator.for_the_loop() if type(iterator) is Iterator else iterator
+        return (
+            Alias(iterator) if type(iterator) is Iterator and iterator.was_cut_short else iterator
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain data."""

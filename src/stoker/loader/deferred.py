@@ -52,7 +52,7 @@ class Deferred:
         """Stage the next outcome."""
         progress = self._progress
         if not progress.backlog:
-            progress.finish()
+            progress.is_feed_changing = False
             raise StopIteration
         ticket = progress.backlog.popleft()
         try:

@@ -74,18 +74,15 @@ class Direct:
         progress, shift = self._progress, self._shift
         try:
             ticket = self._pull_ahead() if self._ahead else progress.pull()
-        except StopIteration:
-            progress.finish()
-            raise
         except Exception:
-            progress.is_feed_changing = False  # The sampler's own error.
+            progress.is_feed_changing = False  # The sampler's end, or its own error.
             raise
         progress.before_batch = before = self._undoable.read() if self._undoable else {}
         try:
             batch = shift.fetch(ticket[3], progress.terms(ticket))
         except StopIteration:
             more = self._report()[2]
-            progress.finish()
+            progress.is_feed_changing = False
             self._traps.check_report(more or {}, self._recipe.dataset)
             raise
         except Exception as error:

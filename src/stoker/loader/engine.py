@@ -32,9 +32,7 @@ class Engine:
     def iterate(self, loader: DataLoader[Any]) -> Iterator:
         if self.on_first_use is not None and self.ledger.tallies is None:
             self.on_first_use(loader, self)
-        iterator = Iterator(loader, self._supplies, self._automatic)
-        self._iterators.add(iterator)
-        return iterator
+        return self.ledger.starting(self._new_iterator, loader)
 
     def explain(self, loader: DataLoader[Any]) -> Explanation:
         if self._automatic is not None:
@@ -65,6 +63,11 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         automatic = None if self._automatic is None else self._automatic.shown
         return Engine, (self.ledger.epochs.counted, automatic)
+
+    def _new_iterator(self, loader: DataLoader[Any]) -> Iterator:
+        iterator = Iterator(loader, self._supplies, self._automatic)
+        self._iterators.add(iterator)
+        return iterator
 
     def _load_choices(self, loader: Any, automatic: Automatic, body: State) -> None:
         """What `"auto"` chose by chance or by machine, and the data depends on, is the state's."""

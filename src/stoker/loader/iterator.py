@@ -6,7 +6,6 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn, Self
 
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from stoker import _torch
 from stoker.execution import host
+from stoker.execution.processes import ProcessExecutor
 from stoker.loader.automatic import Automatic, Feed
 from stoker.loader.compatibility import TorchIteratorAttributes
 from stoker.loader.deferred import Deferred
@@ -43,7 +43,7 @@ class Iterator(TorchIteratorAttributes):
         #: Whether `next()` has yet to be called in this epoch.
         self._is_new = True
         self._lock = threading.RLock()
-        self._starting(self._start, loader)
+        self._start(loader)
 
     def __iter__(self) -> Self:
         return self
@@ -51,8 +51,12 @@ class Iterator(TorchIteratorAttributes):
     def __next__(self, caller: object = None) -> Any:
         """The next batch. An interrupt anywhere in here leaves that batch to the next call."""
         while True:
-            with self._lock:
-                delivery = self._stage(caller)
+            try:
+                with self._lock:
+                    delivery = self._stage(caller)
+            except StopIteration:
+                self.progress.finish()
+                raise
             # From the commit to the return there is no call, and so no moment for an interrupt.
             if not self.progress.commit(delivery):
                 continue
@@ -75,10 +79,6 @@ class Iterator(TorchIteratorAttributes):
             self.progress.staged = None
             self.progress.close()
 
-    def for_the_loop(self) -> "Iterator | Alias":
-        """What `iter(loader)` returns."""
-        return Alias(self) if self._was_cut_short else self
-
     @property
     def is_reloading(self) -> bool:
         return self._reloading is not None
@@ -97,6 +97,10 @@ class Iterator(TorchIteratorAttributes):
         self._reloading = None
         self._feed.stop("This DataLoader was closed.")
         self.progress.close()
+
+    def worker_processes(self) -> list[Any]:
+        executor = self._feed.executor if isinstance(self._feed, Prefetching) else None
+        return executor.processes() if isinstance(executor, ProcessExecutor) else []
 
     def skip_indices(self) -> Any:
         """Pull a batch of indices from the sampler, and leave it out of the epoch."""
@@ -143,21 +147,6 @@ class Iterator(TorchIteratorAttributes):
             self._warn_of_length()
         return progress.staged  # type: ignore[return-value]
 
-    def _starting(self, begin: Callable[[Any], None], loader: DataLoader[Any]) -> None:
-        """Begin an epoch. After an error or an interrupt, the next `iter()` begins it again."""
-        ledger, wanted = self._ledger, self._ledger.wanted
-        try:
-            ledger.is_starting = True
-            begin(loader)
-            ledger.end_starting(has_failed=False)
-        except BaseException:
-            ledger.end_starting(has_failed=True)
-            ledger.wanted = wanted
-            if hasattr(self, "_feed"):
-                self._feed.stop("This epoch could not be begun.")
-            raise
-        self._supplies.traps.note_replay(self.progress, self._dataset)
-
     def _start(self, loader: DataLoader[Any]) -> None:
         wanted = self._ledger.take_wanted_epoch(loader)
         self._open(loader)
@@ -176,6 +165,7 @@ class Iterator(TorchIteratorAttributes):
         try:
             self._feed.next()
         except StopIteration:
+            self.progress.finish()
             return
         except Exception:
             pass  # That batch was never asked for.
@@ -188,16 +178,14 @@ class Iterator(TorchIteratorAttributes):
             self._loader = weakref.ref(loader)
             loader = self._automatic.begin_epoch(loader)
         host.check_number(loader.num_workers)
-        self._was_cut_short = False
+        self.was_cut_short = False
         self._feed = self._hire(loader, self._begin(loader))
+        self._supplies.traps.note_replay(self.progress, self._dataset)
         self._count_start()
 
     def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
         """Begin the next epoch of persistent workers. torch's `__iter__` calls this."""
-        feed = self._feed
-        self._starting(self._next_epoch, loader)
-        if self._feed is feed and not isinstance(feed, Direct):
-            feed.check_dataset()
+        self._ledger.starting(self._next_epoch, loader)
 
     def _next_epoch(self, loader: DataLoader[Any]) -> None:
         feed, last, self._alias = self._feed, self.progress, None
@@ -211,12 +199,15 @@ class Iterator(TorchIteratorAttributes):
             last.close()
             self._start(loader)
             return
-        self._was_cut_short = not self._is_new and not last.finished
+        self.was_cut_short = not self._is_new and not last.finished
+        feed.check_dataset()
+        feed.stopped = "This epoch could not be begun."  # Until it has been.
         last.close()
         if options.num_workers != feed.workers:  # Persistent workers stay as many as they were.
             options = with_workers(options, feed.workers)
         feed.next_epoch(self._begin(options, last))
         self._count_start()
+        feed.stopped = None
 
     def _begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
         self._reported_length = _torch.reported_length(loader)
@@ -245,7 +236,7 @@ class Iterator(TorchIteratorAttributes):
 
     def _prepare(self, caller: object) -> None:
         if self._reloading is not None:
-            self._starting(self._start, self._reloading)
+            self._ledger.starting(self._start, self._reloading)
         if self._feed.stopped:
             raise RuntimeError(
                 f"{self._feed.stopped} Call iter() on the loader to start a new epoch."

@@ -1,6 +1,7 @@
 """Beginning each epoch: anew, with the draws that torch takes, or from a loaded state."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -23,6 +24,8 @@ from stoker.sampling.layout import Layout
 from stoker.sampling.orders import draw_seed
 from stoker.sampling.sliced import PlacedCursor
 from stoker.saving.selection import selection_checksum
+
+T = TypeVar("T")
 
 
 class Ledger:
@@ -50,7 +53,7 @@ class Ledger:
         self._pipes: PipeSeeder | None = None
         self._holdings: Holdings | None = None
         self._selection: int | None = None
-        #: For `undo_begin`: the layout, the epoch, `loaded` and `progress`.
+        #: While `iter()` runs, what `begin` found: the layout, the epoch, `loaded` and `progress`.
         self._before_begin: tuple[Layout, int, State | None, Progress | None] | None = None
 
     def holdings(self, holder: Any) -> Holdings:
@@ -115,13 +118,21 @@ class Ledger:
         self.progress = progress
         return progress
 
-    def end_starting(self, *, has_failed: bool) -> None:
-        """`iter()` is over. If it has failed, the next one begins the same epoch."""
-        if has_failed and self._before_begin is not None:
-            layout, epoch, self.loaded, self.progress = self._before_begin
-            self.epochs.set(layout, epoch)
-        self._before_begin = None
-        self.is_starting = False
+    def starting(self, start: Callable[[DataLoader[Any]], T], loader: DataLoader[Any]) -> T:
+        """Do the work of `iter()`. After an error or an interrupt, the same epoch comes next."""
+        wanted = self.wanted
+        try:
+            self.is_starting = True
+            return start(loader)
+        except BaseException:
+            if self._before_begin is not None:
+                layout, epoch, self.loaded, self.progress = self._before_begin
+                self.epochs.set(layout, epoch)
+            self.wanted = wanted
+            raise
+        finally:
+            self._before_begin = None
+            self.is_starting = False
 
     def reopen(self, progress: Progress, loader: DataLoader[Any]) -> None:
         """Once new workers have started, torch does both of these again, and samplers can tell."""

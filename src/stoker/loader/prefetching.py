@@ -172,7 +172,6 @@ class Prefetching:
             if perf_counter() - progress.tally.began > _SECONDS_A_MEASUREMENT * self.workers:
                 self.measure_workers()
             self._release()
-        progress.finish()
 
     def _check_running(self) -> None:
         """Another thread, or the interpreter's exit, may have shut the workers down meanwhile."""

@@ -173,10 +173,16 @@ class Progress:
                 )
         return cursor.save(list(self.pending.values()))
 
-    def earlier_generators(self) -> States:
-        """The generators' states from before an unfinished pull or an undelivered batch."""
+    def rewound(self, states: States) -> States:
+        """The generators' `states`, as they were before an unfinished pull or batch."""
         before_pull = self.cursor.before_pull
-        return (self.before_batch or {}) | ({} if before_pull is None else before_pull[1])
+        earlier = (self.before_batch or {}) | ({} if before_pull is None else before_pull[1])
+        moved = [(states[name], earlier[name]) for name in earlier.keys() & states.keys()]
+        # By state and not by name, as the sampler's generator may be the loader's too.
+        return {
+            name: earlier.get(name, next((old for new, old in moved if new == state), state))
+            for name, state in states.items()
+        }
 
     def take_up(self, tickets: list[Ticket]) -> None:
         """Make these the pending tickets, none of which has been handed out."""
@@ -204,9 +210,9 @@ class Progress:
         self.received = self.marks.copy()
 
     def finish(self) -> None:
-        self.marks = self.received.copy()
+        """Commit the end of the epoch. Like `commit`, this calls nothing."""
+        self.marks = self.received[:]
         self.finished = True
-        self.is_feed_changing = False
         self.before_batch = None
 
     def close(self) -> None:

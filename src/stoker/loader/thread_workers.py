@@ -160,4 +160,4 @@ class ThreadWorkers(ThreadExecutor):
 
 def _publish_worker_info() -> None:
     """Make `get_worker_info()` answer for as long as any loader has thread workers."""
-    vars(_torch)["_worker"]._worker_info = _running[-1] if _running else None
+    _torch.replace_worker_info(_running[-1] if _running else None)
