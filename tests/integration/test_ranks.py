@@ -7,9 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
-from tests.helpers import assert_same
-from tests.integration.ranks import torchrun
+import stoker
+from tests.helpers import assert_same, seed_everything
+from tests.integration.ranks import on_two_ranks, torchrun
+from tests.resuming import Noisy
 
 
 def run(folder, seed, last):
@@ -50,3 +54,26 @@ def test_stoker_run_under_torchrun(tmp_path):
     assert done.returncode == 0, done.stderr
     for rank in (0, 1):
         assert f"stoker, rank {rank}: range, 8 samples" in done.stderr
+
+
+def checkpoint_and_resume(folder):
+    dist.init_process_group("gloo")
+    for seed, keys in ((None, 2), (0, 1)):
+
+        def make(seed=seed):
+            sampler = stoker.DistributedSampler(dataset := Noisy(24))
+            return stoker.DataLoader(dataset, 2, sampler=sampler, num_workers=1, seed=seed)
+
+        seed_everything(dist.get_rank())
+        next(batches := iter(loader := make()))
+        saved = dcp.save({"loader": loader}, checkpoint_id=folder / str(seed))
+        assert sum(".state" in key for key in saved.state_dict_metadata) == keys
+        expected = [list(batches), list(loader.set_epoch(1) or loader)]
+        seed_everything(9)
+        dcp.load({"loader": (resumed := make())}, checkpoint_id=folder / str(seed))
+        assert_same([list(resumed), list(resumed.set_epoch(1) or resumed)], expected)
+    dist.destroy_process_group()
+
+
+def test_torchs_distributed_checkpoint_keeps_each_ranks_state(tmp_path):
+    on_two_ranks(checkpoint_and_resume, tmp_path)

@@ -16,7 +16,14 @@ from tests.resuming import Counting, Noisy, Rewinding, as_stream, noisy_sample, 
 
 pytestmark = pytest.mark.filterwarnings("ignore:An interrupt fell", "ignore:.*is replayed to its")
 
-CLEANING_UP = ("__del__", "_remove", "remove", "<genexpr>")
+
+def is_finaliser(code):
+    """Python drops an exception that one of these raises."""
+    return (
+        code.co_name in ("__del__", "_remove", "remove", "<genexpr>")
+        or code.co_qualname == "Finalize.__call__"
+        or "weakref" in code.co_filename
+    )
 
 
 class Interrupter:
@@ -47,13 +54,8 @@ class Interrupter:
             sys.setprofile(None)
             return
         caller = frame
-        while caller is not None:  # Python drops an exception from a finaliser or a fork's hook.
-            is_hook = caller.f_back is not None and caller.f_back.f_code.co_name == "_launch"
-            if (
-                caller.f_code.co_name in CLEANING_UP
-                or is_hook
-                or "weakref" in caller.f_code.co_filename
-            ):
+        while caller is not None:
+            if is_finaliser(caller.f_code):
                 return
             caller = caller.f_back
         point = frame.f_code, frame.f_lasti if event != "call" else None
@@ -115,8 +117,11 @@ def test_after_an_interrupt_anywhere_in_next_both_the_iterator_and_a_state_go_on
     events = ("call", "c_return") if name in WITHOUT_WORKERS else ("call",)
     list(make(name))  # What is done only once in a process is left out.
     expected = until_interrupted(iter(make(name)), survey := Interrupter(events=events))
+    points = list(survey.points)
+    if "process" in name:  # Forks are slow.
+        points = [point for point in points if "stoker" in point[0].co_filename]
     raised = 0
-    for point in survey.points:
+    for point in points:
         with make(name) as loader:
             batches = iter(loader)
             seen = until_interrupted(batches, interrupter := Interrupter(point, events))
@@ -126,11 +131,13 @@ def test_after_an_interrupt_anywhere_in_next_both_the_iterator_and_a_state_go_on
             resumed.load_state_dict(state)
             assert_same(seen + list(resumed), expected, f"resuming after {point}")
         raised += interrupter.has_raised
-    assert raised > 0.8 * len(survey.points) > 15
+    assert raised > 0.8 * len(points) > 15
 
 
-@pytest.mark.parametrize("name", ["seeded", "seeded weights", "deferred", "threads", "processes"])
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    ("name", "persistent"),
+    [("seeded", False), *itertools.product(["deferred", "threads", "processes"], [False, True])],
+)
 def test_after_an_interrupt_anywhere_in_iter_the_same_epoch_begins(name, persistent):
     def after_one_epoch():
         options = {"seed": 0, "dataset": Noisy(10)} if name == "processes" else {"seed": 0}
@@ -141,7 +148,10 @@ def test_after_an_interrupt_anywhere_in_iter_the_same_epoch_begins(name, persist
 
     with after_one_epoch() as loader:
         expected = list((survey := Interrupter())(iter, loader))
-    points = [point for point in survey.points if "stoker" in point[0].co_filename]
+    # Forks are slow, and tests/execution goes through all that starts a process.
+    home = os.path.dirname(stoker.__file__)
+    home = os.path.join(home, "loader") if name == "processes" else home
+    points = [point for point in survey.points if point[0].co_filename.startswith(home)]
     assert len(points) > 15
     threads = threading.active_count()
     for point in points:

@@ -112,6 +112,42 @@ def test_a_changed_dataset_is_not_given_to_a_new_worker():
         list(batches)
 
 
+SCALE = 1
+
+
+class Scaling:
+    def __init__(self):
+        self.factor, self.steps = 1, 0
+
+    def __call__(self, batch):
+        return [self.factor * SCALE * sample for sample in batch]
+
+    def collate(self, batch):
+        return [self.factor * sample for sample in batch]
+
+
+@pytest.mark.parametrize(
+    ("collate_of", "change", "name"),
+    [
+        (lambda scaling: scaling, "factor", r"collate_fn\.factor"),
+        (lambda scaling: scaling, "SCALE", r"collate_fn\.SCALE"),
+        (lambda scaling: scaling.collate, "factor", r"collate_fn\.__self__\.factor"),
+        (lambda scaling: lambda batch: scaling(batch), "factor", r"collate_fn\.scaling\.factor"),
+        (lambda scaling: scaling.collate, "steps", None),
+    ],
+)
+def test_a_changed_collate_fn_is_not_given_to_a_new_worker(collate_of, change, name, monkeypatch):
+    scaling = Scaling()
+    loader = stoker.DataLoader(dying_at(7, times=1), num_workers=1, collate_fn=collate_of(scaling))
+    batches = iter(loader)
+    monkeypatch.setattr(sys.modules[__name__] if change == "SCALE" else scaling, change, 2)
+    if name is None:  # The method does not read it.
+        assert list(batches) == [[index] for index in range(12)]
+    else:
+        with pytest.raises(stoker.WorkerError, match=f"{name} has changed since"):
+            list(batches)
+
+
 def test_a_stream_without_a_state_is_not_replayed():
     source = dying_at(5, times=1)
     with pytest.raises(stoker.WorkerError, match=r"(?s)sample 5 of its pass.*lose or repeat"):

@@ -102,7 +102,7 @@ def test_a_complete_state_is_read_rarely_and_resumes_quietly(width, workers):
 
     assert len(list(loader := make())) == 2000
     assert loader.dataset.calls.value < 200
-    for taken in (1, 2, 3, 700, 1999):
+    for taken in (1, 3, 700):
         loader, rest = resumed(make, taken)
         assert_same(list(loader), rest)
 

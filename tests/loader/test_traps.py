@@ -216,3 +216,17 @@ def test_an_epoch_that_is_left_for_good():
     for stop in (1, 3, 3, None, 2):
         batches = iter(loader)
         assert (len(batches), list(itertools.islice(batches, stop))) == (8, [*range(8)][:stop])
+
+
+@pytest.mark.parametrize(
+    ("optimize", "text"), [(False, "still use their old copy"), (True, "may see a write")]
+)
+def test_the_warning_of_a_change_says_what_the_batches_show(optimize, text):
+    dataset = data.TensorDataset(values := torch.zeros(16))
+    options = {"num_workers": 1, "persistent_workers": True, "optimize": optimize}
+    with stoker.DataLoader(dataset, 16, **options) as loader:
+        list(loader)
+        values += 1
+        with pytest.warns(stoker.DataWarning, match=text):
+            ((batch,),) = loader
+    assert batch.all() == optimize
