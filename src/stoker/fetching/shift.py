@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from stoker.fetching import collation
 from stoker.fetching.concurrent import ConcurrentFetcher
 from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
 from stoker.fetching.late_generators import LateRestorer, UnseededGenerators
@@ -88,7 +89,8 @@ def with_globals(held: Holdings) -> Holdings:
 
 def held_generators(holder: Any, known: Holdings | None) -> Holdings:
     """The generators of `holder.dataset` and `holder.collate_fn`: `known`, if it has them."""
-    dataset, collate_fn = holder.dataset, holder.collate_fn
+    dataset = holder.dataset
+    collate_fn = None if collation.is_default(holder.collate_fn) else holder.collate_fn
     if known is None or known.roots["dataset"] is not dataset:
         return Holdings(dataset=dataset, collate_fn=collate_fn)
     known.roots = {"dataset": dataset, "collate_fn": collate_fn}

@@ -71,7 +71,7 @@ class Direct:
 
     def next(self) -> None:
         """Stage the next outcome."""
-        progress, shift = self._progress, self._shift
+        progress = self._progress
         try:
             ticket = self._pull_ahead() if self._ahead else progress.pull()
         except Exception:
@@ -79,11 +79,12 @@ class Direct:
             raise
         progress.before_batch = before = self._undoable.read() if self._undoable else {}
         try:
-            batch = shift.fetch(ticket[3], progress.terms(ticket))
+            batch = self._shift.fetch(ticket[3], progress.terms(ticket))
         except StopIteration:
-            more = self._report()[2]
+            more = self._shift.report()[2] or {}
+            progress.receive(0, more)
             progress.is_feed_changing = False
-            self._traps.check_report(more or {}, self._recipe.dataset)
+            self._traps.check_report(more, self._recipe.dataset)
             raise
         except Exception as error:
             self._stage(ticket, None, error)
@@ -129,14 +130,10 @@ class Direct:
                 progress.received = progress.marks.copy()
             progress.ask_stream = shift.marker.own_states
 
-    def _report(self) -> Any:
-        report = self._shift.report()
-        if report[2] is not None:
-            self._progress.receive(0, report[2])
-        return report
-
     def _stage(self, ticket: Ticket, batch: Any, error: Exception | None) -> None:
-        progress, report = self._progress, self._report()
+        progress, report = self._progress, self._shift.report()
+        if report[2] is not None:
+            progress.receive(0, report[2])
         delivery = progress.prepare(ticket, 0, report, batch, error)
         self._pool.count_batch()
         if self._courier is not None and delivery.size is not None:

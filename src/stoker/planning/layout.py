@@ -56,5 +56,7 @@ def assemble(layout: Layout, columns: Iterator[torch.Tensor]) -> Any:
     if type(layout) is Leaf:
         return next(columns)
     assert isinstance(layout, Group)
-    members = [assemble(member, columns) for member in layout.members]
+    members = []
+    for member in layout.members:
+        members.append(next(columns) if type(member) is Leaf else assemble(member, columns))
     return members if layout.keys is None else dict(zip(layout.keys, members, strict=True))

@@ -15,7 +15,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from stoker import _torch
@@ -41,11 +41,12 @@ class LibraryCode:
         self.entries = list({(id(table), key): (table, key) for table, key in entries}.values())
         self._stored = [vars(owner).get(name, _ABSENT) for owner, name in self.attributes]
         self._contents = [(table, key, table.get(key)) for table, key in self.entries]
-        self._absent: list[Attribute] = []
+        #: Each namespace in which a name is looked up, and is not to be found.
+        self._absent: list[tuple[Mapping[str, Any], str]] = []
         present: dict[Any, list[str]] = {}
         for owner, name in self.attributes:
             if _find(owner, name) is _ABSENT:
-                self._absent.append((owner, name))
+                self._absent += [(vars(holder), name) for holder in _holders(owner)]
             else:
                 present.setdefault(owner, []).append(name)
         # One call reads all of an owner's attributes, as this is done for every batch.
@@ -57,8 +58,8 @@ class LibraryCode:
         self._values = list(map(operator.call, self._getters, self._owners))
 
     def is_unchanged(self) -> bool:
-        for owner, name in self._absent:
-            if hasattr(owner, name):
+        for namespace, name in self._absent:
+            if name in namespace:
                 return False
         for table, key, value in self._contents:
             if table.get(key) is not value:
@@ -197,10 +198,14 @@ def _is_irrelevant(value: Any) -> bool:
 
 def _find(owner: Any, name: str) -> Any:
     """An attribute of a module or a class as it is stored, so that no descriptor runs."""
-    for holder in owner.__mro__ if isinstance(owner, type) else [owner]:
+    for holder in _holders(owner):
         if name in vars(holder):
             return vars(holder)[name]
     return _ABSENT
+
+
+def _holders(owner: Any) -> tuple[Any, ...]:
+    return owner.__mro__ if isinstance(owner, type) else (owner,)
 
 
 def _unwrapped(value: Any) -> Any:

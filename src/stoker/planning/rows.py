@@ -25,13 +25,14 @@ class TensorRows:
         if tensor.ndim > 4 and not tensor.is_contiguous():
             raise NoPlan("torch may keep the memory format of a tensor's rows")
         self._tensor = tensor
-        self._form = self._current_form()
+        self._form = _form(tensor)
         self.layout: Layout = Leaf(torch.Tensor, tensor.dtype, (*tensor.shape[1:],))
 
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
-        if self._current_form() != self._form:
+        tensor = self._tensor
+        if _form(tensor) != self._form:
             raise GiveWay
-        return [select_rows(self._tensor, indices, pool)]
+        return [select_rows(tensor, indices, pool)]
 
     def snapshot(self) -> torch.Tensor:
         return self._tensor.detach()
@@ -39,26 +40,21 @@ class TensorRows:
     def describe(self) -> str:
         return "tensor"
 
-    def _current_form(self) -> tuple[Any, ...]:
-        tensor = self._tensor
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
 
 
 def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
-    if size := tensor.nbytes:  # torch checks no index for empty rows.
+    size, shape, out = tensor.nbytes, tensor.shape, None
+    if len(indices) * size >= _LEAST_POOLED * shape[0]:
+        out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
+    if size:  # torch checks no index for empty rows.
         try:
-            return _select(tensor, size, indices, pool)
+            return torch.index_select(tensor, 0, torch.from_numpy(indices), out=out)
         except (IndexError, RuntimeError):
             pass  # It takes no negative index, and looking for one first would double the cost.
-    return _select(tensor, size, within(indices, len(tensor)), pool)
-
-
-def _select(tensor: torch.Tensor, size: int, indices: Block, pool: Pool) -> torch.Tensor:
-    rows, shape = torch.from_numpy(indices), tensor.shape
-    if len(indices) * size < _LEAST_POOLED * shape[0]:
-        return tensor.index_select(0, rows)
-    out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
-    return torch.index_select(tensor, 0, rows, out=out)
+    return torch.index_select(tensor, 0, torch.from_numpy(within(indices, shape[0])), out=out)
 
 
 class ArrayRows:

@@ -49,7 +49,7 @@ class Search:
         self.widths: list[int] = []
         self._limit = _MOST_OBJECTS
         level = list(roots)
-        while level:
+        while not _are_leaves(level):
             level = self._next_level(level)
 
     def _next_level(self, level: list[Any]) -> list[Any]:
@@ -96,10 +96,11 @@ class Search:
             return found
         long = [each for each in containers if base.__len__(each) > SHORT]
         heads = [list(itertools.islice(values(each), HEAD)) for each in long]
-        found += itertools.chain.from_iterable(heads)
-        met = self.seen | self._apart
-        # Mostly they are all data, which one search shows.
-        may_draw = bool(Search(itertools.chain.from_iterable(heads), met).generators)
+        firsts = list(itertools.chain.from_iterable(heads))
+        found += firsts
+        # Mostly they are all data, which their types or one search show.
+        met = set() if all(map(_is_flat, firsts)) else self.seen | self._apart
+        may_draw = bool(met and Search(firsts, met).generators)
         for container, head in zip(long, heads, strict=True):
             size = base.__len__(container)
             if (
@@ -166,6 +167,17 @@ def _held_by_function(function: types.FunctionType) -> list[Member]:
     named = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
     generators = [pair for pair in named if issubclass(type(pair[1]), KINDS)]
     return [(f".{name}", held) for name, held in generators + references.enclosed(function)]
+
+
+def _are_leaves(things: Iterable[Any]) -> bool:
+    return _LEAVES.issuperset(map(type, things))
+
+
+def _is_flat(thing: Any) -> bool:
+    """Whether `thing` is a leaf, or a small tuple, list or dict of leaves."""
+    if (kind := type(thing)) in (tuple, list, dict):
+        return len(thing) <= SHORT and _are_leaves(thing.values() if kind is dict else thing)
+    return kind in _LEAVES
 
 
 def _is_code(thing: Any) -> bool:

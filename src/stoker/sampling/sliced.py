@@ -74,7 +74,7 @@ class ArrayCursor(Cursor):
         """Cutting from the block in hand draws nothing and cannot fail, so it needs no undoing."""
         slicer, batcher = self._slicer, self._batcher
         size = 1 if batcher is None else self._fixed or batcher.batch_size
-        if slicer is None or pending is None or not 0 < size < len(rest := slicer.rest):
+        if slicer is None or pending is None or not 0 < size <= len(rest := slicer.rest):
             return super().pull(pending)
         indices = int(rest[0]) if batcher is None else IndexArray(rest[:size])
         ticket = tuple.__new__(Ticket, (self.batches, self.samples, size, indices))
