@@ -7,12 +7,18 @@ import numpy as np
 import torch
 from torch.utils import data
 
+import stoker
 from tests.helpers import assert_same, seed_everything
 
 
 def stored(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def on_rank(rank, ranks, dataset, batch_size=2, pad=True, **options):
+    sampler = stoker.DistributedSampler(dataset, ranks, rank, pad=pad)
+    return stoker.DataLoader(dataset, batch_size, sampler=sampler, **options)
 
 
 def train(loader, first, epochs, on_step=lambda epoch: None):

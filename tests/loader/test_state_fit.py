@@ -10,7 +10,8 @@ from torch.utils import data
 
 import stoker
 from tests.helpers import assert_same, seed_everything
-from tests.loader.test_states import FORMAT_1, loaders_of_format_1, midway, two_epochs
+from tests.loader.test_formats import HERE, saved_loaders, two_epochs
+from tests.loader.test_states import midway
 from tests.resuming import Counting, Noisy, Rewinding, as_stream, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -108,10 +109,10 @@ def test_a_deleted_empty_mark_is_damage():
     assert state["state"][1]["marks"].pop() == {}
     with pytest.raises(stoker.StateError, match="damaged"):
         stoker.DataLoader(range(8), num_workers=2, seed=0).load_state_dict(state)
-    old, _ = torch.load(FORMAT_1, weights_only=True)["workers"]
+    old, _ = torch.load(HERE / "format_1.pt", weights_only=True)["workers"]
     old["marks"].append({})
     with pytest.raises(stoker.StateError, match="damaged"):
-        loaders_of_format_1()["workers"].load_state_dict(old)
+        saved_loaders()["workers"].load_state_dict(old)
 
 
 def shuffled(**options):
@@ -178,12 +179,12 @@ def test_torchs_distributed_checkpoint(name, taken, tmp_path):
 @pytest.mark.parametrize("name", ["replayed", "seeded", "workers", "stream"])
 def test_format_1_inside_a_distributed_checkpoint_opens_once_it_is_converted(name, tmp_path):
     """Format 1 could be loaded from such a checkpoint only if it was saved between epochs."""
-    stored_states = FORMAT_1.with_name("format_1_between_epochs.pt")
+    stored_states = HERE / "format_1_between_epochs.pt"
     state, expected = torch.load(stored_states, weights_only=True)[name]
     assert state["format_version"] == 1
     dcp.save({"loader": state}, checkpoint_id=tmp_path / "old")
     dcp_to_torch_save(tmp_path / "old", tmp_path / "old.pt")
-    with loaders_of_format_1()[name] as loader:
+    with saved_loaders()[name] as loader:
         loader.load_state_dict(torch.load(tmp_path / "old.pt", weights_only=True)["loader"])
         assert two_epochs(loader) == expected
 

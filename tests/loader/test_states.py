@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +10,7 @@ from torch.utils import data
 
 import stoker
 from tests.helpers import Computed, assert_same, generator_states, seed_everything
-from tests.resuming import Counting, Noisy, Rewinding, SkippingOnce, as_stream, stored
-
-FORMAT_1 = Path(__file__).with_name("format_1.pt")
+from tests.resuming import Counting, Noisy, Rewinding, SkippingOnce, as_stream, on_rank, stored
 
 
 def midway(loader, count=2):
@@ -110,11 +107,6 @@ def test_a_newer_format_says_to_upgrade():
         loader.load_state_dict(loader.state_dict() | {"format_version": 3})
 
 
-def on_rank(rank, ranks, dataset, batch_size=2, pad=True, **options):
-    sampler = stoker.DistributedSampler(dataset, ranks, rank, pad=pad)
-    return stoker.DataLoader(dataset, batch_size, sampler=sampler, **options)
-
-
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("draws", [False, True])
 def test_another_ranks_state_gives_the_position_and_no_generator(workers, draws, recwarn):
@@ -181,33 +173,6 @@ def test_a_second_change_of_ranks_in_one_epoch():
     (middle := on_rank(2, 3, dataset, seed=1)).load_state_dict(state)
     (last := on_rank(0, 1, dataset, seed=1)).load_state_dict(midway(middle, 2)[1])
     assert by_index([last]) == by_index([on_rank(0, 1, dataset, seed=1)])[8 + 12 :]
-
-
-def loaders_of_format_1():
-    """Never change these: the stored states were saved from them."""
-    batches = stoker.BatchSampler(Rewinding(lambda: range(9)), 2, False)
-    return {
-        "workers": stoker.DataLoader(Noisy(9), 2, True, num_workers=2, persistent_workers=True),
-        "held": stoker.DataLoader(Noisy(9, held=True), 2, True),
-        "seeded": on_rank(1, 2, Noisy(13), seed=7),
-        "permuted": stoker.DataLoader(Noisy(5000), 2000, True, seed=7),
-        "stateful": stoker.DataLoader(Counting(9), batch_sampler=batches, num_workers=1),
-        "replayed": stoker.DataLoader(Noisy(9), 2, sampler=stoker.SubsetRandomSampler(range(9))),
-        "stream": stoker.DataLoader(as_stream(Rewinding), 2, num_workers=2),
-    }
-
-
-def two_epochs(loader):
-    return [[[field[:4].tolist() for field in batch] for batch in loader] for _ in range(2)]
-
-
-@pytest.mark.parametrize("name", loaders_of_format_1())
-def test_states_of_format_1_still_resume(name):
-    state, expected = torch.load(FORMAT_1, weights_only=True)[name]
-    assert state["format_version"] == 1
-    with loaders_of_format_1()[name] as loader:
-        loader.load_state_dict(state)
-        assert two_epochs(loader) == expected
 
 
 def load_as_lightning_does(loader, state):
