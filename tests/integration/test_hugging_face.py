@@ -59,3 +59,16 @@ def test_a_wrapper_around_a_shuffled_stream_is_reported(workers):
     (resumed := make()).load_state_dict(midway(make(), 10)[1])
     with pytest.warns(stoker.DataWarning, match="gave other samples.*shuffle buffer"):
         list(resumed)
+
+
+def test_another_split_is_refused():
+    def make(seed):
+        whole = datasets.Dataset.from_dict({"x": range(20)})
+        return stoker.DataLoader(whole.train_test_split(8, seed=seed)["train"], 2)
+
+    _, state, _ = midway(make(0))
+    same, other = make(0), make(1)
+    same.load_state_dict(state), other.load_state_dict(state)
+    assert len(list(same)) == 4
+    with pytest.raises(stoker.StateError, match="another split"):
+        list(other)

@@ -55,3 +55,14 @@ def test_shutting_workers_down(persistent):
     batches._shutdown_workers(), batches._shutdown_workers()
     assert [worker.is_alive() for worker in workers] == [False, False]
     assert len(list(loader)) == 8
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_after_shutting_down_the_iterator_is_as_torchs(workers):
+    def run(kind):
+        next(batches := iter(kind(range(4), num_workers=workers, prefetch_factor=workers or None)))
+        if hasattr(batches, "_shutdown_workers"):
+            batches._shutdown_workers()
+        return [hasattr(batches, "_workers"), list(batches)]
+
+    assert_same(run(stoker.DataLoader), run(data.DataLoader))

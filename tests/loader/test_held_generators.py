@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import types
 from collections import UserDict
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils import data
 import stoker
 from stoker.randomness import twisters
 from stoker.randomness.holdings import Holdings
+from stoker.sampling import layout
 from tests.helpers import Computed, Stream, assert_same
 from tests.loader.test_recovery import dying_at
 from tests.loader.test_states import midway
@@ -51,6 +53,21 @@ class ReadsGlobals:
         return JITTER(value), helper()
 
 
+LIBRARY = types.ModuleType("users_library")
+exec("import random\nrng, other = random.Random(), random.Random()", vars(LIBRARY))
+exec("def noise(): return rng.random()", vars(LIBRARY))
+imported, CONFIG, STEPS = LIBRARY.noise, Holder(rng=random.Random()), {"train": Jitter()}
+
+
+def reads_further(index):
+    return imported(), LIBRARY.other.random(), CONFIG.rng.random(), STEPS["train"](index)
+
+
+def frozen_distribution():
+    (normal := pytest.importorskip("scipy.stats").norm()).random_state = np.random.default_rng()
+    return Holder(normal=normal)
+
+
 def tree(depth):
     return [tree(depth - 1) for _ in range(20)] if depth else Holder()
 
@@ -81,11 +98,20 @@ def tree(depth):
             [".by_split[#0].rng"],
         ),
         (ReadsGlobals, [".JITTER.rng", ".helper.RNG"]),
+        (
+            lambda: reads_further,
+            [".imported.rng", ".CONFIG.rng", ".STEPS['train'].rng", ".LIBRARY.other"],
+        ),
+        (
+            lambda: Holder(options=dict.fromkeys(map(str, range(40)), 0) | {"step": Jitter()}),
+            [".options['step'].rng"],
+        ),
+        (lambda: Holder(steps=[(0.5, abs)] * 39 + [(0.5, Jitter())]), [".steps[39][1].rng"]),
+        (frozen_distribution, [".normal.dist._random_state"]),
     ],
-    ids=["records", "tree", "one part", "in each record", "enum key", "globals"],
 )
 def test_where_they_are_found(make, names):
-    assert list(Holdings(dataset=make())) == [f"dataset{name}" for name in names]
+    assert set(Holdings(dataset=make())) == {f"dataset{name}" for name in names}
 
 
 def test_one_that_is_replaced_between_epochs_is_seeded():
@@ -268,3 +294,39 @@ def test_under_a_seed_the_draws_go_by_a_ranks_share(arguments, monkeypatch):
     assert draws(0, 0) == draws(1, 0)
     assert draws(2, 1) == draws(3, 1)
     assert not set(draws(0, 0)) & set(draws(2, 1))
+
+
+def test_batches_that_are_redone_under_another_shared_value_are_reported():
+    class Part(Jitter):
+        def __call__(self, value):
+            return super().__call__(value) if is_on.item() else float(value)
+
+    def make():
+        parts = [Computed(40, Part(seed)) for seed in range(20)]
+        return stoker.DataLoader(data.ConcatDataset(parts), 8, num_workers=1)
+
+    is_on = torch.tensor(False).share_memory_()
+    # By then a snapshot is due only once in many batches.
+    state = next(
+        s for n in (30, 31) if (s := midway(make(), n)[1])["state"][1]["marks"][0]["steps"]
+    )
+    is_on.fill_(True)
+    (resumed := make()).load_state_dict(state)
+    with pytest.warns(stoker.DataWarning, match="restored from an earlier batch"):
+        list(resumed)
+
+
+def test_a_stream_that_learns_its_rank_as_it_runs_has_no_peers(monkeypatch):
+    class Late(data.IterableDataset):
+        def __init__(self):
+            self.rank, self.world_size = 0, 1
+
+        def __iter__(self):
+            self.rank, self.world_size = layout.group_rank_and_world()
+            yield torch.rand(())
+
+    def draw_of(rank):
+        monkeypatch.setattr(layout, "group_rank_and_world", lambda: (rank, 2))
+        return next(iter(stoker.DataLoader(Late(), seed=0))).item()
+
+    assert draw_of(0) == draw_of(0) != draw_of(1)

@@ -212,6 +212,14 @@ def test_a_sampler_with_a_state_that_is_interrupted_is_an_error():
             call()
 
 
+def test_a_sampler_that_is_interrupted_before_its_first_batch_is_warned_of():
+    batches = iter(stoker.DataLoader(range(4), 2, sampler=Computed(4, interrupting(0))))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    with pytest.warns(stoker.DataWarning, match="counts its own passes"):
+        assert next(batches).tolist() == [0, 1]
+
+
 def test_workers_are_not_started_again_on_a_changed_dataset():
     batches = iter(stoker.DataLoader(dataset := Computed(8, noisy_sample), num_workers=1))
     dataset.size = 9

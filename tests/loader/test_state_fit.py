@@ -1,5 +1,6 @@
 """A state that does not fit is refused, and one that is saved at an odd moment is right."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -76,6 +77,17 @@ def test_other_batches(saved, changed, text):
         batched(**saved | changed).load_state_dict(state)
 
 
+class Zipped:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __len__(self):
+        return len(self.parts[0])
+
+    def __getitem__(self, index):
+        return [part[index] for part in self.parts]
+
+
 class Transformed(data.Dataset):
     def __init__(self, inner):
         self.inner = inner
@@ -88,7 +100,13 @@ class Transformed(data.Dataset):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda part: part, Transformed, lambda part: data.ConcatDataset([range(2), part])]
+    "wrap",
+    [
+        lambda part: part,
+        Transformed,
+        lambda part: data.ConcatDataset([range(2), part]),
+        lambda part: Zipped(Zipped(part), range(12)),
+    ],
 )
 def test_another_split_of_equal_length(wrap):
     def make(seed):
@@ -96,12 +114,26 @@ def test_another_split_of_equal_length(wrap):
         return stoker.DataLoader(wrap(parts[0]), 2)
 
     _, state, batches = midway(loader := make(0))
-    with pytest.raises(stoker.StateError, match="another split"):
-        make(1).load_state_dict(state)
+    (other := make(1)).load_state_dict(state)
+    for _ in range(2):
+        with pytest.raises(stoker.StateError, match="another split"):
+            list(other)
     (same := make(0)).load_state_dict(state)
     assert_same(list(same), list(batches))
     with pytest.warns(stoker.DataWarning, match="another split"):
         make(1).load_state_dict(loader.state_dict())
+
+
+@OPTIONS
+def test_a_split_that_is_chosen_after_loading_fits(options):
+    def make():
+        return stoker.DataLoader(data.Subset(range(20), range(8)), 2, **options)
+
+    (loader := make()).dataset.indices = range(8, 16)
+    _, state, batches = midway(loader)
+    (resumed := make()).load_state_dict(state)
+    resumed.dataset.indices = list(range(8, 16))
+    assert_same(list(resumed), list(batches))
 
 
 def test_a_deleted_empty_mark_is_damage():
@@ -126,7 +158,10 @@ def test_a_state_after_a_peek_follows_the_loop(step, options):
     batches = iter(loader := shuffled(**options))
     list(itertools.islice(batches, step))
     next(iter(loader))
-    state, rest = stored(loader.state_dict()), [list(batches), list(loader)]
+    # After one batch each, either iterator could be the loop's.
+    with pytest.warns(stoker.DataWarning) if step == 1 else contextlib.nullcontext():
+        state = stored(loader.state_dict())
+    rest = [list(batches), list(loader)]
     (resumed := shuffled(**options)).load_state_dict(state)
     assert_same([list(resumed), list(resumed)], rest)
 
@@ -151,6 +186,20 @@ def test_an_iterator_that_looked_at_one_batch_before_training_is_passed_over():
     for saved, expected in ((state, rest), (between, following)):
         (resumed := shuffled()).load_state_dict(saved)
         assert_same(list(resumed), expected)
+    del kept
+
+
+@pytest.mark.parametrize(("batch_size", "taken"), [(2, 1), (2, 9), (12, 9)])
+def test_an_iterator_that_stood_still_for_two_passes_is_ignored(batch_size, taken):
+    def make():
+        return stoker.DataLoader(range(12), batch_size, shuffle=True, seed=0)
+
+    next(kept := iter(loader := make()))
+    list(loader), list(loader)
+    list(itertools.islice(loader, taken))
+    (resumed := make()).load_state_dict(loader.state_dict())
+    (unbroken := make()).set_epoch(3)
+    assert_same(list(resumed), list(unbroken)[taken:] or list(unbroken))
     del kept
 
 

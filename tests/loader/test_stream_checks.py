@@ -169,3 +169,11 @@ def test_a_state_dict_that_needs_arguments_is_replayed_instead(workers):
         load_state_dict = state_dict
 
     assert_resumes(lambda: stoker.DataLoader(Counted(lambda _: range(5)), 2, num_workers=workers))
+
+
+def test_a_stream_that_takes_its_place_at_the_next_pass_resumes_quietly_in_a_later_epoch():
+    list(loader := stoker.DataLoader(as_stream(SkippingOnce), 2))
+    _, state, batches = midway(loader, 1)
+    rest = list(batches)
+    (loader := stoker.DataLoader(as_stream(SkippingOnce), 2)).load_state_dict(state)
+    assert_same(list(loader), rest)

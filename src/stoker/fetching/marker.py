@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from stoker.fetching import marks
+from stoker.fetching import digests, marks
 from stoker.fetching.marks import Mark
 from stoker.fetching.reader import Terms
 from stoker.fetching.schedule import Schedule
@@ -73,15 +73,19 @@ class Marker:
         self._snapshots = Schedule(EARLY_SNAPSHOTS)
         self._states = mark.get("datasets")
         self._is_constant: bool = mark.get("constant", True)
+        #: The latest task's indices and terms, and the checksums of its batch.
         self._step: Any = None
+        self._digest: digests.Leaves | None = None
         self._seconds = 0.0
 
     def before_batch(self, indices: Any, terms: Terms | None) -> None:
         if self._is_costly:
             self._step = to_plain((as_torch_gives(indices), terms))
+            self._digest = None
 
     def after_batch(self, batch: Any) -> None:
-        """A map-style dataset's batches are not checked."""
+        if self._is_costly:
+            self._digest = digests.of_batch(batch)
 
     def take(self, seconds: float) -> Mark:
         """What has changed with the latest batch, which took `seconds`."""
@@ -99,7 +103,7 @@ class Marker:
                 mark = self._snapshot(answers)
                 self._snapshots.note_done(perf_counter() - start)
                 return mark
-        return self._changes.unreported() | failure | {"step": self._step}
+        return self._changes.unreported() | failure | {"step": (self._step, self._digest)}
 
     def _snapshot(self, answers: Mark) -> Mark:
         mark: Mark = answers | self._changes.take(self._seconds) | {"steps": []}
@@ -111,8 +115,14 @@ class Marker:
         return mark
 
 
-def redo_steps(mark: Mark, fetch: Callable[[Any, Terms | None], Any]) -> None:
-    """Make and drop the batches that came after the states in `mark`."""
-    for step in mark.get("steps", ()):
+def redo_steps(mark: Mark, fetch: Callable[[Any, Terms | None], Any]) -> bool:
+    """Make and drop the batches that came after the states in `mark`.
+
+    Returns whether they were as the first time.
+    """
+    are_alike = True
+    for step, digest in mark.get("steps", ()):
         with contextlib.suppress(Exception):  # Any error was delivered the first time.
-            fetch(*from_plain(step))
+            batch = fetch(*from_plain(step))
+            are_alike &= digest is None or digests.of_batch(batch) == digest
+    return are_alike

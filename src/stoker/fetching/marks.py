@@ -5,7 +5,7 @@ It is a plain dict, and part of a saved state. Each key is there only where it a
     generators                  their states, by name
     drew                        whether any of them has moved
     datasets, iterator          what the user's own `state_dict` methods answered
-    steps                       a map-style dataset's tasks since those two, to be done again
+    steps                       a map-style dataset's tasks since those two, and their checksums
     constant                    whether the dataset's own state was the same at every reading
     batches, samples, origins   a stream's place in this epoch
     ended                       whether the stream has run out
@@ -130,13 +130,17 @@ def of_dataset(dataset: Any) -> Mark:
     return (own_states(parts) or {}) if parts else {}
 
 
-def load_datasets(dataset: Any, mark: Mark) -> None:
+def load_datasets(dataset: Any, mark: Mark, *, is_checked: bool = False) -> None:
+    """`is_checked` says that the batches which follow are compared with saved checksums."""
     if not (states := mark.get("datasets")):
         return
     # Until a generator function is first pulled, its state is that of the end of its last pass.
     may_be_spent = mark.get("ended") or mark.get("batches") == 0
     for part, state in zip(_parts_for(dataset, len(states)), states, strict=False):
-        (tell_after_its_end if may_be_spent else tell)(part, state)
+        if may_be_spent:
+            tell_after_its_end(part, state, warns=not is_checked)
+        else:
+            tell(part, state)
 
 
 def _parts_for(dataset: Any, count: int) -> list[Any]:

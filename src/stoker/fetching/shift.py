@@ -33,7 +33,7 @@ from stoker.transport.pool import Pool
 #:     shared       that concurrent samples have drawn from the same generators
 #:     late         the name of a generator that was made after `seed=` had looked for them
 #:     unrestored   the name of one that was made too late to be given its saved state
-#:     diverged     how a resumed stream differed from the one that was saved
+#:     diverged     how a resumed dataset differed from the one that was saved
 #:     cache        hits and misses
 #:
 #: A tuple, since pickle would look a class up at both ends of every message.
@@ -213,7 +213,8 @@ class Shift:
             followed = Generators() if duty.keys else find()
             post.marker = post.marker or Marker(recipe.dataset, followed, mark)
         if mark:
-            redo_steps(mark, self._fetch_restoring)
+            if not redo_steps(mark, self._fetch_restoring):
+                self._witnesses.append(functools.partial(_add, "diverged", "redone"))
             self._empty = False
         if post.marker is not None and post.marker.is_needed:
             self.marker = post.marker

@@ -219,7 +219,7 @@ class StreamMarker:
         fresh = _own_state(marks.of_dataset(self._dataset))
         must_load = "datasets" in snapshot and not is_same(fresh, _own_state(snapshot))
         if must_load:
-            marks.load_datasets(self._dataset, snapshot)
+            marks.load_datasets(self._dataset, snapshot, is_checked=True)
             stream.rewind(mark["origins"], was_told=True)
             replay = self._replay(snapshot, mark, batch_size, current, bool(fresh))
             if replay.begins_alike or not fresh:

@@ -48,7 +48,7 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
         states = progress.rewound(states)
     selection = ledger.selection(loader.dataset, anew=not is_running)
     body: State = {
-        "loader": state_format.describe(loader, layout, seed, selection),
+        "loader": state_format.describe(loader, layout, seed) | {"selection": selection},
         "epoch": ledger.epochs.upcoming(layout, seeded=seed is not None),
         "generators": states,
         "sampler": None,
@@ -73,9 +73,8 @@ def save(loader: DataLoader[Any], ledger: Ledger) -> State:
 def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     """Changes nothing until the state is known to fit."""
     layout, seed = Layout(_torch.index_sampler(loader)), option(loader, "seed")
-    ours = state_format.describe(loader, layout, seed, ledger.selection(loader.dataset, anew=True))
-    if (difference := state_format.check_fit(body, ours, layout)) is not None:
-        ledger.warner.warn("selection", difference)
+    ours = state_format.describe(loader, layout, seed)
+    state_format.check_fit(body, ours, layout)
     saved, position = body["loader"], body["position"]
     is_foreign = (saved["rank"], saved["world_size"]) != (ours["rank"], ours["world_size"])
     if is_foreign:
@@ -111,6 +110,9 @@ def load(loader: DataLoader[Any], ledger: Ledger, body: State) -> None:
     states = body["generators"]
     generators.write({n: s for n, s in states.items() if n == "epoch" or not is_foreign})
     ledger.adopt(body, is_foreign=is_foreign)
+    selection = None if position else state_format.saved_selection(body, layout)
+    if selection is not None and selection != ledger.selection(loader.dataset, anew=True):
+        ledger.warner.warn("selection", f"The state was {state_format.OTHER_SPLIT}")
 
 
 def generators_of(loader: DataLoader[Any], ledger: Ledger, layout: Layout) -> Generators:

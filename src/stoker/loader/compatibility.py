@@ -2,7 +2,7 @@
 
 import abc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -26,7 +26,11 @@ class TorchIteratorAttributes(abc.ABC):
     progress: Progress
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def has_workers(self) -> bool: ...
+
+    @abc.abstractmethod
+    def end_early(self) -> None:
+        """Stop the workers, after which `next()` raises `StopIteration`."""
 
     @abc.abstractmethod
     def worker_processes(self) -> list[Any]: ...
@@ -37,6 +41,7 @@ class TorchIteratorAttributes(abc.ABC):
     @property
     def _workers(self) -> list[Any]:
         """The worker processes on this machine. A compiled loader has none."""
+        self._require_workers("_workers")
         return self.worker_processes()
 
     @property
@@ -53,5 +58,12 @@ class TorchIteratorAttributes(abc.ABC):
         is_stream = isinstance(self.progress.cursor, EndlessCursor)
         return [None] * len(indices) if is_stream and indices is not None else indices
 
-    def _shutdown_workers(self) -> None:
-        self.close()
+    @property
+    def _shutdown_workers(self) -> Callable[[], None]:
+        self._require_workers("_shutdown_workers")
+        return self.end_early
+
+    def _require_workers(self, name: str) -> None:
+        """Libraries ask `hasattr`, since torch's iterator lacks these with `num_workers=0`."""
+        if not self.has_workers():
+            raise AttributeError(f"an iterator with num_workers=0 has no attribute {name!r}")

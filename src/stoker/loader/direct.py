@@ -58,8 +58,8 @@ class Direct:
         #: The generators that are read before each batch, so that it can be begun again.
         self._undoable = Generators()
         if may_draw and progress.duty.keys is None:
-            self._undoable = find()
-            post.generators = functools.partial(_same, self._undoable)
+            self._undoable = found = find()
+            post.generators = lambda: found  # No second search.
         if len(self._undoable) > FEW:
             self._undoable = global_generators()
             progress.irreversible = "the many generators that the dataset holds"
@@ -164,7 +164,3 @@ class Direct:
             finally:
                 self._ending = None
         return progress.pull()
-
-
-def _same(generators: Generators) -> Generators:
-    return generators

@@ -13,6 +13,7 @@ from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
 
 from stoker import _torch
+from stoker.diagnostics.errors import StateError
 from stoker.execution import host
 from stoker.execution.processes import ProcessExecutor
 from stoker.loader.automatic import Automatic, Feed
@@ -22,6 +23,7 @@ from stoker.loader.direct import Direct
 from stoker.loader.options import with_workers
 from stoker.loader.prefetching import Prefetching
 from stoker.loader.progress import Delivery, Progress
+from stoker.loader.state_format import OTHER_SPLIT
 from stoker.loader.strategy import Place
 from stoker.loader.supplies import Supplies
 
@@ -98,6 +100,13 @@ class Iterator(TorchIteratorAttributes):
         self._feed.stop("This DataLoader was closed.")
         self.progress.close()
 
+    def has_workers(self) -> bool:
+        return self._feed.workers > 0
+
+    def end_early(self) -> None:
+        self.close()
+        self._is_ended = True
+
     def worker_processes(self) -> list[Any]:
         executor = self._feed.executor if isinstance(self._feed, Prefetching) else None
         return executor.processes() if isinstance(executor, ProcessExecutor) else []
@@ -119,6 +128,7 @@ class Iterator(TorchIteratorAttributes):
             self._prepare(caller)
         progress = self._ledger.progress = self.progress
         if self._is_new:
+            self._check_split()
             self._is_new, self._ledger.loaded = False, None
             self._supplies.traps.check_sampler(progress)
         if (delivery := progress.staged) is not None:
@@ -143,9 +153,17 @@ class Iterator(TorchIteratorAttributes):
             tally = progress.tally
             tally.latest = perf_counter()
             tally.waiting += tally.latest - start
+        # The staged batch has yet to be counted.
         if self._reported_length is not None and progress.delivered >= self._reported_length:
             self._warn_of_length()
         return progress.staged  # type: ignore[return-value]
+
+    def _check_split(self) -> None:
+        """At the first batch, as a loop or a hook may choose the split after loading a state."""
+        saved = self.progress.saved_selection
+        if saved is not None and saved != self._ledger.selection(self._dataset, anew=True):
+            self._feed.stop("The loaded state does not fit.")
+            raise StateError(f"the state was {OTHER_SPLIT}")
 
     def _start(self, loader: DataLoader[Any]) -> None:
         wanted = self._ledger.take_wanted_epoch(loader)
@@ -213,6 +231,8 @@ class Iterator(TorchIteratorAttributes):
         self._reported_length = _torch.reported_length(loader)
         self.progress: Progress = self._ledger.begin(loader, kept)
         self._reloading, self._is_new = None, True
+        #: Whether `end_early` has been called in this epoch.
+        self._is_ended = False
         return self.progress
 
     def _hire(self, loader: DataLoader[Any], progress: Progress) -> Feed:
@@ -237,6 +257,8 @@ class Iterator(TorchIteratorAttributes):
     def _prepare(self, caller: object) -> None:
         if self._reloading is not None:
             self._ledger.starting(self._start, self._reloading)
+        if self._is_ended:
+            raise StopIteration
         if self._feed.stopped:
             raise RuntimeError(
                 f"{self._feed.stopped} Call iter() on the loader to start a new epoch."

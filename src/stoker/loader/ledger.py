@@ -14,7 +14,7 @@ from stoker.loader.epochs import Epochs
 from stoker.loader.open_iterators import OpenIterators
 from stoker.loader.options import option
 from stoker.loader.progress import Progress
-from stoker.loader.state_format import State, is_for_trainer
+from stoker.loader.state_format import State, is_for_trainer, saved_selection
 from stoker.randomness.generators import States
 from stoker.randomness.holdings import Holdings
 from stoker.randomness.seeds import Purpose, derive
@@ -248,6 +248,7 @@ class Ledger:
         is_seeded = progress.duty.keys is not None
         tickets = (cursor.imitate if self.is_foreign else cursor.restore)(position["cursor"])
         progress.take_up(tickets)
+        progress.saved_selection = saved_selection(loaded, progress.layout)
         progress.epoch, progress.drew = position["epoch"], loaded["draws"]
         progress.turn, progress.delivered = position["turn"], position["delivered"]
         progress.skipped = 0 if self.is_foreign else position["skipped"]

@@ -1,5 +1,7 @@
 """Which epoch a state describes, when a loader has had several iterators at once."""
 
+import math
+
 from stoker.diagnostics.errors import Warner
 from stoker.loader.progress import Progress
 
@@ -14,8 +16,10 @@ class OpenIterators:
     def __init__(self, warner: Warner) -> None:
         self._warner = warner
         self._epochs: list[Progress] = []
+        self._last_pass = -math.inf
 
     def add(self, progress: Progress) -> None:
+        self._last_pass = self._start_of_last_pass(None)
         self._epochs = [*filter(_is_open, self._epochs), progress]
 
     def clear(self) -> None:
@@ -27,13 +31,16 @@ class OpenIterators:
         other = max(others, key=lambda each: each.delivered, default=None)
         if latest is None or other is None or not other.delivered:
             return latest
-        if _is_open(latest):
+        looked_once = other.delivered == 1
+        if _is_open(latest) or other.tally.latest < self._start_of_last_pass(latest):
             chosen = latest
-            is_clear = other.delivered == 1
+            is_clear = looked_once
+        elif _is_pass(latest):
+            chosen = latest if looked_once else other
+            is_clear = False
         else:
-            was_peek = latest.delivered <= 1
-            chosen = other if was_peek or other.delivered > 1 else latest
-            is_clear = was_peek
+            chosen = other
+            is_clear = not looked_once
         if not is_clear:
             which = "earlier" if chosen is other else "latest"
             self._warner.warn(
@@ -44,6 +51,16 @@ class OpenIterators:
                 "another loader, and delete an iterator that is no longer used.",
             )
         return chosen
+
+    def _start_of_last_pass(self, apart: Progress | None) -> float:
+        """When the latest pass that is over began. An iterator idle since then is left behind."""
+        over = [each for each in self._epochs if each is not apart and not _is_open(each)]
+        return max([self._last_pass, *(each.tally.began for each in over if _is_pass(each))])
+
+
+def _is_pass(progress: Progress) -> bool:
+    """Whether an iterator was used for more than a peek."""
+    return progress.finished or progress.delivered > 1
 
 
 def _is_open(progress: Progress) -> bool:

@@ -81,6 +81,8 @@ class Progress:
         self.delivered = self.skipped = 0
         #: By task and place, the samples that have killed workers, with the errors that say so.
         self.fatal: dict[int, dict[int, Exception]] = {}
+        #: In a resumed epoch, the checksum that the dataset's split must have at the first batch.
+        self.saved_selection: int | None = None
         #: Whether the dataset has been seen to draw.
         self.drew = False
         #: Whether it has run out, and whether its iterator is gone.
@@ -197,12 +199,22 @@ class Progress:
             saved = self.save_cursor()
             cursor.generators.write(cursor.before_pull[1])
             reopened = cursor.with_attributes(self._unopened)
-            tickets = reopened.restore(saved)
+            try:
+                tickets = reopened.restore(saved)
+            except StateError as error:
+                add_note(error, "The sampler was iterated anew, as an interrupt fell inside it.")
+                raise
             cursor.close()
             self.pending = {ticket.number: ticket for ticket in tickets}
             self.cursor, self.fatal = reopened, {}
         self.take_up(tickets)
         self.received = self.marks.copy()
+        if cursor.before_pull is not None and not cursor.is_stock and not cursor.batches:
+            self._warner.warn(
+                "sampler interrupted",
+                "An interrupt fell inside the sampler before its first batch, so it is iterated "
+                "anew. If it counts its own passes, the order differs from an unbroken run's.",
+            )
 
     def restaff(self, workers: int) -> None:
         """Go on with another number of workers, who have no state to take over."""

@@ -11,7 +11,7 @@ key names the rank, unless any rank can go on exactly from any other's state.
 
 Format 1 had `checksum` and the body's keys beside `format_version`. The body is a dict:
 
-    loader        what `describe` gives
+    loader        what `describe` gives, and `selection`: a checksum of the dataset's split
     epoch         the number of the next epoch to begin
     told          the latest argument of the loader's `set_epoch`
     generators    those of the training process that the loader uses, and the sampler's epoch
@@ -38,6 +38,10 @@ from stoker.saving.stateful import has_stateful_dataset
 State = dict[str, Any]
 
 VERSION = 2
+OTHER_SPLIT = (
+    "saved with another split: the dataset's Subset has other indices, or its ConcatDataset other "
+    "parts. Seed random_split, or save its indices."
+)
 _SHARED_KEY = "state"
 _RANKS_KEY = "state_of_rank_"
 _KEYS = ["loader", "epoch", "told", "generators", "sampler", "datasets"]
@@ -120,8 +124,8 @@ def is_for_trainer(body: State) -> bool:
     return body["position"] is None and body["loader"]["num_workers"] == 0
 
 
-def describe(loader: DataLoader[Any], layout: Layout, seed: int | None, selection: int) -> State:
-    """What must be alike in a loader that goes on from this one. Format 1 lacks the last four."""
+def describe(loader: DataLoader[Any], layout: Layout, seed: int | None) -> State:
+    """What must be alike in a loader that goes on from this one. Format 1 lacks the last three."""
     dataset, batcher = loader.dataset, stock.split(layout.sampler)[0]
     is_stream = isinstance(dataset, IterableDataset)
     return {
@@ -138,7 +142,6 @@ def describe(loader: DataLoader[Any], layout: Layout, seed: int | None, selectio
         "batcher_size": None if batcher is None else int(batcher.batch_size),
         "drop_last": None if batcher is None else bool(batcher.drop_last),
         "order": None if is_stream else opening.extent_of(layout),
-        "selection": selection,
     }
 
 
@@ -149,8 +152,8 @@ def _length(dataset: Any) -> int | None:
         return None
 
 
-def check_fit(body: State, ours: State, layout: Layout) -> str | None:
-    """Raise `StateError` if the state does not fit. Returns a difference that is only doubtful."""
+def check_fit(body: State, ours: State, layout: Layout) -> None:
+    """Raise `StateError` if the state does not fit, apart from `saved_selection`."""
     saved, is_seeded = body["loader"], ours["seed"] is not None
     is_placed = is_seeded and not ours["stream"] and opening.is_placed(layout)
     is_between = body["position"] is None
@@ -178,15 +181,11 @@ def check_fit(body: State, ours: State, layout: Layout) -> str | None:
                 f"the state was saved with {name}: {saved[key]}, and this loader has {ours[key]}. "
                 f"{advice}".strip()
             )
-    is_own = (saved["rank"], saved["world_size"]) == (ours["rank"], ours["world_size"])
+
+
+def saved_selection(body: State, layout: Layout) -> int | None:
+    """The checksum that the dataset's split must have, if the state says."""
+    saved = body["loader"]
+    is_own = (saved["rank"], saved["world_size"]) == (layout.rank, layout.world)
     # Ranks may each have a Subset of their own, unless a sampler deals one dataset out to them.
-    is_comparable = is_own or layout.distributed is not None
-    if not is_comparable or saved.get("selection", ours["selection"]) == ours["selection"]:
-        return None
-    difference = (
-        "saved with another split: the dataset's Subset has other indices, or its ConcatDataset "
-        "other parts. Seed random_split, or save its indices."
-    )
-    if is_between:
-        return f"The state was {difference}"
-    raise StateError(f"the state was {difference}")
+    return saved.get("selection") if is_own or layout.distributed is not None else None

@@ -17,7 +17,8 @@ _DIVERGENCES = {
     "replayed": "Seed whatever shuffles or augments it, or give it state_dict() and "
     "load_state_dict().",
     "restored": "Its state_dict() leaves out something that decides its samples, such as a shuffle "
-    "buffer or a seed. Add that, or remove state_dict() so that it is replayed from its start.",
+    "buffer, a seed or a value that the training loop changes. Add that, or remove state_dict() so "
+    "that it is replayed from its start.",
     "shared": "It shares a random generator with the training loop, whose draws are not replayed. "
     "That is harmless only if those draws just augment. Pass seed=, or use workers.",
 }
@@ -99,7 +100,15 @@ class Traps:
             )
         if "unrestored" in more:
             self.note_unrestored(more["unrestored"])
-        if "diverged" in more:
+        if more.get("diverged") == "redone":
+            self._warner.warn(
+                "diverged",
+                f"{type(dataset).__name__} was restored from an earlier batch, and the batches "
+                "since then had other values when they were made again. So its generators and its "
+                "own state may differ from an unbroken run's. It reads something that is not "
+                "saved, such as the clock or a value that the training loop changes.",
+            )
+        elif "diverged" in more:
             self._warner.warn(
                 "diverged",
                 f"{type(dataset).__name__} gave other samples when it was resumed than when it was "

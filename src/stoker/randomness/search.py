@@ -30,6 +30,8 @@ _MOST_OBJECTS = 50_000
 _OBJECTS_FOR_EACH_PART = 16
 # A longer list of callable or indexable objects is taken for records.
 _MOST_TRANSFORMS = 1000
+# How many modules deep a dotted name is followed.
+_DEEPEST = 4
 _LEAVES = members.ATOMS | {torch.Tensor, np.ndarray}
 _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 
@@ -107,6 +109,7 @@ class Search:
                 id(container) in self.whole
                 or (type(head[0]) not in _LEAVES and _is_part(head[0], size))
                 or (may_draw and Search(head, met).generators)
+                or (base is dict and _is_configuration(container, size))
             ):
                 self.whole.add(id(container))
                 self._limit += size * _OBJECTS_FOR_EACH_PART
@@ -127,22 +130,29 @@ def held_by(thing: Any) -> list[Member]:
 
 
 def read_by(thing: Any) -> list[Member]:
-    """The generators and transforms that an object's code reads from its own module's globals."""
+    """The globals that an object's code reads, apart from installed packages' code."""
     if type(thing) is types.MethodType:
         thing = thing.__func__
     home = thing.__module__ if type(thing) is types.FunctionType else type(thing).__module__
-    return [
-        (f".{name}", held)
-        for name, held in references.globals_read(thing)
-        if issubclass(type(held), KINDS) or _is_transform(held, home)
-    ]
-
-
-def _is_transform(thing: Any, home: str) -> bool:
-    """Whether a global is a callable object, or a helper function of the module `home`."""
-    if type(thing) is types.FunctionType:
-        return thing.__module__ == home
-    return callable(thing) and not issubclass(type(thing), type)
+    is_users = references.is_users_module(home)
+    found = [(f".{name}", held) for name, held in references.globals_read(thing)]
+    followed = []
+    for step, held in found:  # It grows.
+        kind = type(held)
+        if kind is types.ModuleType:
+            if (
+                is_users
+                and step.count(".") < _DEEPEST
+                and references.is_users_module(held.__name__)
+            ):
+                names = sorted(references.names_used(thing) & vars(held).keys())
+                found += [(f"{step}.{name}", vars(held)[name]) for name in names]
+        elif kind is types.FunctionType:
+            if held.__module__ == home or references.is_users_module(held.__module__):
+                followed.append((step, held))
+        elif not issubclass(kind, type) and (is_users or callable(held) or issubclass(kind, KINDS)):
+            followed.append((step, held))
+    return followed
 
 
 def _attributes_of(thing: Any) -> list[Member]:
@@ -188,6 +198,12 @@ def _begins_with_code(thing: Any) -> bool:
     return members.is_container(thing) and any(_is_code(m) for _, m in members.items(thing, HEAD))
 
 
+def _is_configuration(mapping: dict[Any, Any], size: int) -> bool:
+    """Whether a dict holds things of several types, not all of them leaves, and so no records."""
+    kinds = set(map(type, dict.values(mapping))) if size <= _MOST_TRANSFORMS else set()
+    return len(kinds) > 1 and not kinds <= _LEAVES
+
+
 def _is_part(first: Any, size: int) -> bool:
     """Whether a container that begins with `first` holds datasets or transforms, not records."""
     kind = type(first)
@@ -195,4 +211,5 @@ def _is_part(first: Any, size: int) -> bool:
         return True
     is_indexed = type(getattr(kind, "__getitem__", None)) is types.FunctionType
     is_record = issubclass(kind, Mapping)
-    return size <= _MOST_TRANSFORMS and (callable(first) or is_indexed) and not is_record
+    is_step = callable(first) or (kind is tuple and any(map(callable, first[:SHORT])))
+    return size <= _MOST_TRANSFORMS and (is_step or is_indexed) and not is_record

@@ -5,6 +5,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils import data
 
+from stoker.saving.references import attributes_assigned
+
 _DEEPEST = 4
 # What samplers and streams call their share of the data, and the number of shares.
 _SHARE_NAMES = (
@@ -33,7 +35,9 @@ def share_of(thing: Any) -> int | None:
     fields = _peek(thing, "__dict__") or {}
     for share, count in _SHARE_NAMES:
         if type(fields.get(share)) is int and type(fields.get(count)) is int:
-            return int(fields[share])
+            # One that learns its share as it runs has only a placeholder in this process.
+            is_fixed = share not in attributes_assigned(type(thing))  # type: ignore[arg-type]
+            return int(fields[share]) if is_fixed else None
     return None
 
 

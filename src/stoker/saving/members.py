@@ -75,7 +75,9 @@ def size_of(container: Any) -> int:
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> tuple[Any, ...] | None:
     package = str(kind.__module__).partition(".")[0]
-    if package in _CLOSED_PACKAGES or issubclass(kind, type | types.ModuleType):
+    # SciPy's distributions hold a generator.
+    is_closed = package in _CLOSED_PACKAGES and not kind.__module__.startswith("scipy.stats.")
+    if is_closed or issubclass(kind, type | types.ModuleType):
         return None
     return tuple(
         member

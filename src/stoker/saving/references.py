@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,16 @@ def users_classes(kind: type) -> list[type]:
     return [
         base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _LIBRARIES
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_module(name: str | None) -> bool:
+    """Whether a module is the user's own: neither Python's, nor Stoker's, nor installed."""
+    package = str(name).partition(".")[0]
+    if package in sys.stdlib_module_names or package in (*_LIBRARIES, "stoker"):
+        return False
+    file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
+    return "site-packages" not in file and "dist-packages" not in file
 
 
 def enclosed(function: types.FunctionType) -> list[tuple[str, Any]]:
@@ -41,6 +52,14 @@ def globals_read(thing: Any) -> list[tuple[str, Any]]:
         for name in _global_names(function.__code__)
         if name in function.__globals__
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def attributes_assigned(kind: type) -> frozenset[str]:
+    """The attributes that a class's entry methods, and the methods that they name, assign to."""
+    codes = [code for method in _reached_methods(kind) for code in _nested(method.__code__)]
+    instructions = (each for code in codes for each in dis.get_instructions(code))
+    return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
 
 
 def names_used(thing: Any) -> frozenset[str]:

@@ -1,19 +1,23 @@
 """A checksum of which samples a dataset's `Subset`s choose, to tell one split from another."""
 
+import types
 import zlib
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset, Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from stoker.saving import members
 from stoker.saving.wrappers import WRAPPERS, parts_of
+
+# A longer container is taken for records.
+_MOST_PARTS = 32
 
 
 def selection_checksum(dataset: Any) -> int:
     """Of the indices of every `Subset` and the sizes of every `ConcatDataset`, also in wrappers.
 
-    It is 0 for a dataset that has neither.
+    It covers the rows that a Hugging Face dataset selects too, and is 0 if there are none of these.
     """
     running = 0
     seen = {id(dataset)}
@@ -23,15 +27,34 @@ def selection_checksum(dataset: Any) -> int:
             running = _with_numbers(running, each.indices)
         elif isinstance(each, ConcatDataset):
             running = _with_numbers(running, each.cumulative_sizes)
-        if isinstance(each, WRAPPERS):
-            inner = list(parts_of(each))
-        else:
-            inner = [
-                held for _, held in members.attributes(each) if issubclass(type(held), Dataset)
-            ]
+        elif (rows := _hugging_face_rows(each)) is not None:
+            running = _with_numbers(running, rows)
+            continue
+        inner = list(parts_of(each)) if isinstance(each, WRAPPERS) else _held_datasets(each)
         datasets += [part for part in inner if id(part) not in seen]
         seen.update(map(id, inner))
     return running
+
+
+def _held_datasets(wrapper: Any) -> list[Any]:
+    """The indexable objects in a wrapper's attributes, and in its short lists, tuples and dicts."""
+    held = [value for _, value in members.attributes(wrapper)]
+    for container in [each for each in held if type(each) in (list, tuple, dict)]:
+        if len(container) <= _MOST_PARTS:
+            held += [value for _, value in members.items(container)]
+    return [each for each in held if type(_getitem_of(type(each))) is types.FunctionType]
+
+
+def _getitem_of(kind: type) -> Any:
+    return getattr(kind, "__getitem__", None)
+
+
+def _hugging_face_rows(dataset: Any) -> Any:
+    """What `select`, `shuffle` or `train_test_split` has chosen, if it is such a dataset."""
+    if getattr(_getitem_of(type(dataset)), "__module__", None) != "datasets.arrow_dataset":
+        return None
+    table = vars(dataset).get("_indices")
+    return () if table is None else table.column(0).to_numpy()
 
 
 def _with_numbers(running: int, numbers: Any) -> int:

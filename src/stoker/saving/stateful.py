@@ -107,7 +107,7 @@ def tell(thing: Any, state: Any) -> None:
     thing.load_state_dict(from_plain(state))
 
 
-def tell_after_its_end(iterable: Any, state: Any) -> None:
+def tell_after_its_end(iterable: Any, state: Any, *, warns: bool = True) -> None:
     """Load a state that was taken when `iterable` had run out, so that its next pass is whole.
 
     Some rewind when they run out. Others would resume at their end, once, and that pass is spent
@@ -118,7 +118,7 @@ def tell_after_its_end(iterable: Any, state: Any) -> None:
         break
     else:
         spend_loaded_state(iterable)
-        if checksum(ask(iterable)) != checksum(state):
+        if warns and checksum(ask(iterable)) != checksum(state):
             warnings.warn(
                 f"{type(iterable).__name__} was saved at its end, and the empty pass that resumed "
                 "it has changed its state, so later epochs may differ from an unbroken run's. "
