@@ -34,6 +34,8 @@ from stoker.sampling.samplers import (
 )
 from stoker.transport.packed_list import PackedList
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BatchSampler",
     "ChainDataset",

@@ -1,6 +1,7 @@
 """Every private name of torch that Stoker touches, so that an upgrade is checked in one place."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,9 @@ from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
+#: The installed torch's major and minor numbers.
+VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+
 collate: Callable[..., Any] = _collate.collate
 collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map
 collate_tensors: Callable[..., Any] = _collate.collate_tensor_fn
@@ -20,7 +24,7 @@ collate_numpy_scalars: Callable[..., Any] = _collate.collate_numpy_scalar_fn
 collate_ints: Callable[..., Any] = _collate.collate_int_fn
 collate_floats: Callable[..., Any] = _collate.collate_float_fn
 collate_strings: Callable[..., Any] = _collate.collate_str_fn
-pin_memory: Callable[[Any, str], Any] = _pin_memory.pin_memory
+pin_memory: Callable[[Any, str | None], Any] = _pin_memory.pin_memory
 
 #: Whether this thread is being profiled.
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -45,6 +49,11 @@ def is_batched(loader: DataLoader[Any]) -> bool:
     return bool(loader._auto_collation)
 
 
+def is_in_order(loader: DataLoader[Any]) -> bool:
+    """The loader's `in_order`, which torch's own has only since 2.6."""
+    return bool(getattr(loader, "in_order", True))
+
+
 def reported_length(loader: DataLoader[Any]) -> int | None:
     """What a stream answered when `len(loader)` was last called."""
     return loader._IterableDataset_len_called
@@ -57,18 +66,25 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return storage.resizable() and _holders(tensor, storage) == _LONE_HOLDERS
 
 
+def _read_use_count(address: int) -> int:
+    """For a torch before 2.8. Its storage object begins with a vtable pointer and that count."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+_storage_use_count = getattr(torch._C, "_storage_Use_Count", _read_use_count)
+
+
 def _holders(tensor: Any, storage: torch.UntypedStorage) -> tuple[int, ...]:
-    return (
-        tensor._use_count(),
-        torch._C._storage_Use_Count(storage._cdata),
-        sys.getrefcount(storage),
-    )
+    return tensor._use_count(), _storage_use_count(storage._cdata), sys.getrefcount(storage)
 
 
-def _lone_holders() -> tuple[int, ...]:
+def _lone_holders() -> tuple[int, ...] | None:
+    """What `_holders` gives for a lone tensor. None if it would not notice a second one."""
     tensor = torch.empty(1, device="cpu")
     storage = tensor.untyped_storage()
-    return _holders(tensor, storage)
+    alone = _holders(tensor, storage)
+    second = tensor.detach()
+    return alone if _holders(second, storage)[1] > alone[1] else None
 
 
 _LONE_HOLDERS = _lone_holders()

@@ -22,6 +22,10 @@ def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
     """The kind of device to pin for, if any. Warns as torch does."""
     if not pin_memory:
         return None
+    if pin_memory_device and _torch.VERSION < (2, 9):
+        return torch.device(pin_memory_device).type
+    if _torch.VERSION < (2, 7):
+        return "cuda" if torch.cuda.is_available() else None
     if pin_memory_device:
         _warn(
             "pin_memory_device is deprecated, the current accelerator will be used as the device,"
@@ -42,7 +46,7 @@ class Pinner:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._index = torch.accelerator.current_device_index()
+        self._index = torch.get_device_module(device).current_device()
         self._lane: Lane | None = None
 
     def start(self, batch: Any) -> Callable[[], Any]:
@@ -54,18 +58,23 @@ class Pinner:
         return pinned.result
 
     def deliver(self, batch: Any) -> Any:
-        return _torch.pin_memory(batch, self._device)
+        return _pinned(batch, self._device)
 
 
 def _pin(batch: Any, device: str, index: int, pinned: Promise[Any]) -> None:
     try:
         # The device is per thread, and pinning for another would create a context there.
-        torch.accelerator.set_device_index(index)
-        pinned.set_result(_torch.pin_memory(batch, device))
+        torch.get_device_module(device).set_device(index)
+        pinned.set_result(_pinned(batch, device))
     except BaseException as error:
         add_note(error, f"Caught {type(error).__name__} in pin memory thread for device {index}.")
         pinned.set_exception(error)
         del pinned  # The traceback has this frame.
+
+
+def _pinned(batch: Any, device: str) -> Any:
+    # CUDA is every torch's default, and some warn of a device that is named.
+    return _torch.pin_memory(batch, None if device == "cuda" else device)
 
 
 def _warn(message: str) -> None:

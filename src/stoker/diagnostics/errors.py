@@ -4,6 +4,9 @@ import sys
 import warnings
 from types import FrameType
 
+if sys.version_info < (3, 11):
+    import exceptiongroup  # noqa: F401 (importing it makes tracebacks show an error's notes)
+
 
 class DataWarning(UserWarning):
     """The data is what torch would give, but something about it deserves a look."""
@@ -31,7 +34,7 @@ def start_error(workers: int, cause: object) -> WorkerError:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """A frozen dataclass would refuse the method of this name."""
+    """As `error.add_note`, which Python 3.10 lacks and a frozen dataclass would refuse."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)

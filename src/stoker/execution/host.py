@@ -1,12 +1,12 @@
 """What worker processes need from the operating system."""
 
-import contextlib
 import ctypes
 import os
 import sys
 
 import psutil
 
+from stoker import _linux
 from stoker.diagnostics.errors import start_error
 
 _MOST_WORKERS = 1 << 16
@@ -45,10 +45,10 @@ def check_capacity(workers: int, *, forked: bool) -> None:
 
 def exit_descriptor(pid: int) -> int | None:
     """Becomes readable when the process ends. Unlike a pipe, no child of it can hold that back."""
-    if hasattr(os, "pidfd_open"):
-        with contextlib.suppress(OSError):
-            return os.pidfd_open(pid)
-    return None
+    try:
+        return _linux.pidfd_open(pid)
+    except OSError:
+        return None
 
 
 def private_memory(pid: int) -> int:

@@ -1,11 +1,13 @@
 """The training process's hold on one worker process."""
 
 import contextlib
+import functools
 import multiprocessing.connection
 import multiprocessing.process
 import os
 import pickle
 import socket
+import weakref
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -33,6 +35,8 @@ class Link:
         self.tokens: Tokens | None = None
         self.pid = 0
         self._inherited = inherited
+        #: Whether a worker that is not forked has yet to say that it has imported the main script.
+        self._is_importing = False
         self.process: BaseProcess | None = None
         #: What `close` closes.
         self._held: list[Any] = [ours]
@@ -75,7 +79,9 @@ class Link:
             lifetime.start(self.process, method)
         self.pid = self.process.pid or 0
         self.channel.peer_exit = host.exit_descriptor(self.pid)
+        self.channel.has_peer_exited = functools.partial(_has_exited, weakref.ref(self.process))
         if method != "fork":
+            self._is_importing = True
             self._send(shipment.pickled)
 
     def submit(self, task: Task) -> None:
@@ -108,7 +114,9 @@ class Link:
     def read(self, news: list[Result | Death], *, exited: bool) -> bool:
         """Add what has arrived to `news`. False once the worker is gone."""
         try:
-            while (parcel := self.receiver.receive()) is not None:
+            if self._is_importing:
+                self._is_importing = self.channel.receive() is None
+            while not self._is_importing and (parcel := self.receiver.receive()) is not None:
                 news.append(self._result(parcel))
         except ConnectionError:
             exited = True
@@ -117,7 +125,9 @@ class Link:
             assert self.process is not None
             self.reap(1)
             last_seen = self._board.read(self.number, self.pid)
-            news.append(Death(last_seen, self.process.exitcode, self._board.is_exiting()))
+            death = Death(last_seen, self.process.exitcode, self._board.is_exiting())
+            death.import_failed = self._is_importing and (death.exit_code or 0) >= 0
+            news.append(death)
         return not exited
 
     def look(self) -> Sighting:
@@ -163,3 +173,7 @@ class Link:
     def _send(self, message: bytes) -> None:
         self.channel.queue(message)
         self.flush()
+
+
+def _has_exited(reference: weakref.ref[Any]) -> bool:
+    return (process := reference()) is None or process.exitcode is not None

@@ -6,9 +6,10 @@
            ◀─ exit
 
 Each worker has its own channel, so a death corrupts nothing that another uses. One `select`
-waits on every channel and every exit.
+waits on every channel and every exit. Where an exit has no descriptor, it is polled for.
 """
 
+import math
 import multiprocessing
 import selectors
 import time
@@ -26,7 +27,7 @@ from stoker.forking.hooks import disown_in_children
 from stoker.forking.lane import GRACE
 from stoker.forking.signals import call_uninterrupted
 from stoker.transport import segments
-from stoker.transport.channel import Selector
+from stoker.transport.channel import POLL_INTERVAL, Selector
 from stoker.transport.receiver import Headroom, Reserve
 
 # Bytes of pickled job that may wait unsent while more workers are started.
@@ -59,6 +60,8 @@ class ProcessExecutor:
         self._ready: dict[Link, bool] = {}
         self._writing: set[Link] = set()
         self._gone: set[Link] = set()
+        #: The living workers whose exit has no descriptor.
+        self._polled: set[Link] = set()
         self._headroom = Headroom()
         self._owned = self._links, self._headroom, reserve if self._forked else None
         self._finalizer = weakref.finalize(self, _stop, *self._owned, GRACE)
@@ -106,11 +109,16 @@ class ProcessExecutor:
         return [host.private_memory(link.pid) for link in self._links if link not in self._gone]
 
     def wait(self, timeout: float | None) -> bool:
-        events = self._selector.select(timeout)
-        for key, _ in events:
-            link = key.data
-            self._ready[link] = self._ready.get(link, False) or key.fd == link.channel.peer_exit
-        return bool(events)
+        if not self._polled:
+            return self._select(timeout)
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not self._select(min(POLL_INTERVAL, max(deadline - time.monotonic(), 0))):
+            if exited := [link for link in self._polled if link.channel.has_peer_exited()]:
+                self._ready.update(dict.fromkeys(exited, True))
+                break
+            if time.monotonic() >= deadline:
+                return False
+        return True
 
     def collect(self) -> list[Result | Death]:
         news: list[Result | Death] = []
@@ -122,6 +130,7 @@ class ProcessExecutor:
             if not link.read(news, exited=exited):
                 self._gone.add(link)
                 self._writing.discard(link)
+                self._polled.discard(link)
                 self._selector.unregister(link.channel.socket)
                 if link.channel.peer_exit is not None:
                     self._selector.unregister(link.channel.peer_exit)
@@ -140,6 +149,13 @@ class ProcessExecutor:
             link.disinherit()
         self._headroom.close()
 
+    def _select(self, timeout: float | None) -> bool:
+        events = self._selector.select(timeout)
+        for key, _ in events:
+            link = key.data
+            self._ready[link] = self._ready.get(link, False) or key.fd == link.channel.peer_exit
+        return bool(events)
+
     def _restart(self, worker: int, job: Job) -> None:
         dead = self._links[worker]
         _release(dead, None)
@@ -156,7 +172,9 @@ class ProcessExecutor:
         self._links.insert(number, link)
         link.start(self._context, job, named_segments=named, withdrawable=self._withdrawable)
         self._selector.register(link.channel.socket, _READ, link)
-        if link.channel.peer_exit is not None:
+        if link.channel.peer_exit is None:
+            self._polled.add(link)
+        else:
             self._selector.register(link.channel.peer_exit, _READ, link)
 
     def _finish_sending(self) -> None:
@@ -165,8 +183,11 @@ class ProcessExecutor:
             with Selector() as selector:
                 for link in waiting:
                     selector.register(link.channel.socket, _WRITE, link)
-                for key, _ in selector.select():
+                for key, _ in selector.select(POLL_INTERVAL):
                     key.data.flush()
+            for link in waiting:
+                if link.channel.has_peer_exited():
+                    link.channel.backlog.clear()
 
     def _watch_backlog(self, link: Link) -> None:
         unsent = bool(link.channel.backlog)

@@ -70,6 +70,8 @@ class Death:
     deliberate: bool = False
     #: If its machine or its supervisor went, and not the worker alone: what is known of that.
     loss: str | None = None
+    #: Whether it was not forked, and ended of itself while it imported the main script.
+    import_failed: bool = False
 
 
 class Shift(Protocol):

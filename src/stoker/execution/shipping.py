@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from stoker import _torch
+from stoker.diagnostics.errors import add_note
 from stoker.execution.protocol import Job
 from stoker.randomness import generators
 from stoker.transport import definitions
@@ -51,10 +52,11 @@ class Shipment:
         try:
             pickler.pack(self._job)
         except Exception as error:
-            error.add_note(
+            add_note(
+                error,
                 "The dataset, collate_fn and worker_init_fn are pickled for workers that are not "
                 "forked. Open files and connections in the worker, or pass "
-                "multiprocessing_context='fork'."
+                "multiprocessing_context='fork'.",
             )
             raise
         self.pickled = file.getvalue()

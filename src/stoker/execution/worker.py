@@ -99,7 +99,10 @@ class _Worker:
             self._board[board.TASK] = board.NONE
 
     def _set_up(self) -> None:
-        pickled = self._channel.receive() if self._job is None else None
+        pickled = None
+        if self._job is None:
+            self._channel.send(b"")  # The main script has been imported.
+            pickled = self._channel.receive()
         # What a worker prints before it is killed is often why.
         with contextlib.suppress(Exception):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -202,9 +202,19 @@ async def _sample(dataset: Any, index: Any) -> Any:
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
-    # On leaving, the runner cancels the tasks that are left, and closes the loop.
-    with asyncio.Runner(loop_factory=lambda: loop):
+    with contextlib.closing(loop):
         loop.run_forever()
+        loop.run_until_complete(_wind_down(loop))
+
+
+async def _wind_down(loop: asyncio.AbstractEventLoop) -> None:
+    """Cancel the tasks that are left, as `asyncio.run` does at its end."""
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    await loop.shutdown_asyncgens()
+    await loop.shutdown_default_executor()
 
 
 def _halt(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:

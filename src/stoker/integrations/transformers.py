@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from stoker.diagnostics.errors import StateError
+from stoker.diagnostics.errors import StateError, add_note
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.preparing import options_of
 from stoker.integrations.accelerate.wrappers import adopt
@@ -128,7 +128,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         try:
             self._train_loader.load_state_dict(saved["loaders"][0])
         except StateError as error:
-            error.add_note("To go on inexactly, delete the checkpoint's stoker_*.pt files.")
+            add_note(error, "To go on inexactly, delete the checkpoint's stoker_*.pt files.")
             raise
 
     def _adopted(self, loader: Any, changes: Mapping[str, Any]) -> Any:

@@ -145,7 +145,7 @@ def _position(loader: DataLoader[Any], progress: Progress) -> State:
         "turn": progress.turn,
         "delivered": progress.delivered,
         "skipped": progress.skipped,
-        "in_order": bool(loader.in_order or not loader.num_workers),
+        "in_order": _torch.is_in_order(loader) or not loader.num_workers,
     }
     is_in_this_process = not loader.num_workers and not isinstance(loader.dataset, IterableDataset)
     return {

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from stoker import _torch
 from stoker.diagnostics.errors import WorkerError
 from stoker.execution.protocol import Death, End, Executor, Failure, Result, Task
 from stoker.execution.scheduler import Scheduler
@@ -36,7 +37,8 @@ class Crew:
     ) -> None:
         self._supplies, self._dataset, self.progress = supplies, loader.dataset, progress
         self._workers, self._prefetch = len(progress.marks), loader.prefetch_factor or 0
-        self._in_order, self._timeout = loader.in_order, loader.timeout or None
+        self._in_order = _torch.is_in_order(loader)
+        self._timeout = loader.timeout or None
         self._in_processes = strategy.place is Place.PROCESSES
         # A worker with a state of its own must get the same batches in every run.
         self._free = progress.duty.keys is not None

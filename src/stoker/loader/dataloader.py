@@ -4,10 +4,11 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
+from typing_extensions import Self
 
 from stoker.delivery.couriers import parse_device
 from stoker.diagnostics.explanation import Explanation
@@ -108,8 +109,8 @@ class DataLoader(data.DataLoader[T_co]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
         )
+        self.in_order = in_order  # torch takes it only since 2.6.
         self.seed = draw_seed(generator) if is_automatic and seed is None else seed
         self.optimize = optimize
         self.cache = cache

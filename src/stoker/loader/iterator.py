@@ -7,10 +7,11 @@ import threading
 import warnings
 import weakref
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from torch.autograd.profiler import record_function
 from torch.utils.data import DataLoader
+from typing_extensions import Self
 
 from stoker import _torch
 from stoker.diagnostics.errors import StateError

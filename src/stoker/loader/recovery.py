@@ -87,6 +87,8 @@ class Recovery:
 
     def _obstacle(self, death: Death, progress: Progress) -> str | None:
         recipe, mark = self._job.recipe, progress.received[death.last_seen.worker]
+        if death.import_failed:
+            return sightings.IMPORT_FAILED
         if death.deliberate:
             return "A worker that exits on purpose is not replaced."
         if recipe.is_stream and not (is_stateful(recipe.dataset) or has_own_state(mark)):

@@ -56,7 +56,7 @@ def key_for(loader: DataLoader[Any], layout: Layout, seed: int | None) -> str:
     is_shared = (
         seed is not None
         and opening.is_placed(layout)
-        and (loader.in_order or not loader.num_workers)
+        and (_torch.is_in_order(loader) or not loader.num_workers)
         and not isinstance(loader.dataset, IterableDataset)
         and not has_stateful_dataset(loader.dataset)
     )

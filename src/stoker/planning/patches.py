@@ -50,12 +50,12 @@ class LibraryCode:
             else:
                 present.setdefault(owner, []).append(name)
         # One call reads all of an owner's attributes, as this is done for every batch.
-        self._getters: list[Any] = [
-            (operator.attrgetter if isinstance(owner, type) else operator.itemgetter)(*names)
-            for owner, names in present.items()
-        ]
-        self._owners = [owner if isinstance(owner, type) else vars(owner) for owner in present]
-        self._values = list(map(operator.call, self._getters, self._owners))
+        self._reads: list[tuple[Any, Any, Any]] = []
+        for owner, names in present.items():
+            is_class = isinstance(owner, type)
+            read: Any = (operator.attrgetter if is_class else operator.itemgetter)(*names)
+            holder = owner if is_class else vars(owner)
+            self._reads.append((read, holder, (read(holder),)))
 
     def is_unchanged(self) -> bool:
         for namespace, name in self._absent:
@@ -65,9 +65,12 @@ class LibraryCode:
             if table.get(key) is not value:
                 return False
         try:
-            return list(map(operator.call, self._getters, self._owners)) == self._values
+            for read, holder, values in self._reads:
+                if read(holder) not in values:  # Unlike `!=`, this tries `is` first.
+                    return False
         except (AttributeError, KeyError):
             return False
+        return True
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
@@ -190,7 +193,7 @@ def _is_irrelevant(value: Any) -> bool:
         return _package(value.__name__) in sys.stdlib_module_names
     if isinstance(value, type) and _package(value.__module__) == "builtins":
         return True
-    if isinstance(value, enum.EnumType | types.GetSetDescriptorType | types.MemberDescriptorType):
+    if isinstance(value, enum.EnumMeta | types.GetSetDescriptorType | types.MemberDescriptorType):
         return True
     is_code = callable(value) or hasattr(type(value), "__get__")
     return not is_code and type(value) is not types.SimpleNamespace

@@ -7,9 +7,13 @@ import selectors
 import socket
 import struct
 from collections import deque
+from collections.abc import Callable
 
 # Not epoll, whose descriptor a forked child would share.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+#: Seconds between two checks on a process whose exit cannot be waited for.
+POLL_INTERVAL = 0.2
 
 _LENGTH = struct.Struct("<Q")
 _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -27,10 +31,14 @@ class Channel:
         end.set_inheritable(False)
         with contextlib.suppress(OSError):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        if end.family in (socket.AF_INET, socket.AF_INET6):  # Windows makes its pairs of these.
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = end
         self.backlog: deque[memoryview] = deque()
-        #: A descriptor that becomes readable when the peer has died.
+        #: Another process may hold the peer's end open after it has died. So its death is told by
+        #: a descriptor that becomes readable, or else by a function.
         self.peer_exit: int | None = None
+        self.has_peer_exited: Callable[[], bool] = lambda: False
 
     def send(self, message: bytes) -> None:
         self.queue(message)
@@ -107,5 +115,7 @@ class Channel:
             ours = selector.register(self.socket, selectors.EVENT_READ)
             if self.peer_exit is not None:
                 selector.register(self.peer_exit, selectors.EVENT_READ)
-            if all(key is not ours for key, _ in selector.select()):
+            while not (events := selector.select(POLL_INTERVAL)) and not self.has_peer_exited():
+                pass
+            if all(key is not ours for key, _ in events or selector.select(0)):
                 raise ConnectionResetError

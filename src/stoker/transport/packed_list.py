@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from stoker.diagnostics.errors import add_note
 from stoker.transport import segments
 
 T_co = TypeVar("T_co", covariant=True)
@@ -51,7 +52,7 @@ class PackedList(Sequence[T_co]):
             try:
                 data += _dumps(item)
             except Exception as error:
-                error.add_note(f"Item {place} cannot be pickled into a PackedList.")
+                add_note(error, f"Item {place} cannot be pickled into a PackedList.")
                 raise
             edges.append(len(data))
         edges.append(len(edges) - 1)

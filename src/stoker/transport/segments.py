@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker import _linux
+
 Bytes = NDArray[np.uint8]
 
 # CUDA registers whole pages. This also covers torch's own 64, on which BLAS's rounding depends.
@@ -77,10 +79,8 @@ def private_segment(size: int) -> Segment:
 @functools.cache
 def has_memfd() -> bool:
     """Whether shared memory can be had outside `/dev/shm`, whose size containers keep small."""
-    if not hasattr(os, "memfd_create"):
-        return False
     try:
-        os.close(os.memfd_create("stoker"))
+        os.close(_linux.memfd_create("stoker"))
     except OSError:
         return False
     return True
@@ -88,7 +88,7 @@ def has_memfd() -> bool:
 
 def create_anonymous(size: int) -> tuple[Segment, int]:
     """A new shared segment, and a descriptor for the caller to pass on and close."""
-    descriptor = os.memfd_create("stoker")
+    descriptor = _linux.memfd_create("stoker")
     try:
         os.ftruncate(descriptor, size)
         return map_descriptor(descriptor, size, populate=True), descriptor
@@ -100,7 +100,7 @@ def create_anonymous(size: int) -> tuple[Segment, int]:
 def new_file(size: int) -> int:
     """The descriptor of a sparse file with no name: in memory, or else in the temporary folder."""
     if has_memfd():
-        descriptor = os.memfd_create("stoker-shared")
+        descriptor = _linux.memfd_create("stoker-shared")
     else:
         descriptor, path = tempfile.mkstemp(prefix="stoker-shared")
         os.unlink(path)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stoker.diagnostics.errors import StateError
+from stoker.diagnostics.errors import StateError, add_note
 from stoker.integrations import bookmarks
 from stoker.integrations.lightning import logs, loops
 from stoker.integrations.lightning.feeding import Feeding
@@ -118,7 +118,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
             hooks = functools.partial(rehearse, trainer) if is_in_epoch else None
             self._feeding.restore(part["feeding"], hooks, is_own=is_own)
         except StateError as error:
-            error.add_note("To go on inexactly, resume once without ExactResume.")
+            add_note(error, "To go on inexactly, resume once without ExactResume.")
             raise
         finally:
             self._loading = None

@@ -5,9 +5,10 @@ import functools
 import numbers
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import ray
+from typing_extensions import Self
 
 from stoker.diagnostics.errors import WorkerError
 from stoker.execution.protocol import Cluster, Executor

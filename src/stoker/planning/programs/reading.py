@@ -25,7 +25,8 @@ def syntax_of(function: types.FunctionType) -> ast.FunctionDef:
 def _find(code: types.CodeType, source: str) -> ast.FunctionDef | None:
     flags = code.co_flags & __future__.annotations.compiler_flag
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             module = ast.parse(source)
             line = code.co_firstlineno
             around = [s for s in module.body if s.lineno <= line <= (s.end_lineno or 0)]

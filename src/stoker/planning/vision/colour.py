@@ -46,7 +46,7 @@ class ColorJitter(Stage):
             order = [step if step in self._ranges else -1 for step in range(4)]
             for place, ahead in enumerate(swaps):
                 order[place], order[place + ahead] = order[place + ahead], order[place]
-            self._orders[:, *swaps] = order
+            self._orders[(slice(None), *swaps)] = order
 
     def apply(self, images: Images, dice: Dice) -> None:
         orders = self._orders[:, dice.below(4), dice.below(3), dice.below(2)].reshape(4, -1)

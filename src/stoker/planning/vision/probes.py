@@ -25,7 +25,8 @@ def agrees(stage: Stage, transform: Any, form: Form, channels: int, code: Librar
     key = code, repr(options_of(transform)), form is Form.PILLOW, channels
     if key not in _verdicts:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 _verdicts[key] = all(
                     _agrees_on(stage, transform, form, (*size, channels), seed)
                     for seed, size in enumerate(stage.probe_sizes())
