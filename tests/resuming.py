@@ -29,7 +29,7 @@ def train(loader, first, epochs, on_step=lambda epoch: None):
             loader.sampler.set_epoch(epoch)
         for batch in loader:
             seen.append(batch)
-            torch.rand(1), np.random.normal(), random.gauss()
+            torch.rand(1), np.random.normal(), random.gauss(0, 1)
             if (shared := getattr(loader.sampler, "generator", None)) is not None:
                 torch.rand(1, generator=shared)
             on_step(epoch)
@@ -64,7 +64,7 @@ class Noisy:
         return self.size
 
     def __getitem__(self, index):
-        draws = [torch.rand(()).item(), np.random.normal(), random.gauss()]
+        draws = [torch.rand(()).item(), np.random.normal(), random.gauss(0, 1)]
         if self.held:
             numpy, python, own = self.held
             draws += [numpy.random(), python.random(), torch.rand((), generator=own).item()]

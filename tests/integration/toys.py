@@ -11,7 +11,7 @@ KEPT = {"num_workers": 1, "persistent_workers": True}
 
 
 def augmented(index):
-    noise = torch.randn(3) + np.random.normal() + random.gauss()
+    noise = torch.randn(3) + np.random.normal() + random.gauss(0, 1)
     return {"x": torch.arange(3.0) * index / 10 + noise}
 
 

@@ -12,7 +12,7 @@ from stoker.randomness.seeds import Seeds
 from tests.sampling.test_permutation import assert_uniform
 
 KINDS = {
-    "random": (random.Random, lambda g: g.gauss()),
+    "random": (random.Random, lambda g: g.gauss(0, 1)),
     "RandomState": (np.random.RandomState, lambda g: g.normal()),
     "legacy PCG64": (lambda: np.random.RandomState(np.random.PCG64()), lambda g: g.normal()),
     "PCG64": (np.random.default_rng, lambda g: g.normal()),

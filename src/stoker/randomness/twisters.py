@@ -142,7 +142,7 @@ def is_direct() -> bool:
     except AttributeError:
         return False
     for _ in range(3):
-        python.gauss(), numpy.normal()
+        python.gauss(0, 1), numpy.normal()
         if any(direct.read() != public.read() for direct, public in pairs):
             return False
     return True
