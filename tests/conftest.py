@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from stoker import _linux
 from stoker.transport import segments
+from tests import start_method
 
 # Kernels are tested with bounds checks, unless the caller asks for the build that users get.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
@@ -23,11 +25,26 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("stoker")
+start_method.install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+    if item.get_closest_marker("linux") and not _linux.IS_AVAILABLE:
+        pytest.skip("needs Linux")
+
+
+@pytest.fixture(autouse=True)
+def forked_where_marked(request):
+    if not request.node.get_closest_marker("fork") or start_method.DEFAULT == "fork":
+        yield
+    elif not _linux.IS_AVAILABLE:
+        pytest.skip("needs fork")
+    else:
+        multiprocessing.set_start_method("fork", force=True)
+        yield
+        multiprocessing.set_start_method(start_method.DEFAULT, force=True)
 
 
 def leftovers():
@@ -48,4 +65,6 @@ def any_transport(request, monkeypatch):
     """Also runs a test on the fallback that macOS and Windows use."""
     if request.param == "shared_memory":
         monkeypatch.setattr(segments, "has_memfd", lambda: False)
+    elif not segments.has_memfd():
+        pytest.skip("needs Linux")
     return request.param

@@ -144,14 +144,19 @@ def image(index):
     return torch.full((3, 64, 64), float(index))
 
 
-def memory_of(tensor):
-    """The name of the mapping that a tensor lies in."""
+def mapping_at(address):
+    """The fields of the line of /proc/self/maps that has an address."""
     with open("/proc/self/maps") as maps:
         for line in maps:
             low, high = (int(edge, 16) for edge in line.split()[0].split("-"))
-            if low <= tensor.data_ptr() < high:
-                return " ".join(line.split()[5:])
+            if low <= address < high:
+                return line.split()
     raise AssertionError("not mapped")
+
+
+def memory_of(tensor):
+    """The name of the mapping that a tensor lies in."""
+    return " ".join(mapping_at(tensor.data_ptr())[5:])
 
 
 def is_pooled(tensor):

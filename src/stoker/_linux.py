@@ -11,6 +11,9 @@ import os
 import platform
 import sys
 
+#: Whether anything that only Linux has may be used. Tests set the variable, to run the other paths.
+IS_AVAILABLE = sys.platform == "linux" and not os.environ.get("STOKER_WITHOUT_LINUX")
+
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 _PIDFD_OPEN = 434
 _MFD_CLOEXEC = 1
@@ -28,7 +31,7 @@ def pidfd_open(pid: int) -> int:
 
 
 def _call(number: int | None, *arguments: object) -> int:
-    if sys.platform != "linux" or number is None:
+    if not IS_AVAILABLE or number is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     result: int = _libc().syscall(ctypes.c_long(number), *arguments)
     if result < 0:

@@ -1,10 +1,8 @@
 """`device=`: any batch arrives there, and no buffer is reused before its copy has ended."""
 
 import collections
-import contextlib
 import dataclasses
-import gc
-import threading
+import os
 import types
 
 import pytest
@@ -12,9 +10,8 @@ import torch
 from torch.nn.utils.rnn import pack_sequence
 
 import stoker
-from stoker.delivery import couriers, nesting
-from stoker.loader import supplies
-from stoker.transport.segments import View
+from stoker.delivery import nesting
+from tests.delivery.pretend_cuda import PretendCuda
 from tests.helpers import Computed, assert_same, image
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -72,7 +69,8 @@ def test_any_nested_batch_is_moved_and_keeps_its_types(workers):
 def test_the_datasets_own_containers_are_left_alone():
     samples = [{"x": [torch.ones(1)]}, Movable(torch.ones(1))]
     assert len(list(stoker.DataLoader(samples, None, collate_fn=lambda s: s, device="meta"))) == 2
-    assert all(tensor.is_cpu for tensor in nesting.tensors_in(samples))
+    assert samples[0]["x"][0].is_cpu
+    assert samples[1].x.is_cpu
 
 
 def test_errors_name_their_cause():
@@ -85,101 +83,69 @@ def test_errors_name_their_cause():
         iter(stoker.DataLoader([0], device="cuda:99"))
 
 
-class PretendCuda:
-    """A copy reads its source, by address, only when its event is waited for."""
-
-    def __init__(self):
-        self.device = torch.device("cpu")
-        self.registered, self.log, self.queued = {}, [], []
-        self.may_finish, self.lock, self.accepts = (
-            threading.Semaphore(10**6),
-            threading.Lock(),
-            True,
-        )
-
-    def on_side_stream(self):
-        assert threading.current_thread().name == "stoker-copy"
-        return contextlib.nullcontext()
-
-    def register(self, address, size):
-        assert address not in self.registered
-        self.log.append("register")
-        if self.accepts:
-            self.registered[address] = size
-        return self.accepts
-
-    def unregister(self, address):
-        assert View(address, 1, None).bytes()[0] >= 0, "it is still mapped"
-        del self.registered[address]
-
-    def copy(self, tensor, *, registered):
-        at, out = tensor.data_ptr(), torch.zeros_like(tensor)
-        assert registered == any(0 <= at - a < size for a, size in self.registered.copy().items())
-        self.log.append("direct" if registered else "staged")
-        if (tensor == 666).any():
-            raise MemoryError("the device is full")
-        if not registered:
-            return out.copy_(tensor)
-        self.queued.append((out, View(at, tensor.nbytes, None)))
-        return out
-
-    def record(self):
-        copies = self.queued
-
-        def finish():
-            with self.lock:
-                while copies:
-                    out, source = copies.pop()
-                    out.view(-1).view(torch.uint8).copy_(torch.from_numpy(source.bytes()))
-
-        def synchronize():
-            assert self.may_finish.acquire(timeout=20)
-            finish()
-            self.queued = []
-
-        return types.SimpleNamespace(finish=finish, synchronize=synchronize)
-
-    def hand_over(self, event, tensors):
-        assert threading.current_thread() is threading.main_thread()
-        self.log.append(f"hand over {len(tensors)}")
-        self.latest = event
-
-
 @pytest.fixture
 def cuda(monkeypatch):
-    pretend = PretendCuda()
-    monkeypatch.setattr(supplies, "resolved", torch.device)
-    monkeypatch.setattr(couriers, "Cuda", lambda device: pretend)
-    return pretend
+    return PretendCuda(monkeypatch)
+
+
+def fork():
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
 
 
 @WORKERS
-def test_pooled_memory_is_registered_once_and_until_it_goes(cuda, workers):
-    dataset, seen = Computed(200, lambda index: (image(index), index)), []
-    with stoker.DataLoader(dataset, 2, num_workers=workers, device="cuda") as loader:
-        for batch in loader:
-            cuda.latest.finish()
-            seen.append(batch)
+def test_no_buffer_is_reused_before_its_copy_has_run(cuda, workers):
+    dataset = Computed(64, lambda index: (image(index), index))
+    seen = list(stoker.DataLoader(dataset, 2, num_workers=workers, device="cuda"))
+    assert not any(images.any() for images, _ in seen), "next() waited for a copy"
+    cuda.synchronize()
     assert_same(seen, list(torch.utils.data.DataLoader(dataset, 2)))
-    counts = collections.Counter(cuda.log)
-    assert (counts["direct"], counts["staged"], counts["hand over 2"]) == (100, 100, 100)
-    assert 0 < counts["register"] < 30
-    gc.collect()
-    assert not cuda.registered
+    assert all(cuda.is_safe(tensor) for batch in seen for tensor in batch)
 
 
-def test_a_buffer_is_not_reused_while_its_copy_runs(cuda):
-    def sample(index):
-        if index == 2:  # The second batch is collated before the first one's copy may end.
-            threading.Timer(0.2, cuda.may_finish.release, [99]).start()
-        return image(index)
+@pytest.mark.linux
+def test_the_stand_in_reads_stale_pages_of_registered_memory_after_a_fork(cuda):
+    host = torch.ones(1024)
+    torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.nbytes, 0)
+    fork()
+    copy = host.fill_(2).to(torch.device("cuda"), non_blocking=True)
+    cuda.main.wait_event(cuda.main.record_event())
+    cuda.synchronize()
+    assert copy.tolist() == [1] * 1024
 
-    cuda.may_finish = threading.Semaphore(0)
-    batches = iter(stoker.DataLoader(Computed(4, sample), 2, device="cuda"))
-    first = next(batches)
-    assert not first.any(), "next() waited for the copy"
-    next(batches)
-    assert_same(first, torch.stack([image(0), image(1)]))
+
+@pytest.mark.linux
+@WORKERS
+@pytest.mark.parametrize(
+    "dataset", [Computed(64, image), torch.rand(64, 3, 64, 64)], ids=["made", "planned"]
+)
+def test_batches_are_right_after_a_fork(cuda, dataset, workers):
+    seen = []
+    for batch in stoker.DataLoader(dataset, 2, num_workers=workers, device="cuda"):
+        cuda.synchronize()
+        seen.append(batch)
+        if len(seen) == 10:
+            fork()  # As a validation loader does.
+    assert_same(seen, list(torch.utils.data.DataLoader(dataset, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|invariant checks)")
+def test_every_kind_of_tensor_is_safe_on_the_training_stream(cuda):
+    class Opaque:
+        def __init__(self, x):
+            self.get = lambda: x
+
+        def to(self, device):
+            return Opaque(self.get().to(device))
+
+    def collate(samples):
+        x = torch.tensor(samples)
+        ragged = torch.nested.nested_tensor([x, x[:1]])
+        return [x, x.to_sparse(), ragged, Movable(x.to_sparse()), {"hidden": Opaque(x)}]
+
+    (batch,) = stoker.DataLoader(range(3), 3, collate_fn=collate, device="cuda")
+    assert all(map(cuda.is_safe, [*batch[:3], batch[3].x, batch[4]["hidden"].get()]))
 
 
 def test_copies_run_ahead_but_not_far(cuda):
@@ -189,24 +155,19 @@ def test_copies_run_ahead_but_not_far(cuda):
         next(batches), next(batches)
         # The copier takes batches in order, so this one follows all that it was given.
         loader._engine._supplies.courier_for(loader).deliver([])
-    assert cuda.log.count("staged") == 4
-
-
-def test_memory_that_cannot_be_registered_is_staged(cuda):
-    cuda.accepts = False
-    batches = list(stoker.DataLoader(Computed(8, image), 2, device="cuda"))
-    assert_same(torch.cat(batches), torch.stack(list(map(image, range(8)))))
-    assert (cuda.log.count("register"), cuda.log.count("staged")) == (1, 4)
+    assert len(cuda.tensors) == 4
 
 
 @WORKERS
 def test_a_failed_copy_is_an_error_in_its_turn(cuda, workers):
     with stoker.DataLoader([1, 666, 3], num_workers=workers, device="cuda") as loader:
         batches = iter(loader)
-        assert next(batches) == 1
+        seen = [next(batches)]
         with pytest.raises(MemoryError, match="copied to"):
             next(batches)
-        assert list(batches) == [3]
+        seen += batches
+    cuda.synchronize()
+    assert seen == [1, 3]
 
 
 def keep_the_stream_busy():
@@ -251,6 +212,6 @@ def test_odd_containers():
     ring.append(ring)
     batch = [Point(x, 1), InPlace(x), collections.deque([x]), types.MappingProxyType({1: x})]
     batch += [x.max(0), collections.UserString("a"), ring]
-    after = nesting.moved(batch, torch.device("meta"), lambda tensor: tensor.to("meta"))
+    after = nesting.moved_to(batch, torch.device("meta"))
     assert list(map(type, after)) == list(map(type, batch))
-    assert [tensor.is_meta for tensor in nesting.tensors_in(after)] == [True] * 4
+    assert all(t.is_meta for t in (after[0][0], after[1].x, after[2][0], after[3][1], *after[4]))

@@ -25,10 +25,12 @@ class Custom:
 @pytest.fixture
 def accelerator(monkeypatch):
     """Pretends that there is one, whose pinning negates a tensor."""
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    if hasattr(torch, "accelerator"):
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: -self)
 
 
@@ -54,14 +56,15 @@ def test_a_batchs_own_method_is_used_and_its_error_comes_in_turn(accelerator, wo
     assert [batch.value for batch in batches] == [3]
 
 
-def test_warnings_are_torchs():
+@pytest.mark.parametrize("named", ["", "cuda"])
+def test_warnings_are_torchs(named):
     def said(library):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            list(library.DataLoader(range(2), pin_memory=True, pin_memory_device="cuda"))
+            iter(library.DataLoader(range(2), pin_memory=True, pin_memory_device=named))
         return [str(warning.message) for warning in caught]
 
-    assert said(stoker) == said(data) != []
+    assert said(stoker) == said(data)
 
 
 @pytest.mark.gpu

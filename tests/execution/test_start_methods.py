@@ -17,11 +17,6 @@ from tests.helpers import Computed, assert_same, image, memory_of, run_script
 pytestmark = pytest.mark.parity
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_fork_server():
-    multiprocessing.set_forkserver_preload(["stoker", "pytest"])
-
-
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_local_classes_lambdas_and_shared_state(method):
     context = multiprocessing.get_context(method)

@@ -12,6 +12,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as F
 
 from stoker.kernels import colour, gather
+from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.resizing import Resize
 from tests.helpers import can_mount, run_script
@@ -46,9 +47,38 @@ def test_resizing(height, width, new_height, new_width, method):
 def test_every_colour(step, adjust, factor):
     pixels = np.arange(1 << 24, dtype=np.uint32).reshape(1, -1)
     expected = adjust(Image.frombytes("RGB", (4096, 4096), pixels, "raw", "RGBX"), factor)
-    kernel = colour.turn_hue if step == colour.HUE else colour.enhance
-    kernel(pixels, np.array([step]), np.array([factor]))
+    if step == colour.HUE:
+        colour.turn_hue(pixels, np.array([step]), np.array([factor]))
+    else:
+        colour.enhance(
+            pixels, np.array([step]), np.array([factor]), rounding.of_pillow() == "fused"
+        )
     assert Image.frombytes("RGB", (4096, 4096), pixels, "raw", "RGBX") == expected
+
+
+@pytest.mark.parametrize("factor", [0.6, 1.1])
+def test_blending_with_either_rounding(factor):
+    pixels = np.arange(0, 1 << 24, 97, dtype=np.uint32)
+    image = Image.frombytes("RGB", (len(pixels), 1), pixels, "raw", "RGBX")
+    grey, blends = np.asarray(image.convert("L"))[..., None], {}
+    for kind in ("separate", "fused"):
+        blends[kind] = pixels.reshape(1, -1).copy()
+        steps = np.array([colour.SATURATION])
+        colour.enhance(blends[kind], steps, np.array([factor]), kind == "fused")
+        expected = rounding.blend(grey, np.asarray(image), factor, kind)
+        assert np.array_equal(blends[kind].view(np.uint8).reshape(1, -1, 4)[..., :3], expected)
+    assert not np.array_equal(*blends.values())
+
+
+@pytest.mark.parametrize("kind", ["separate", "fused", None])
+def test_pillows_rounding_is_recognised(kind, monkeypatch):
+    def blend(base, value, factor):
+        blended = rounding.blend(np.asarray(base), np.asarray(value), factor, kind or "fused")
+        blended[7, 7] += kind is None
+        return blended
+
+    monkeypatch.setattr(Image, "blend", blend)
+    assert rounding.of_pillow.__wrapped__() == kind
 
 
 PROGRAM = """

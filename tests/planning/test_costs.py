@@ -16,6 +16,7 @@ import stoker
 from stoker.fetching.fetchers import Recipe
 from stoker.fetching.reader import Reader
 from stoker.planning.planner import Planner
+from stoker.planning.shared_memory import as_forked
 from stoker.transport.pool import Pool
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, define
@@ -60,7 +61,7 @@ def references_after_a_batch(dataset, bound):
     made = [dataset]
     if not isinstance(plan := Planner().plan(recipe_of(dataset), 0), str):
         is_bound = bound and plan.level == "full"
-        plan = plan.bound() if is_bound else plan
+        plan = plan.bound(as_forked) if is_bound else plan
         reader = Reader(dataset)
         reader.begin([*range(8)], None)
         fetch = plan.fetcher(Pool(), torch.Generator() if is_bound else None, reader)

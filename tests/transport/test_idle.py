@@ -3,17 +3,25 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
 import stoker
 from stoker.transport import idle
 from stoker.transport import pool as pools
-from stoker.transport.pool import Pool, segment_of
+from stoker.transport.pool import Pool
 from tests.helpers import Computed, assert_same, image
 
 MIB = 1 << 20
 ROWS = torch.rand(48, MIB // 16)  # Four rows are 1 MiB.
+
+
+def segment_of(tensor):
+    owner = vars(tensor.untyped_storage())["_stoker_memory"]
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner.segment
 
 
 def row(index):

@@ -18,7 +18,7 @@ def line_for(loader: data.DataLoader[Any], workers: int, own: dict[str, Any]) ->
         objects["collate_fn"] = loader.collate_fn
     values: dict[str, Any] = {"num_workers": workers}
     for name, default in (_PLAIN | _FOR_WORKERS if workers else _PLAIN).items():
-        if getattr(loader, name) not in (default, None):
+        if getattr(loader, name, default) not in (default, None):
             values[name] = getattr(loader, name)
     if workers and loader.multiprocessing_context is not None:
         values["multiprocessing_context"] = loader.multiprocessing_context.get_start_method()

@@ -18,6 +18,7 @@ import torch
 from torch.utils import data
 
 from stoker import _torch
+from stoker.cli import environment
 from stoker.cli.advice import line_for
 from stoker.cli.breakdown import Clock, timing_transforms
 from stoker.cli.fingerprints import fingerprint
@@ -55,6 +56,8 @@ class Findings:
     traps: list[str] = field(default_factory=list)
     best_workers: int = 0
     line: str = ""
+    #: The versions, the start method and the transport.
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 class Examination:
@@ -74,7 +77,7 @@ class Examination:
             self._counts = [loader.num_workers]
         # What the dataset binds to an event loop in one run must still work in the next.
         self._loop = new_runway(self._dataset, 1) if is_asynchronous(self._dataset) else None
-        self.findings = Findings()
+        self.findings = Findings(environment=environment.describe(loader))
 
     def steps(self) -> list[tuple[str, Callable[[], None]]]:
         """Workers come first: what a dataset opens in this process, later forks would share."""

@@ -14,6 +14,7 @@ _BAR = 32
 
 def render(findings: Findings) -> Group:
     sections: dict[str, RenderableType] = {
+        "Environment": _environment(findings),
         "Plan": Text(findings.plan),
         "Where a sample's time goes, run as written": _breakdown(findings),
         "Samples a second": _speeds(findings),
@@ -32,6 +33,10 @@ def _grid(*justified: str) -> Table:
     for justify in justified:
         table.add_column(justify=justify)  # type: ignore[arg-type]
     return table
+
+
+def _environment(findings: Findings) -> Text:
+    return Text(", ".join(f"{name} {value}" for name, value in findings.environment.items()))
 
 
 def _breakdown(findings: Findings) -> Table:

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from stoker.delivery.cuda import Copier, Cuda
-from stoker.delivery.nesting import moved
+from stoker.delivery.cuda import Copier
+from stoker.delivery.nesting import moved_to
 from stoker.delivery.pinning import Pinner
 
 
@@ -33,7 +33,7 @@ class Mover:
         return lambda: self.deliver(batch)
 
     def deliver(self, batch: Any) -> Any:
-        return moved(batch, self._device, lambda tensor: tensor.to(self._device))
+        return moved_to(batch, self._device)
 
 
 def parse_device(device: object) -> torch.device:
@@ -57,5 +57,5 @@ def resolved(device: str | torch.device) -> torch.device:
 
 def new_courier(device: torch.device | None, pin_device: str | None) -> Courier | None:
     if device is not None:
-        return Copier(Cuda(device)) if device.type == "cuda" else Mover(device)
+        return Copier(device) if device.type == "cuda" else Mover(device)
     return None if pin_device is None else Pinner(pin_device)

@@ -1,148 +1,103 @@
-"""`device="cuda"`: copies that run ahead on a side stream, straight from pooled memory.
+"""`device="cuda"`: copies that run ahead on a side stream.
 
-    our thread        copy each tensor ─ record an event ─ wait for it ─ let go of the host batch
-    training thread                      make its stream wait for the event ─ use the batch
+    copying thread    copy each tensor into pinned memory ─ start its transfer ─ record an event
+    training thread   make its stream wait for the event ─ move what is left ─ use the batch
 
-The host batch holds the leases of its segments, so none is reused or unmapped before its copy ends.
+The pinned memory is torch's own. Its allocator keeps each block until the transfer from it has
+ended, and it stays valid across a fork. Registering Stoker's pooled memory would save a copy, but
+after a fork the device could read pages that the training process no longer writes to.
 """
 
 import functools
-import os
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
-from stoker.delivery.nesting import moved, tensors_in
+from stoker.delivery.nesting import moved, moved_to
 from stoker.diagnostics.errors import add_note
 from stoker.forking.lane import Lane
 from stoker.forking.promise import Promise
-from stoker.transport.pool import segment_of
-from stoker.transport.segments import Segment
 
-_PORTABLE = 1
-
-
-class Cuda:
-    """Every call of CUDA that `Copier` makes."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._stream = torch.cuda.Stream(device)
-
-    def on_side_stream(self) -> AbstractContextManager[Any]:
-        # The device is per thread, and using another would create a context there.
-        torch.cuda.set_device(self.device)
-        return torch.cuda.stream(self._stream)
-
-    def register(self, address: int, size: int) -> bool:
-        return not int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
-
-    def unregister(self, address: int) -> None:
-        with torch.cuda.device(self.device):
-            torch.cuda.cudart().cudaHostUnregister(address)
-
-    def copy(self, tensor: torch.Tensor, *, registered: bool) -> torch.Tensor:
-        if not registered:
-            # Always a copy: the dataset may refill a pinned buffer of its own.
-            tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        return tensor.to(self.device, non_blocking=True)
-
-    def record(self) -> Any:
-        event = torch.cuda.Event(blocking=True)
-        event.record(self._stream)
-        return event
-
-    def hand_over(self, event: Any, tensors: list[torch.Tensor]) -> None:
-        stream = torch.cuda.current_stream(self.device)
-        stream.wait_event(event)
-        for tensor in tensors:
-            if tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested:
-                # Or, once it is dropped, the side stream could reuse memory that this one reads.
-                tensor.record_stream(stream)
+T = TypeVar("T")
 
 
 class Copier:
+    """Copies batches to one CUDA device."""
+
     # More would only take the model's memory.
     ahead = 2
 
-    def __init__(self, cuda: Cuda) -> None:
-        self._cuda, self._registry = cuda, _Registry(cuda)
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._lane = Lane("stoker-copy")
         weakref.finalize(self, self._lane.close)
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        cuda, registry = self._cuda, self._registry
-        issued: Promise[tuple[Any, Any]] = Promise()
-        self._lane.submit(functools.partial(_copy, cuda, registry, batch, issued))
-
-        def arrive() -> Any:
-            copied, event = issued.result()
-            cuda.hand_over(event, tensors := list(tensors_in(copied)))
-            if all(tensor.device == cuda.device for tensor in tensors):
-                return copied
-            return moved(copied, cuda.device, lambda tensor: tensor.to(cuda.device))
-
-        return arrive
+        issued: Promise[_Transfer] = Promise()
+        self._lane.submit(functools.partial(_issue, batch, self._device, self._stream, issued))
+        return lambda: issued.result().hand_over()
 
     def deliver(self, batch: Any) -> Any:
         return self.start(batch)()
 
 
-class _Registry:
-    """Registers each segment on first use, for as long as it lives."""
+@dataclass
+class _Transfer:
+    """One batch on its way. Only plain, dense tensors are allocated on the side stream.
 
-    def __init__(self, cuda: Cuda) -> None:
-        self._cuda = cuda
-        self._is_refused = False
+    The training stream has to be recorded on all such memory, or the side stream could reuse it
+    while that one still reads. A sparse tensor, or what an object's own `to` allocates, cannot be
+    reached for that. So those are left to the training thread, and to its stream.
+    """
 
-    def covers(self, tensor: torch.Tensor) -> bool:
-        if (segment := segment_of(tensor)) is None:
-            return False
-        if not segment.is_registered and not self._is_refused:
-            self._register(segment)
-        return segment.is_registered
+    device: torch.device
+    batch: Any = None
+    event: Any = None
+    allocated: list[torch.Tensor] = field(default_factory=list)
+    is_complete: bool = True
 
-    def _register(self, segment: Segment) -> None:
-        segment.is_registered = self._cuda.register(segment.address, segment.size)
-        self._is_refused = not segment.is_registered
-        if segment.is_registered:
-            # The latest finalizer runs first, so this comes before the memory is unmapped.
-            leaving = weakref.finalize(
-                segment, _unregister, self._cuda, segment.address, os.getpid()
-            )
-            leaving.atexit = False
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not _is_dense(tensor):
+            return self.leave(tensor)
+        # Always a copy: the dataset may refill a pinned buffer of its own.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        self.allocated.append(pinned.to(self.device, non_blocking=True))
+        return self.allocated[-1]
+
+    def leave(self, value: T) -> T:
+        self.is_complete = False
+        return value
+
+    def hand_over(self) -> Any:
+        """In the training thread: the batch, which its current stream may use."""
+        stream = torch.cuda.current_stream(self.device)
+        stream.wait_event(self.event)
+        for tensor in self.allocated:
+            tensor.record_stream(stream)
+        return self.batch if self.is_complete else moved_to(self.batch, self.device)
 
 
-def _copy(cuda: Cuda, registry: _Registry, batch: Any, issued: Promise[tuple[Any, Any]]) -> None:
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        # Any other kind is left to the training thread, and to its stream.
-        return (
-            cuda.copy(tensor, registered=registry.covers(tensor)) if _is_simple(tensor) else tensor
-        )
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is one block of CPU memory. A subclass may be a wrapper around several."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_special = is_wrapper or tensor.is_nested or tensor.is_quantized or tensor.requires_grad
+    return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
+
+def _issue(batch: Any, device: torch.device, stream: Any, issued: Promise[_Transfer]) -> None:
     try:
-        with cuda.on_side_stream():
-            try:
-                copied = moved(batch, cuda.device, copy)
-                issued.set_result((copied, cuda.record()))
-            finally:
-                # Also after an error, when the earlier tensors may be on their way.
-                cuda.record().synchronize()
+        # The device is per thread, and using another would create a context there.
+        torch.cuda.set_device(device)
+        transfer = _Transfer(device)
+        with torch.cuda.stream(stream):
+            transfer.batch = moved(batch, device, transfer.copy, transfer.leave)
+        transfer.event = stream.record_event()
+        issued.set_result(transfer)
     except BaseException as error:
-        if not issued.done():
-            add_note(error, f"Raised while the batch was copied to {cuda.device}.")
-            issued.set_exception(error)
+        add_note(error, f"Raised while the batch was copied to {device}.")
+        issued.set_exception(error)
         del issued  # The traceback has this frame.
-
-
-def _is_simple(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return tensor.is_cpu and is_dense and not tensor.requires_grad
-
-
-def _unregister(cuda: Cuda, address: int, owner: int) -> None:
-    if os.getpid() == owner:
-        cuda.unregister(address)

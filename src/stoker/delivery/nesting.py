@@ -3,25 +3,39 @@
 import contextlib
 import copy
 from collections import UserString
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import torch
 
 from stoker.saving import members
 
+Move = Callable[[Any], Any]
+
 _LEAVES = (str, bytes, bytearray, memoryview, range, UserString)
 _UNFINISHED = object()
 
 
-def moved(batch: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """`batch` with its tensors moved. Containers keep their types, and are not changed."""
-    return _Mover(device, move).visit(batch)
+def moved_to(batch: Any, device: torch.device) -> Any:
+    """`batch` on `device`. Containers keep their types, and are not changed."""
+
+    def by_its_method(value: Any) -> Any:
+        result = (clone := _clone(value)).to(device)
+        return clone if result is None else result
+
+    return moved(batch, device, lambda tensor: tensor.to(device), by_its_method)
+
+
+def moved(batch: Any, device: torch.device, move: Move, move_object: Move) -> Any:
+    """`batch` with `move` applied to each tensor, and `move_object` to each object with a `to`."""
+    return _Mover(device, move, move_object).visit(batch)
 
 
 class _Mover:
-    def __init__(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._device, self._move = device, move
+    def __init__(self, device: torch.device, move: Move, move_object: Move) -> None:
+        self._device = device
+        self._move = move
+        self._move_object = move_object
         #: By `id`, with the original, so that no `id` is used twice.
         self._done: dict[int, tuple[Any, Any]] = {}
 
@@ -40,10 +54,9 @@ class _Mover:
         if isinstance(value, torch.Tensor):
             return self._move(value)
         # A PackedSequence's method, for one, knows what has to stay on the CPU.
-        if callable(getattr(type(value), "to", None)):
-            result = (clone := _clone(value)).to(self._device)
-            return clone if result is None else result
-        if not any(True for _ in tensors_in(value)):
+        if _has_own_method(value):
+            return self._move_object(value)
+        if not _holds_movables(value):
             return value
         if isinstance(value, MutableMapping | MutableSequence):
             clone = _clone(value)
@@ -60,7 +73,12 @@ class _Mover:
         return clone
 
 
-def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+def _has_own_method(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None))
+
+
+def _holds_movables(batch: Any) -> bool:
+    """Whether there is a tensor in `batch`, or an object whose `to` may move hidden ones."""
     seen, stack = {}, [batch]
     while stack:
         if (
@@ -70,12 +88,12 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
         ):
             continue
         seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            yield value
-            continue
+        if _has_own_method(value):
+            return True
         stack += (member for _, member in members.attributes(value))
         if isinstance(value, Mapping | Sequence):
             stack += value.values() if isinstance(value, Mapping) else value
+    return False
 
 
 def _clone(value: Any) -> Any:

@@ -46,11 +46,12 @@ class Pinner:
 
     def __init__(self, device: str) -> None:
         self._device = device
-        self._index = torch.get_device_module(device).current_device()
+        self._index = 0
         self._lane: Lane | None = None
 
     def start(self, batch: Any) -> Callable[[], Any]:
         if self._lane is None:
+            self._index = torch.get_device_module(self._device).current_device()
             self._lane = Lane("stoker-pin")
             weakref.finalize(self, self._lane.close)
         pinned: Promise[Any] = Promise()

@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if _linux.IS_AVAILABLE else os.cpu_count() or 1
 
 
 def check_number(workers: int) -> None:
@@ -61,7 +61,7 @@ def private_memory(pid: int) -> int:
 
 def keep_freed_memory() -> None:
     """Stop glibc from giving each batch's samples back to the kernel, to fault them in again."""
-    if sys.platform != "linux" or any(name.startswith("MALLOC_") for name in os.environ):
+    if not _linux.IS_AVAILABLE or any(name.startswith("MALLOC_") for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
+from stoker import _linux
 from stoker.execution.host import exit_descriptor
 from stoker.forking import signals
 
@@ -52,7 +53,7 @@ def exit_with_parent(lifeline: Connection) -> None:
     watches too: for other systems, and for a trainer whose C code has forked that end.
     PR_SET_PDEATHSIG would fire when the thread that started the worker ends.
     """
-    if sys.platform == "linux":
+    if _linux.IS_AVAILABLE:
         import fcntl
 
         with contextlib.suppress(OSError):

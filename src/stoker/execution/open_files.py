@@ -7,8 +7,9 @@ descriptor anew.
 import contextlib
 import os
 import stat
-import sys
 from typing import NamedTuple
+
+from stoker import _linux
 
 _DESCRIPTORS = "/proc/self/fd"
 
@@ -22,7 +23,7 @@ class OpenFile(NamedTuple):
 
 def survey() -> list[OpenFile]:
     """Before the fork. Afterwards the trainer may move an offset before the worker reads it."""
-    if sys.platform != "linux":
+    if not _linux.IS_AVAILABLE:
         return []
     import fcntl
 

@@ -22,7 +22,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from stoker import _torch
+from stoker import _linux, _torch
 from stoker.diagnostics.errors import add_note
 from stoker.execution.protocol import Job
 from stoker.randomness import generators
@@ -128,7 +128,7 @@ def _global_generator(place: int) -> object:
 
 
 def _fits_in_shm(storage: torch.UntypedStorage) -> bool:
-    return sys.platform != "linux" or storage.nbytes() < _free_shm()
+    return not _linux.IS_AVAILABLE or storage.nbytes() < _free_shm()
 
 
 def _free_shm() -> int:

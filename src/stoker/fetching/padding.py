@@ -90,7 +90,7 @@ class PadCollate:
     def _pad(self, batch: Sequence[Any], path: Path) -> Any:
         joined, sizes = _join(batch, path)
         width = -(-max(sizes) // self.multiple_of) * self.multiple_of
-        lengths, places = np.array(sizes), np.arange(width)
+        lengths, places = np.array(sizes, np.int64), np.arange(width)
         mask = (places if self.side == "right" else places[::-1]) < lengths[:, None]
         first = joined[0] if isinstance(joined, list) else joined
         out = first.new_full((len(sizes), width, *first.shape[1:]), self._value(path, first.dtype))

@@ -6,7 +6,7 @@ Which steps are in single precision and which in double follows Pillow, and show
 
 import numpy as np
 
-from stoker.kernels.jit import helper, kernel, reads, u, writes
+from stoker.kernels.jit import INT, helper, kernel, reads, u, writes
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 
@@ -20,8 +20,11 @@ def _luma(pixel):
 
 
 @helper
-def _mix(base, value, factor):
-    mixed = f32(base) + factor * f32(i32(value - base))
+def _mix(base, value, factor, is_fused):
+    if is_fused:  # In double precision the product and the sum are exact, so this rounds once.
+        mixed = f32(f64(base) + f64(factor) * f64(i32(value - base)))
+    else:
+        mixed = f32(base) + factor * f32(i32(value - base))
     mixed = mixed if mixed > f32(0) else f32(0)
     return i32(mixed if mixed < f32(255) else f32(255))
 
@@ -33,9 +36,12 @@ def to_grey(pixels):
             pixels[u(n), u(x)] = _luma(pixels[u(n), u(x)]) * 0x010101
 
 
-@kernel(writes("uint32", 2), reads("int64"), reads("float64"))
-def enhance(pixels, steps, factors):
-    """Blend each image with black, its mean or its own grey, as its step says; or leave it."""
+@kernel(writes("uint32", 2), reads("int64"), reads("float64"), INT)
+def enhance(pixels, steps, factors, is_fused):
+    """Blend each image with black, its mean or its own grey, as its step says; or leave it.
+
+    `is_fused` is whether Pillow multiplies and adds in one instruction.
+    """
     size = pixels.shape[1]
     for n in range(len(pixels)):
         step, factor, flat = steps[n], f32(factors[n]), 0
@@ -48,9 +54,9 @@ def enhance(pixels, steps, factors):
         for x in range(size):
             pixel = pixels[u(n), u(x)]
             base = _luma(pixel) if step == SATURATION else i32(flat)
-            red = _mix(base, i32(pixel & 255), factor)
-            green = _mix(base, i32(pixel >> 8 & 255), factor)
-            blue = _mix(base, i32(pixel >> 16 & 255), factor)
+            red = _mix(base, i32(pixel & 255), factor, is_fused)
+            green = _mix(base, i32(pixel >> 8 & 255), factor, is_fused)
+            blue = _mix(base, i32(pixel >> 16 & 255), factor, is_fused)
             pixels[u(n), u(x)] = red | green << 8 | blue << 16
 
 

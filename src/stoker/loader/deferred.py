@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from stoker.fetching.shift import Post, Shift
 from stoker.loader.progress import Progress
-from stoker.loader.strategy import Strategy
+from stoker.loader.strategy import Strategy, bind
 from stoker.loader.supplies import Supplies
 from stoker.randomness.generators import Generators
 from stoker.sampling.cursor import Ticket
@@ -32,7 +32,9 @@ class Deferred:
         self.workers, self._pool, self._traps = loader.num_workers, supplies.pool, supplies.traps
         self._window = loader.num_workers * (loader.prefetch_factor or 0)
         self._likeness = Likeness(loader.dataset) if loader.persistent_workers else None
-        planned = functools.partial(strategy.plan.bound().fetcher, self._pool, torch.Generator())
+        planned = functools.partial(
+            bind(loader, strategy.plan).fetcher, self._pool, torch.Generator()
+        )
         self._shift = Shift(
             strategy.recipe, planned, progress.duty, Post(self._pool, Generators), {}
         )

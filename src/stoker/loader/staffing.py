@@ -15,7 +15,7 @@ from stoker.fetching.shift import Post, Shift
 from stoker.loader.job import Briefing, WorkerJob
 from stoker.loader.options import option
 from stoker.loader.progress import Progress
-from stoker.loader.strategy import Strategy
+from stoker.loader.strategy import Strategy, bind
 from stoker.loader.supplies import Supplies
 from stoker.loader.thread_workers import ThreadWorker, ThreadWorkers
 from stoker.planning.planner import Plan
@@ -35,7 +35,7 @@ def on_threads(
     supplies.pool.patience = PATIENCE + loader.num_workers * (loader.prefetch_factor or 0)
     if isinstance(strategy.plan, str):
         return functools.partial(_for_thread_context, loader.worker_init_fn, supplies, strategy)
-    return functools.partial(_for_plan, strategy.plan.bound(), supplies, strategy)
+    return functools.partial(_for_plan, bind(loader, strategy.plan), supplies, strategy)
 
 
 def _for_plan(plan: Plan, supplies: Supplies, strategy: Strategy, progress: Progress) -> Executor:

@@ -1,9 +1,11 @@
 """Deciding, from a loader's options as they are now, what runs and where."""
 
 import enum
+import multiprocessing
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from stoker import _torch
@@ -16,6 +18,7 @@ from stoker.loader.compatibility import has_thread_workers
 from stoker.loader.options import option
 from stoker.planning.cache import format_size, parse_size
 from stoker.planning.planner import Plan, Planner
+from stoker.planning.shared_memory import as_forked, as_spawned
 from stoker.saving.stateful import has_stateful_dataset
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
@@ -66,6 +69,27 @@ def choose(loader: DataLoader[Any], planner: Planner) -> Strategy:
     return Strategy(recipe, plan, *_choose_place(loader, plan), budget, caches)
 
 
+def start_method(loader: DataLoader[Any]) -> str:
+    """How torch would start this loader's workers. Asking does not fix the default."""
+    if (context := loader.multiprocessing_context) is not None:
+        return str(context.get_start_method())
+    default = multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_start_method(allow_none=True) or default
+
+
+def bind(loader: DataLoader[Any], plan: Plan) -> Plan:
+    """The plan, on the dataset as this loader's workers would have it if they started now."""
+    return plan.bound(as_forked if start_method(loader) == "fork" else as_spawned)
+
+
+def _needs_fork(loader: DataLoader[Any], plan: Plan) -> str | None:
+    """What only a real worker can know the value of, as this loader's are not forked."""
+    if start_method(loader) == "fork":
+        return None
+    is_stock = torch.get_default_dtype() is torch.float32
+    return plan.needs_fork() if is_stock else "the default dtype"
+
+
 def _uses_thread_context(loader: DataLoader[Any]) -> bool:
     is_local = loader.num_workers > 0 and option(loader, "executor") is None
     return is_local and has_thread_workers(loader)
@@ -84,6 +108,8 @@ def _choose_place(loader: DataLoader[Any], plan: Plan | str) -> tuple[Place, int
     if has_thread_workers(loader):
         return Place.THREADS, workers
     if isinstance(plan, str) or plan.level != "full" or loader.worker_init_fn is not None:
+        return Place.PROCESSES, workers
+    if _needs_fork(loader, plan):
         return Place.PROCESSES, workers
     if has_stateful_dataset(loader.dataset):  # Each worker's copy has a state of its own.
         return Place.PROCESSES, workers
@@ -111,6 +137,10 @@ def explain(loader: DataLoader[Any], strategy: Strategy) -> Explanation:
         level = "partial" if level == "full" else level
     elif strategy.place is Place.THREADS and loader.worker_init_fn is not None:
         steps.insert(0, Step("worker_init_fn", "as written"))
+    is_local = strategy.place is Place.PROCESSES and option(loader, "executor") is None
+    if is_local and not isinstance(plan, str) and (what := _needs_fork(loader, plan)):
+        how = f"in processes (under {start_method(loader)}, they may see it differently)"
+        steps.insert(0, Step(f"reading {what}", how))
     if strategy.cache_bytes:
         use = "images before the first random or unfused step"
         use = use if strategy.caches else f"unused ({NOTHING_TO_CACHE})"

@@ -16,6 +16,7 @@ from stoker.fetching.reader import Reader
 from stoker.planning.checks import identical
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import methods_of, recognise
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan, as_block
 from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
@@ -55,8 +56,11 @@ class GatherPlan:
             Step("collate", f"fused: {self._source.layout}"),
         ]
 
-    def bound(self) -> "GatherPlan":
-        dataset = self._source.snapshot()
+    def needs_fork(self) -> str | None:
+        return None
+
+    def bound(self, keep: Keep) -> "GatherPlan":
+        dataset = self._source.snapshot(keep)
         plan = GatherPlan(dataclasses.replace(self._recipe, dataset=dataset, as_worker=True))
         plan._state = WorkerState(plan._code)
         return plan

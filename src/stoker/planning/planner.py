@@ -17,6 +17,7 @@ from stoker.planning.gathering import GatherPlan
 from stoker.planning.parts import check_parts
 from stoker.planning.programs.plan import ProgramPlan
 from stoker.planning.recognisers import innermost, is_gathered
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
@@ -43,8 +44,14 @@ class Plan(Protocol):
 
     def steps(self) -> list[Step]: ...
 
-    def bound(self) -> "Plan":
-        """This plan on the dataset as it is now, which is what a forked worker would see."""
+    def needs_fork(self) -> str | None:
+        """What it reads that a worker which is not forked may have another value of, if anything.
+
+        Such a worker imports modules anew, and so misses what the main script did at run time.
+        """
+
+    def bound(self, keep: Keep) -> "Plan":
+        """This plan on the dataset as it is now, which is what a worker would see."""
 
     def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
         """A bound plan is given its worker's generator.

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor, has_stackable_rows, is_plain
 from stoker.planning.layout import Layout, Leaf, sample_bytes
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import GiveWay, NoPlan, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import SMALL, Pool
@@ -34,7 +35,7 @@ class TensorRows:
             raise GiveWay
         return [select_rows(tensor, indices, pool)]
 
-    def snapshot(self) -> torch.Tensor:
+    def snapshot(self, keep: Keep) -> torch.Tensor:
         return self._tensor.detach()
 
     def describe(self) -> str:
@@ -86,7 +87,7 @@ class ArrayRows:
             out.numpy()[...] = array[indices]
         return [out]
 
-    def snapshot(self) -> NDArray[Any]:
+    def snapshot(self, keep: Keep) -> NDArray[Any]:
         return self._array.view()
 
     def describe(self) -> str:

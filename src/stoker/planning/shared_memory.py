@@ -5,10 +5,16 @@ A forked worker keeps its own copy of private memory, but sees later writes to s
 
 import copy
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+
+from stoker import _linux
+
+#: `as_forked` or `as_spawned`.
+Keep = Callable[[Any], Any]
 
 _mapped_shared: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]"
 _mapped_shared = weakref.WeakKeyDictionary()
@@ -39,7 +45,15 @@ def as_forked(value: Any) -> Any:
     return value.view() if type(value) is np.ndarray and is_shared(value) else copy.copy(value)
 
 
+def as_spawned(value: Any) -> Any:
+    """A list, array or tensor as a spawned worker has it: pickling shares torch's tensors."""
+    return value.detach() if type(value) is torch.Tensor else copy.copy(value)
+
+
 def _is_mapped_shared(address: int) -> bool:
+    """True where that cannot be told."""
+    if not _linux.IS_AVAILABLE:
+        return True
     try:
         with open("/proc/self/maps", "rb") as maps:
             for line in maps:

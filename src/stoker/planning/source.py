@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from stoker.planning.layout import Layout
+from stoker.planning.shared_memory import Keep
 from stoker.sampling.cursor import IndexArray
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool
@@ -27,8 +28,8 @@ class Source(Protocol):
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
         """One column for each leaf of `layout`. Raises if it cannot give torch's result."""
 
-    def snapshot(self) -> Any:
-        """A dataset like the one a forked worker would have, except that it shares the arrays."""
+    def snapshot(self, keep: Keep) -> Any:
+        """A dataset like the one a worker would have, except that it shares the arrays."""
 
     def describe(self) -> str: ...
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from stoker.planning.layout import Group, Layout, leaves
-from stoker.planning.shared_memory import as_forked
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import GiveWay, NoPlan, Source, as_block, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool, memory_of
@@ -66,8 +66,8 @@ class Columns(_Wrapper):
             columns += source.gather(indices, pool)
         return columns
 
-    def snapshot(self) -> Any:
-        members = [source.snapshot() for source in self._sources]
+    def snapshot(self, keep: Keep) -> Any:
+        members = [source.snapshot(keep) for source in self._sources]
         held = tuple(members) if self._keys is None else dict(zip(self._keys, members, strict=True))
         return self._copy(**{self._attribute: held})
 
@@ -94,9 +94,9 @@ class Selection(_Wrapper):
         self._check(self._dataset.dataset is self._inner)
         return self._source.gather(select(self._dataset.indices, indices), pool)
 
-    def snapshot(self) -> Any:
-        indices = as_forked(self._dataset.indices)
-        return self._copy(dataset=self._source.snapshot(), indices=indices)
+    def snapshot(self, keep: Keep) -> Any:
+        indices = keep(self._dataset.indices)
+        return self._copy(dataset=self._source.snapshot(keep), indices=indices)
 
     def describe(self) -> str:
         return f"Subset({self._source.describe()})"
@@ -138,8 +138,8 @@ class Concatenation(_Wrapper):
                     _as_bytes(column)[places] = _as_bytes(rows)
         return columns
 
-    def snapshot(self) -> Any:
-        parts = [source.snapshot() for source in self._sources]
+    def snapshot(self, keep: Keep) -> Any:
+        parts = [source.snapshot(keep) for source in self._sources]
         return self._copy(datasets=parts, cumulative_sizes=self._sizes.copy())
 
     def describe(self) -> str:

@@ -84,4 +84,4 @@ def flatten(blocks: Iterable[Block]) -> Iterator[int]:
 
 def ranges(start: int, stop: int, step: int) -> Iterator[Block]:
     for first in range(start, stop, step * BLOCK):
-        yield np.arange(first, min(first + step * BLOCK, stop), step)
+        yield np.arange(first, min(first + step * BLOCK, stop), step, dtype=np.int64)

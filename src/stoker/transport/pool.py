@@ -10,9 +10,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.forking.hooks import disown_in_children, fork_count
@@ -143,22 +141,6 @@ def tensor_over(
     if is_usual:
         return tensor
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
-
-
-def segment_of(tensor: torch.Tensor) -> Segment | None:
-    """The pooled segment that a tensor lies in, if it does."""
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
-        return None
-    owner: Any = vars(tensor.untyped_storage()).get("_stoker_memory")
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if type(owner) is not Lease:
-        return None
-    return (
-        owner.segment
-        if 0 <= tensor.data_ptr() - owner.segment.address < owner.segment.size
-        else None
-    )
 
 
 def memory_of(contiguous: torch.Tensor) -> Bytes:

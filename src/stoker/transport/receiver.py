@@ -29,8 +29,7 @@ class Reserve:
     def put(self, worker: int, unused: list[Segment]) -> None:
         store = self._idle.setdefault(worker, idle.IdleSegments())
         for segment in unused:
-            if not segment.is_registered:
-                store.add(segment)
+            store.add(segment)
         if idle.is_over_limit():
             idle.enforce_limit()
 

@@ -19,7 +19,7 @@ from stoker import _linux
 
 Bytes = NDArray[np.uint8]
 
-# CUDA registers whole pages. This also covers torch's own 64, on which BLAS's rounding depends.
+# Whole pages, which also covers torch's own 64, on which BLAS's rounding depends.
 _ALIGNMENT = mmap.PAGESIZE
 _MADV_POPULATE_READ = 22
 
@@ -34,7 +34,6 @@ class Segment:
         "address",
         "idle_order",
         "idle_since",
-        "is_registered",
         "key",
         "owner",
         "size",
@@ -48,8 +47,6 @@ class Segment:
         #: When it last became idle: by its pool's count of batches, and among all segments.
         self.idle_since = 0
         self.idle_order = 0
-        #: With CUDA, whose driver may keep such memory from a forked child.
-        self.is_registered = False
 
 
 class View:
@@ -161,13 +158,13 @@ def mapped_count() -> int:
 
 def prefault(segment: Segment) -> None:
     """Fill the page table of a segment inherited by fork in one call, not a fault a page."""
-    if sys.platform == "linux":
+    if _linux.IS_AVAILABLE:
         _libc().madvise(segment.address, segment.size, _MADV_POPULATE_READ)
 
 
 def discard_pages(segment: Segment) -> None:
     """Free a shared segment's memory now, although another process still has it mapped."""
-    if sys.platform == "linux":
+    if _linux.IS_AVAILABLE:
         _libc().madvise(segment.address, segment.size, mmap.MADV_REMOVE)
 
 

@@ -11,6 +11,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from stoker import _linux
+
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 # From torchrun, Open MPI, MPICH and Slurm.
@@ -33,7 +35,7 @@ def local_ranks() -> int:
 def cores() -> int:
     ranks, allowed = local_ranks(), float(os.cpu_count() or 1)
     is_ours_alone = False
-    if hasattr(os, "sched_getaffinity"):
+    if _linux.IS_AVAILABLE:
         allowed = len(ours := os.sched_getaffinity(0))
         with contextlib.suppress(OSError):
             # A launcher that binds each rank to cores of its own has divided them already.

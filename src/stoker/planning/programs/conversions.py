@@ -142,10 +142,21 @@ def array(count: int, data: Any, dtype: Any = None) -> Arrays:
             limits = np.iinfo(dtype)
             if not limits.min <= numbers.min() <= numbers.max() <= limits.max:
                 raise NoPlan("a number is out of range")
+        if numbers is not None and dtype is None and numbers.dtype.kind == "i":
+            numbers = _as_default_ints(numbers)
         data = data if numbers is None else Arrays(numbers)
     if type(data) is not Arrays or data.stack.ndim == 1:
         raise refusal(data)
     return data if dtype is None else astype(count, data, dtype)
+
+
+def _as_default_ints(numbers: np.typing.NDArray[Any]) -> Any:
+    """On Windows, NumPy 1 gives 32 bits to each row whose numbers fit into them."""
+    if (default := np.array([0]).dtype) == numbers.dtype:
+        return numbers
+    if (narrow := numbers.astype(default)).tolist() != numbers.tolist():
+        raise NoPlan("its rows may differ in dtype")
+    return narrow
 
 
 def cast(count: int, value: Any, dtype: Any) -> Tensors:

@@ -21,7 +21,7 @@ from stoker.planning.patches import combined
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.program import Program
 from stoker.planning.recognisers import check_methods
-from stoker.planning.shared_memory import as_forked
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan, as_block
 from stoker.planning.worker_state import WorkerState
 from stoker.planning.wrappers import check_indices, select
@@ -109,7 +109,11 @@ class ProgramPlan:
         steps += [] if self._painter is None else self._painter.steps()
         return [*steps, Step("collate", "fused")]
 
-    def bound(self) -> "ProgramPlan":
+    def needs_fork(self) -> str | None:
+        of_images = None if self._painter is None else self._painter.needs_fork()
+        return self._program.needs_fork() or of_images
+
+    def bound(self, keep: Keep) -> "ProgramPlan":
         plan = copy.copy(self)
         plan._program = self._program.snapshot()
         plan._subsets = []
@@ -118,7 +122,7 @@ class ProgramPlan:
         for subset in reversed(self._subsets):
             twin = copy.copy(subset)
             twin.dataset = dataset
-            twin.indices = as_forked(subset.indices)
+            twin.indices = keep(subset.indices)
             plan._subsets.insert(0, twin)
             dataset = twin
         plan._recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)

@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +24,10 @@ from stoker.planning.programs.rewriting import with_hook
 from stoker.planning.programs.values import DEFAULT_DTYPE, Ints
 from stoker.planning.source import NoPlan
 from stoker.sampling.orders import Block
+from stoker.saving.references import globals_read, is_users_module, users_classes
 from stoker.transport.pool import Pool
 
+_PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 _PLAIN_LOOKUP: Any = object.__getattribute__
 
 
@@ -103,6 +106,18 @@ class Program:
         module = self._function.__globals__
         return module[name] if name in module else vars(builtins)[name]
 
+    def needs_fork(self) -> str | None:
+        """After a `run`: something that it reads, and that pickling the dataset would not carry."""
+        classes = users_classes(self._kind)
+        if any(name in vars(kind) for kind in classes for name in _PICKLING_METHODS):
+            return f"a {self.name}, which pickles itself in its own way"
+        if names := sorted(self._read - vars(self.dataset).keys()):
+            return f"the class attribute {names[0]}"
+        for name, value in globals_read(self._function):
+            if not _is_installed_code(value):
+                return f"the global {name}"
+        return None
+
     def snapshot(self) -> "Program":
         """After a `run`: on the dataset as a forked worker would have it, but for its arrays."""
         twin = object.__new__(self._kind)
@@ -157,6 +172,14 @@ def _names_and_lookups(method: ast.FunctionDef) -> tuple[set[str], list[ast.Attr
 @functools.lru_cache(maxsize=256)
 def _has_arithmetic(method: ast.FunctionDef) -> bool:
     return any(isinstance(node, ast.BinOp) for node in ast.walk(method))
+
+
+def _is_installed_code(value: Any) -> bool:
+    """Whether `value` is a library's module, class or function, and so alike in every process."""
+    if type(value) is types.ModuleType:
+        return not is_users_module(value.__name__)
+    is_code = inspect.isroutine(value) or isinstance(value, type | np.ufunc)
+    return is_code and not is_users_module(getattr(value, "__module__", None) or "builtins")
 
 
 def _cell(values: dict[str, Any], name: str) -> types.CellType:

@@ -6,6 +6,7 @@ import numpy as np
 
 from stoker.kernels import colour
 from stoker.planning.source import NoPlan
+from stoker.planning.vision import rounding
 from stoker.planning.vision.dice import Dice
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stage import Stage, real_numbers
@@ -40,6 +41,9 @@ class ColorJitter(Stage):
         }
         if not all(abs(turn) <= 0.5 for turn in self._ranges.get(colour.HUE, ())):
             raise NoPlan("its hue is out of range")
+        if rounding.of_pillow() is None:
+            raise NoPlan("the installed Pillow blends with an unknown rounding")
+        self._is_fused = int(rounding.of_pillow() == "fused")
         # By the three draws of `torch.randperm(4)`: the steps in order, with -1 for one left out.
         self._orders = np.empty((4, 4, 3, 2), np.int64)
         for swaps in np.ndindex(4, 3, 2):
@@ -58,7 +62,7 @@ class ColorJitter(Stage):
         turns_hue = colour.HUE in self._ranges and images.channels == 3
         chosen = factors[orders, np.arange(images.count)]
         for steps, amounts in zip(orders.copy(), chosen.copy(), strict=True):
-            colour.enhance(rows, steps, amounts)
+            colour.enhance(rows, steps, amounts, self._is_fused)
             if turns_hue:
                 colour.turn_hue(rows, steps, amounts)
         images.replace(pixels)

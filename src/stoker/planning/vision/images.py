@@ -114,7 +114,7 @@ class Images:
 
     def replace(self, packed: Packed, *, transposed: bool = False) -> None:
         count, height, width = packed.shape
-        offset = np.arange(count) * (height * width * 4) if count > 1 else 0
+        offset = np.arange(count, dtype=np.int64) * (height * width * 4) if count > 1 else 0
         flat = packed.reshape(-1).view(np.uint8)
         if transposed:
             self._show(flat, offset, (width, height), (4, width * 4, 1))
@@ -128,7 +128,7 @@ class Images:
         windows = self._table(self._offset, self._y, self._x, self._dy, self._dx)
         border = gather.EDGE if self._border is None else self._border
         shape = self.height, self.width, self.channels
-        form = np.array((*self._strides, *self._frame, border, *shape, *self._fill))
+        form = np.array((*self._strides, *self._frame, border, *shape, *self._fill), np.int64)
         steps = (1, self.height * self.width) if planar else (self.channels, 1)
         scratch = np.empty(self.height, np.int64), np.empty(self.width, np.int64)
         arguments = self._decoded(), windows, form, table.reshape(-1, 256), *scratch, out, *steps
@@ -144,7 +144,7 @@ class Images:
         """Copy what the window shows, go on from the copy, and return it."""
         flat, (height, width) = self.to_array().reshape(-1), (self.height, self.width)
         row = width * self.channels
-        offset = np.arange(self.count) * (height * row) if self.count > 1 else 0
+        offset = np.arange(self.count, dtype=np.int64) * (height * row) if self.count > 1 else 0
         self._show(flat, offset, (height, width), (row, self.channels, 1))
         return flat
 

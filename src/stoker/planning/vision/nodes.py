@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 from stoker.planning.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.recognisers import check_methods, methods_of
-from stoker.planning.shared_memory import as_forked
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import GiveWay, NoPlan
 from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.pipeline import Pipeline
@@ -51,8 +51,8 @@ class Leaf(_Node):
     def locate_all(self, indices: Block) -> tuple["Leaf", Block]:
         return self, indices
 
-    def snapshot(self, twins: dict[int, Any]) -> Any:
-        return self.source.snapshot()
+    def snapshot(self, twins: dict[int, Any], keep: Keep) -> Any:
+        return self.source.snapshot(keep)
 
     def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
         """`dataset[index]`, where `finish` turns the last step's value into the sample's image.
@@ -88,9 +88,9 @@ class Chosen(_Node):
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         return self.inner.locate_all(select(self.dataset.indices, indices))
 
-    def snapshot(self, twins: dict[int, Any]) -> Any:
+    def snapshot(self, twins: dict[int, Any], keep: Keep) -> Any:
         twin = copy.copy(self.dataset)
-        twin.dataset, twin.indices = twins[id(self.inner)], as_forked(twin.indices)
+        twin.dataset, twin.indices = twins[id(self.inner)], keep(twin.indices)
         return twin
 
 
@@ -122,7 +122,7 @@ class Joined(_Node):
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         raise GiveWay
 
-    def snapshot(self, twins: dict[int, Any]) -> Any:
+    def snapshot(self, twins: dict[int, Any], keep: Keep) -> Any:
         twin = copy.copy(self.dataset)
         twin.datasets = [twins[id(part)] for part in self._parts]
         twin.cumulative_sizes = list(twin.cumulative_sizes)
@@ -160,10 +160,10 @@ class Tree:
         """The check before each batch."""
         return self.code.is_unchanged() and all([each.is_unchanged() for each in self._watched])
 
-    def snapshot(self) -> Any:
+    def snapshot(self, keep: Keep) -> Any:
         twins: dict[int, Any] = {}
         for node in self._nodes.values():
-            twins[id(node)] = node.snapshot(twins)
+            twins[id(node)] = node.snapshot(twins, keep)
         return twins[id(self.root)]
 
     def _node(self, dataset: Any) -> Node:

@@ -35,6 +35,9 @@ class Painter:
     def steps(self) -> list[Step]:
         return describe(self._runner)
 
+    def needs_fork(self) -> str | None:
+        return self._runner.pipeline.watch.needs_fork()
+
     def suits(self, pictures: Pictures, *, live: bool) -> bool:
         first = self._first
         if pictures.transform is not first.transform or pictures.channels != first.channels:

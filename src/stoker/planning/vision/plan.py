@@ -16,6 +16,7 @@ from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
 from stoker.fetching.reader import Reader
 from stoker.planning.cache import Cache
 from stoker.planning.recognisers import innermost
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.fetcher import ImageFetcher
 from stoker.planning.vision.images import Images
@@ -100,9 +101,14 @@ class ImagePlan:
             return [*steps[:-1], Step(f"{steps[-1].what} + collate", "fused")]
         return [*steps, Step("collate", "into pooled memory")]
 
-    def bound(self) -> "ImagePlan":
+    def needs_fork(self) -> str | None:
+        return next(filter(None, (leaf.pipeline.watch.needs_fork() for leaf in self._leaves)), None)
+
+    def bound(self, keep: Keep) -> "ImagePlan":
         """The stages are copies already, so only the datasets need binding."""
-        recipe = dataclasses.replace(self._recipe, dataset=self._tree.snapshot(), as_worker=True)
+        recipe = dataclasses.replace(
+            self._recipe, dataset=self._tree.snapshot(keep), as_worker=True
+        )
         plan = ImagePlan(recipe, self._cache)
         plan._state = WorkerState(plan._tree.code)
         return plan

@@ -11,6 +11,7 @@ from PIL import Image
 
 from stoker.kernels import resample, rotate
 from stoker.planning.source import NoPlan
+from stoker.planning.vision import rounding
 from stoker.planning.vision.dice import Dice, OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stage import (
@@ -158,6 +159,8 @@ class RandomRotation(Stage):
 
     def __init__(self, transform: Any) -> None:
         self._bilinear = interpolation_of(transform, "nearest", "bilinear")
+        if self._bilinear and rounding.of_pillow() != "separate":
+            raise NoPlan("the installed Pillow fuses multiplication and addition, which shows here")
         self._degrees = real_numbers(transform.degrees, "degrees", 2)
         self._fill, self._expand = fill_of(transform), bool(transform.expand)
         centre = transform.center

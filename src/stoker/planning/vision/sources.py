@@ -12,7 +12,7 @@ from torchvision import datasets
 from torchvision.datasets import folder
 
 from stoker.planning.patches import combined
-from stoker.planning.shared_memory import as_forked
+from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan
 from stoker.planning.vision import libraries
 from stoker.transport.segments import Bytes
@@ -103,10 +103,10 @@ class ImageSource:
             return [self.target(self.label(index)) for index in indices.tolist()]
         return list(map(labels.__getitem__, indices.tolist()))
 
-    def snapshot(self) -> Any:
-        """A dataset like the one a forked worker would have, except that it shares the pixels."""
+    def snapshot(self, keep: Keep) -> Any:
+        """A dataset like the one a worker would have, except that it shares the pixels."""
         twin = copy.copy(self.dataset)
-        setattr(twin, self.kind.labels, as_forked(getattr(twin, self.kind.labels)))
+        setattr(twin, self.kind.labels, keep(getattr(twin, self.kind.labels)))
         return twin
 
 

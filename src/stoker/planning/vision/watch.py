@@ -85,6 +85,11 @@ class Watch:
             is_shared(array) for value, _ in self._arrays for array in _members(value)
         )
 
+    def needs_fork(self) -> str | None:
+        """torch shares tensors with a worker that is not forked, which then sees writes to them."""
+        members = [member for value, _ in self._arrays for member in _members(value)]
+        return "a transform's tensor" if any(map(torch.is_tensor, members)) else None
+
     def is_unchanged(self) -> bool:
         try:
             return (
