@@ -1,26 +1,18 @@
 """The callback, which adds every rank's place to a checkpoint."""
 
 import functools
-import importlib
-import importlib.util
 from typing import Any
 
 import torch.distributed as dist
 
 from stoker.diagnostics.errors import StateError, add_note
 from stoker.integrations import bookmarks
-from stoker.integrations.lightning import logs, loops
+from stoker.integrations.lightning import internals, logs, loops
 from stoker.integrations.lightning.feeding import Feeding
 from stoker.integrations.lightning.rehearsal import rehearse
 
 _KEY = "stoker"
-# Lightning is published under two names, and each accepts only callbacks of its own.
-_PACKAGES = [
-    package
-    for package in ("lightning.pytorch", "pytorch_lightning")
-    if importlib.util.find_spec(package.partition(".")[0])
-]
-_BASES = [importlib.import_module(name).Callback for name in _PACKAGES or ["lightning.pytorch"]]
+_BASES = internals.callback_classes()
 
 
 class ExactResume(*_BASES):  # type: ignore[misc]
@@ -39,7 +31,12 @@ class ExactResume(*_BASES):  # type: ignore[misc]
         #: The part that is being restored, for a hook that saves meanwhile.
         self._loading: dict[str, Any] | None = None
 
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage == "fit":
+            internals.check_trainer(trainer)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        internals.check_fetcher(trainer)
         self._feeding, self._last = Feeding(trainer), None
         loops.watch(trainer, self._feeding)
 

@@ -10,7 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stoker.integrations import bookmarks
+from stoker.integrations import bookmarks, versions
+from stoker.integrations.lightning import internals
 
 #: The stages, by what comes next. In the first four, an epoch is running.
 FINISH_STEP = "finish step"
@@ -137,13 +138,7 @@ def _go_on(fit: Any, stage: str) -> None:
     if stage in _BETWEEN:
         return
     before = loop.batch_progress.total.ready
-    # The epoch's counters are not to be reset, nor its loaders iterated anew.
-    loop.reset, fit._resuming_from_checkpoint = lambda: None, True
-    try:
-        fit.advance()
-    finally:
-        del loop.reset
-        fit.on_iteration_done()
+    _run_the_rest_of_the_epoch(fit)
     try:
         fit.on_advance_end()
     except Exception as error:
@@ -151,6 +146,29 @@ def _go_on(fit: Any, stage: str) -> None:
             raise
         _pass_over_the_epoch_s_end(fit, error)
     loop._results.clear()
+
+
+def _run_the_rest_of_the_epoch(fit: Any) -> None:
+    """Run the epoch's loop without resetting its counters or iterating its loaders anew."""
+    loop, restored = fit.epoch_loop, fit._combined_loader._iterator
+    start = loop.on_run_start
+
+    def on_run_start(*arguments: Any) -> None:
+        loop._restarting = True  # Only here: later it would make the loop pass over a validation.
+        try:
+            start(*arguments)
+        finally:
+            loop._restarting = False
+        if fit._combined_loader._iterator is not restored:
+            reason = "its loop began the resumed epoch anew"
+            raise versions.unsupported(internals.package_of(fit.trainer), reason)
+
+    loop.reset, loop.on_run_start = lambda: None, on_run_start
+    try:
+        fit.advance()
+    finally:
+        del loop.reset, loop.on_run_start
+        fit.on_iteration_done()
 
 
 def _pass_over_the_epoch_s_end(fit: Any, error: Exception) -> None:
