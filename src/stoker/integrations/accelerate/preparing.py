@@ -3,9 +3,11 @@
 import weakref
 from typing import Any
 
+import accelerate
 from torch.utils import data
 
 from stoker.diagnostics.errors import StateError
+from stoker.integrations import versions
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.wrappers import Resumable, adopt
 from stoker.integrations.bookmarks import warn_inexact
@@ -19,6 +21,7 @@ def prepare(accelerator: Any, *objects: Any, **keywords: Any) -> Any:
 
     `accelerator.save_state` and `load_state` then include each rank's place in those loaders.
     """
+    versions.require_names(accelerate, accelerator, "_dataloaders")
     prepared = accelerator.prepare(*objects, **keywords)
     if not hasattr(accelerator, "_stoker_hooks"):
         accelerator._stoker_hooks = hooks = _Hooks(accelerator)

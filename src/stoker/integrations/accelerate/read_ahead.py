@@ -15,6 +15,8 @@ from stoker.loader.state_format import State
 class ReadAhead(DataLoader[Any]):
     #: How many batches are read for each step, one step before they are wanted.
     stride = 1
+    #: How many batches Accelerate has taken in the latest pass.
+    given = 0
     #: Where it was before the latest step's batches, and how often `next()` was called since.
     _behind: State | Exception | None = None
     _reads = 0
@@ -26,6 +28,7 @@ class ReadAhead(DataLoader[Any]):
         if self._is_loaded:  # By `bookmarks.reopen`.
             return super().__iter__()
         resumed, self._resumed = self._resumed, None
+        self.given = 0
         if resumed is None:
             self._behind, self._reads, resumed = None, 0, (super().__iter__(), deque())
         return self._follow(*resumed)
@@ -59,6 +62,7 @@ class ReadAhead(DataLoader[Any]):
 
     def _follow(self, iterator: Iterator[Any], held: deque[Any]) -> Iterator[Any]:
         while held:
+            self.given += 1
             yield held.popleft()
         while True:
             if self._reads % self.stride == 0:
@@ -68,4 +72,5 @@ class ReadAhead(DataLoader[Any]):
                 held.append(next(iterator))
             except StopIteration:
                 return
+            self.given += 1
             yield held.pop()  # With no name for it here, its memory is free when the user's is.

@@ -2,18 +2,25 @@
 
 import contextlib
 import enum
+import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import accelerate
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
-from stoker.integrations import bookmarks
+from stoker.integrations import bookmarks, versions
 from stoker.integrations.accelerate.read_ahead import ReadAhead
 from stoker.loader.state_format import State
 from stoker.randomness.seeds import Purpose, derive
+
+OLDEST = "1.2"
+
+versions.require_release(accelerate, OLDEST)
 
 
 def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> None:
@@ -25,10 +32,12 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
             "Stoker's adapter needs the DataLoaderShard or DataLoaderDispatcher that Accelerate's "
             f"prepare makes, and this is a {type(wrapper).__name__}. Pass it through prepare."
         )
+    versions.require_names(accelerate, wrapper, *kind._needed)
     stock = wrapper.base_dataloader
     base = ReadAhead(stock.dataset, num_workers=stock.num_workers, **options)
     vars(base).update({name: v for name, v in vars(stock).items() if name != "num_workers"})
-    if kind is _Dispatcher and not (wrapper.split_batches or wrapper.submesh_tp):
+    is_tensor_parallel = getattr(wrapper, "submesh_tp", None)
+    if kind is _Dispatcher and not (wrapper.split_batches or is_tensor_parallel):
         base.stride = wrapper.state.num_processes
     vars(wrapper).update(base_dataloader=base, use_stateful_dataloader=False, _model_device=device)
     # The wrappers hide `__class__` behind a property.
@@ -45,6 +54,17 @@ class Pass(enum.Enum):
 
 
 class Resumable:
+    """What both wrappers gain: a state that holds the place in a pass, and going on from it."""
+
+    #: What the adapter reads, sets or overrides in Accelerate's wrapper.
+    _needed: tuple[str, ...] = (
+        "_update_state_dict",
+        "base_dataloader",
+        "end_of_dataloader",
+        "iteration",
+        "set_epoch",
+    )
+
     base_dataloader: ReadAhead
     iteration: int
     end_of_dataloader: bool
@@ -75,9 +95,12 @@ class Resumable:
         spares_company = goes_on and self._pass is Pass.LEFT
         self._pass, self._is_beginning = Pass.RUNNING, True
         self._passes = number = self._passes + 1
-        ending, held = Pass.LEFT, []
+        ending, held, is_first = Pass.LEFT, [], True
         try:
             for batch in self._batches(goes_on=goes_on):
+                if is_first:
+                    self._check_read_ahead()
+                    is_first = False
                 for other in () if spares_company else self._company:
                     if isinstance(other, Resumable) and other._pass is Pass.LEFT:
                         other._end_pass()
@@ -89,6 +112,14 @@ class Resumable:
         finally:
             if number == self._passes and self._pass is Pass.RUNNING:
                 self._pass = ending
+
+    def _check_read_ahead(self) -> None:
+        """A state is right only if Accelerate holds one step's batches when it delivers a step."""
+        given, stride = self.base_dataloader.given, self.base_dataloader.stride
+        # Under a dispatcher, only rank 0 reads.
+        if given and not self.end_of_dataloader and not stride < given <= 2 * stride:
+            reason = f"it had read {given} batches at its first step, and not {2 * stride}"
+            raise versions.unsupported(accelerate, reason)
 
     def _end_pass(self) -> None:
         self._pass, self._goes_on = Pass.OVER, False
@@ -124,15 +155,14 @@ class Resumable:
         self._pass, self._goes_on = stood, stood is not Pass.OVER
         self._passes += 1
 
-    @property
-    def torch_device_mesh(self) -> Any:
-        """Only `skip_first_batches` reads this, to build another loader in this one's place."""
-        if self._goes_on:
+    def __getattr__(self, name: str) -> Any:
+        """`skip_first_batches` reads the inner loader's options here, to build another loader."""
+        if self._goes_on and _is_within("skip_first_batches"):
             raise RuntimeError(
                 "This loader has been resumed, and its next pass is the rest of the saved epoch. "
                 "Iterate it as it is: with skip_first_batches, those batches would come twice."
             )
-        return vars(self)["torch_device_mesh"]
+        return super().__getattr__(name)  # type: ignore[misc]
 
     def _update_state_dict(self) -> None:
         """Accelerate's own snapshot is not needed."""
@@ -144,6 +174,7 @@ class Resumable:
 class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
     """Each rank reads its own batches."""
 
+    _needed = (*Resumable._needed, "rng_types", "synchronized_generator")
     rng_types: Any
 
     @property
@@ -169,6 +200,7 @@ class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
 class _Dispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
     """Rank 0 reads for all. It fills a short last batch up from the first, which is saved too."""
 
+    _needed = (*Resumable._needed, "_drop_last", "slice_fn", "split_batches", "state")
     _filling: list[torch.Tensor] | None = None
     _is_first_slice = False
 
@@ -200,10 +232,16 @@ class _Dispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
         return super()._batches(goes_on=goes_on)
 
 
+def _is_within(function: str) -> bool:
+    """Whether a function of this name is among the callers."""
+    callers = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_code.co_name == function for frame, _ in callers)
+
+
 def _after(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
     yield first
     del first
     yield from rest
 
 
-_OURS = {DataLoaderShard: _Shard, DataLoaderDispatcher: _Dispatcher}
+_OURS: dict[type, type[Resumable]] = {DataLoaderShard: _Shard, DataLoaderDispatcher: _Dispatcher}
