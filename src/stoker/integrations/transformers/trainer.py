@@ -1,4 +1,4 @@
-"""A `transformers.Trainer` whose loaders are Stoker's, and whose resume is exact."""
+"""The trainer, which puts Stoker under its loaders and each rank's place into a checkpoint."""
 
 import functools
 import os
@@ -7,21 +7,28 @@ from typing import Any
 
 import transformers
 
-from stoker.diagnostics.errors import StateError, add_note
+from stoker.diagnostics.errors import StateError
+from stoker.integrations import bookmarks, versions
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.preparing import options_of
 from stoker.integrations.accelerate.wrappers import adopt
+from stoker.integrations.transformers.resuming import Resume
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import checked_options, fitting, installed_options
 
-__all__ = ["Trainer"]
+OLDEST = "4.57"
+_OVERRIDDEN = (
+    "_get_dataloader",
+    "_inner_training_loop",
+    "_load_rng_state",
+    "_save_rng_state",
+    "create_accelerator_and_postprocess",
+    "get_batch_samples",
+    "set_initial_training_values",
+)
 
-_NEEDED = ("get_resumed_dataloader", "_init_training_state", "_get_dataloader", "_save_rng_state")
-if _missing := [name for name in _NEEDED if not hasattr(transformers.Trainer, name)]:
-    raise ImportError(
-        f"The Trainer of transformers {transformers.__version__} has no {_missing[0]}. "
-        "Stoker's adapter is tested with transformers 5.27."
-    )
+versions.require_release(transformers, OLDEST)
+versions.require_names(transformers, transformers.Trainer, *_OVERRIDDEN)
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -33,14 +40,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         loader_options: Stoker's own keywords for its loaders, such as `{"cache": "8GB"}`.
     """
 
+    __module__ = "stoker.integrations.transformers"
+
     def __init__(
         self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **keywords: Any
     ) -> None:
         self._loader_options = checked_options("loader_options", loader_options or {})
         self._epochs = _Epochs()
-        #: What `_save_rng_state` wrote, until it is loaded; and whether there was such a thing.
-        self._saved: dict[str, Any] | None = None
-        self._is_exact = self._ends_epoch = False
+        #: While training goes on from a checkpoint that the adapter saved.
+        self._resume: Resume | None = None
+        #: The names of the evaluation datasets that have had a loader.
+        self._evaluated: set[str] = set()
         self._train_loader: Any = None
         super().__init__(*arguments, **keywords)
         self.add_callback(self._epochs)
@@ -56,46 +66,59 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
         self.accelerator.prepare_data_loader = prepare
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if not self._is_exact:
-            return super().get_resumed_dataloader(dataloader, num_batches)
-        self._restore()
-        # A stream may have run out.
-        return dataloader if dataloader.is_open and not self._ends_epoch else ()
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        self._evaluated.add(eval_dataset if isinstance(eval_dataset, str) else "eval")
+        return super().get_eval_dataloader(eval_dataset)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+    def set_initial_training_values(
+        self, args: Any, dataloader: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
         # A subclass may have made the loader without `_get_dataloader`.
         self._train_loader = self._adopted(dataloader, {})
-        return super().set_initial_training_values(args, dataloader)
+        values = super().set_initial_training_values(args, dataloader, *arguments, **keywords)
+        self._epochs.per_epoch = values[1]
+        return values if self._resume is None else self._resume.redirect(dataloader, values)
 
     def _get_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
         # Smaller batches would falsify an evaluation, and could not be gathered from the ranks.
         changes = {} if keywords.get("is_training") else {"skip_errors": 0}
         return self._adopted(super()._get_dataloader(*arguments, **keywords), changes)
 
-    def _init_training_state(
-        self, steps: int, per_epoch: int, epochs: int, folder: str | None, trial: Any
-    ) -> tuple[int, int]:
-        """The epoch to begin with, and how many of its batches are done."""
-        epoch, batches = super()._init_training_state(steps, per_epoch, epochs, folder, trial)
-        self._saved = None
-        if folder is not None and not self.args.ignore_data_skip:
-            self._saved = files.read(folder, self.accelerator)
-        self._is_exact, accumulated = self._saved is not None, self.args.gradient_accumulation_steps
-        if self._saved is not None:
-            if self._saved["steps"] and self._saved["accumulated"] != accumulated:
-                raise StateError(
-                    f"{folder} was saved within an epoch with gradient_accumulation_steps="
-                    f"{self._saved['accumulated']}, and this run has {accumulated}, so its count "
-                    "of batches does not fit. Use the same, or a checkpoint from an epoch's end."
-                )
-            self._ends_epoch = self._saved["ends_epoch"]
-            # After an epoch's last step it is run with no batches, for the evaluation at its end.
-            epoch, batches = self._saved["epoch"], self._saved["steps"] * accumulated
-            if self.state.global_step >= steps:  # The Trainer would take a step before it checks.
-                epoch = epochs
-        self._epochs.epoch, self._epochs.steps = epoch, batches // accumulated
-        return epoch, batches
+    def _inner_training_loop(
+        self, *arguments: Any, resume_from_checkpoint: str | None, **keywords: Any
+    ) -> Any:
+        """Unlike `train`, this has the checkpoint's folder, and is called for each attempt."""
+        keywords["resume_from_checkpoint"] = resume_from_checkpoint
+        saved = self._read(resume_from_checkpoint)
+        self._epochs.begin(saved)
+        if saved is None:
+            return super()._inner_training_loop(*arguments, **keywords)
+        self._resume = resume = Resume(self, saved)
+        self.callback_handler.callbacks.insert(0, resume)
+        try:
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            self._resume = None
+            self.remove_callback(resume)
+            resume.release()
+
+    def _read(self, folder: str | None) -> dict[str, Any] | None:
+        """This rank's file of the checkpoint, or None if the resume is left to the Trainer."""
+        if folder is None or self.args.ignore_data_skip:
+            return None
+        if (saved := files.read(folder, self.accelerator)) is None:
+            return None
+        accumulated = self.args.gradient_accumulation_steps
+        if saved["steps"] and saved["accumulated"] != accumulated:
+            raise StateError(
+                f"{folder} was saved within an epoch with gradient_accumulation_steps="
+                f"{saved['accumulated']}, and this run has {accumulated}, so its count "
+                "of batches does not fit. Use the same, or a checkpoint from an epoch's end."
+            )
+        if saved.get("accumulating"):
+            why = f"{folder} was saved between two optimiser steps, without the gradients so far"
+            bookmarks.warn_inexact(why)
+        return saved
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -103,33 +126,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "epoch": self._epochs.epoch,
             "steps": self._epochs.steps,
             "accumulated": self.args.gradient_accumulation_steps,
+            "accumulating": self._epochs.is_accumulating,
             "ends_epoch": self.control.should_epoch_stop,
             "loaders": [self._train_loader.state_dict()],
-            "evaluated": list(getattr(self, "_eval_dataloaders", ())),
+            "evaluated": sorted(self._evaluated),
         }
         files.write(output_dir, self.accelerator, saved)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """In mid-epoch the Trainer calls this after reading batches, whose draws it would undo."""
-        if self._is_exact:
-            self._restore()
-        else:
+        if self._resume is None:
             super()._load_rng_state(checkpoint)
-
-    def _restore(self) -> None:
-        saved, self._saved = self._saved, None
-        if saved is None:
-            return
-        # Persistent workers take a draw from the model's generator only when they start.
-        names = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
-        for name in saved["evaluated"] if self.args.dataloader_persistent_workers else ():
-            if name in names or (self.eval_dataset is not None and not names):
-                iter(self.get_eval_dataloader(name if names else None).base_dataloader)
-        try:
-            self._train_loader.load_state_dict(saved["loaders"][0])
-        except StateError as error:
-            add_note(error, "To go on inexactly, delete the checkpoint's stoker_*.pt files.")
-            raise
 
     def _adopted(self, loader: Any, changes: Mapping[str, Any]) -> Any:
         options = {**installed_options, **self._loader_options, **changes}
@@ -148,17 +155,39 @@ def _seed(collator: Any, worker_init_fn: Any, worker: int) -> None:
     """The masking collator would make its generator on first use, too late for it to be saved."""
     if worker_init_fn is not None:
         worker_init_fn(worker)
-    if collator.generator is None or collator._generator_pid != os.getpid():
-        collator.create_rng(collator.return_tensors)
+    process = os.getpid()
+    if collator.generator is None or getattr(collator, "_generator_pid", process) != process:
+        collator.create_rng()
 
 
 class _Epochs(transformers.TrainerCallback):  # type: ignore[misc]
-    """The Trainer works these out from the length of the loader, which a stream does not have."""
+    """Counts the epochs and the steps within one.
+
+    The Trainer works these out from the length of the loader, which a stream does not have.
+    """
 
     epoch = steps = 0
+    #: The Trainer's own number of steps in an epoch.
+    per_epoch = 1
+    #: Some releases carry the gradients of a stream's last batches into the next epoch.
+    is_accumulating = False
+    _saved_place: tuple[int, int] | None = None
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        """Count the next run from the place in `saved`, or else from where the Trainer starts."""
+        self._saved_place = None if saved is None else (saved["epoch"], saved["steps"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        epoch, steps = divmod(state.global_step, self.per_epoch)
+        self.epoch, self.steps = self._saved_place or (epoch, 0 if args.ignore_data_skip else steps)
+        self.is_accumulating = False
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.is_accumulating = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.steps += 1
+        self.is_accumulating = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         """An epoch that was cut short by the end of training goes on in a longer run."""
