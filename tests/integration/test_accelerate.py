@@ -6,30 +6,27 @@ import random
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
-from accelerate.state import GradientState
+from accelerate.data_loader import DataLoaderShard
 
 import stoker
 from stoker.integrations.accelerate import prepare
 from tests.helpers import Computed, Stream, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
-from tests.integration.toys import KEPT, Augmented, Network, Rows, shuffled
-
-
-@pytest.fixture(autouse=True)
-def no_accumulation_is_left_over():
-    GradientState._reset_state()
+from tests.integration.toys import KEPT, Augmented, Network, Rows, shuffled, to_resume_from
 
 
 class Run:
     """A loop as Accelerate's manual has it, with a validation after each epoch."""
 
-    def __init__(self, make, seed, prepare=prepare, *, sets_epoch=False, **configuration):
+    def __init__(
+        self, make, seed, prepare=prepare, *, sets_epoch=False, checker=(), **configuration
+    ):
         configuration = DataLoaderConfiguration(**configuration)
         self.accelerator = Accelerator(cpu=True, dataloader_config=configuration)
         seed_everything(seed + 10 * self.accelerator.process_index)
         network = Network()
         optimiser = torch.optim.SGD(network.parameters(), 0.02, momentum=0.9)
-        loaders = make(), stoker.DataLoader(Augmented(4), 2, **KEPT)
+        loaders = make(), stoker.DataLoader(Augmented(4), 2, **dict(checker))
         prepared = prepare(self.accelerator, network, optimiser, *loaders)
         self.network, self.optimiser, self.loader, self.checker = prepared
         self.sets_epoch, self.saved = sets_epoch, []
@@ -67,7 +64,7 @@ def rows(**options):
 RUNS = {
     "no workers": (shuffled, {}),
     "workers": (lambda: shuffled(num_workers=2), {"sets_epoch": True}),
-    "persistent workers": (lambda: shuffled(**KEPT), {}),
+    "persistent workers": (lambda: shuffled(**KEPT), {"checker": KEPT}),
     "seed": (lambda: shuffled(seed=3), {}),
     "seed, set_epoch": (lambda: shuffled(seed=3), {"sets_epoch": True}),
     "auto": (lambda: shuffled(num_workers="auto"), {}),
@@ -85,7 +82,7 @@ def assert_resumes(name, folder):
     expected = (run := Run(make, 0, **options)).train(folder)
     assert len(run.saved) >= 9
     assert run.accelerator.process_index or run.loader.base_dataloader.stats().samples
-    for checkpoint in run.saved:
+    for checkpoint in to_resume_from(run.saved, all_of_them=name in ("no workers", "stream")):
         resumed = Run(make, 1, **options).train(checkpoint=checkpoint)
         assert_same(resumed, expected, f"{name} from {checkpoint[0].name}")
 
@@ -106,7 +103,7 @@ def test_every_checkpoint_resumes_to_the_same_weights(name, tmp_path):
     assert_resumes(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["workers", "stream"])
+@pytest.mark.parametrize("name", ["no workers", "stream"])
 def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
     (make, options), checkpoint = RUNS[name], None
     expected = Run(make, 0, **options).train()
@@ -201,13 +198,29 @@ def test_a_seed_decides_the_data():
     assert not torch.equal(first[0][0]["x"], first[1][0]["x"])
 
 
-def test_skipping_after_a_load_is_refused(tmp_path):
-    (run := Run(shuffled, 0)).train(tmp_path)
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_skipping_after_a_load_is_refused(dispatches, tmp_path):
+    (run := Run(shuffled, 0, dispatch_batches=dispatches)).train(tmp_path)
     assert len([*run.accelerator.skip_first_batches(run.loader, 1)]) == 3
     run.accelerator.load_state(run.saved[1][0])
     with pytest.raises(RuntimeError, match="Iterate it as it is"):
         run.accelerator.skip_first_batches(run.loader, 2)
+    assert (len(run.loader.dataset), run.loader.num_workers) == (14, 0)
     assert len([*run.loader]) == 2
+
+
+def test_a_release_that_lacks_a_name_is_refused():
+    loader = (accelerator := Accelerator(cpu=True)).prepare(shuffled())
+    del loader.rng_types
+    with pytest.raises(RuntimeError, match=r"accelerate \d.*DataLoaderShard has no `rng_types`"):
+        prepare(accelerator, loader)
+
+
+@pytest.mark.parametrize("reader", [iter, list])
+def test_a_release_that_reads_ahead_otherwise_is_refused(reader, monkeypatch):
+    monkeypatch.setattr(DataLoaderShard, "__iter__", lambda self: reader(self.base_dataloader))
+    with pytest.raises(RuntimeError, match=r"had read [14] batches at its first step, and not 2"):
+        next(iter(prepare(Accelerator(cpu=True), shuffled())))
 
 
 def test_checkpoints_that_do_not_fit(tmp_path):
@@ -247,5 +260,6 @@ def on_a_rank(folder):
         assert sorted(run.accelerator.gather(torch.cat([*run.loader])).tolist()) == [*range(16)]
 
 
+@pytest.mark.ranks
 def test_on_two_ranks(tmp_path):
     on_two_ranks(on_a_rank, tmp_path)

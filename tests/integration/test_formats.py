@@ -2,13 +2,24 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.helpers import assert_same
 from tests.integration import test_accelerate, test_lightning, test_transformers
-from tests.integration.toys import shuffled
+from tests.integration.toys import KEPT, shuffled
 
 FORMAT_1 = torch.load(Path(__file__).with_name("format_1.pt"), weights_only=True)
+
+
+@pytest.fixture(autouse=True)
+def dropout_draws_for_each_element(monkeypatch):
+    """So it did when the generators were stored. Some builds of torch draw one seed for MKL."""
+
+    def dropout(x, p, training, inplace):
+        return x * (torch.rand(x.shape, dtype=torch.float64) < 1 - p) / (1 - p) if training else x
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
 
 
 def loader():
@@ -25,11 +36,13 @@ def test_lightning_s(tmp_path):
 
 
 def test_accelerate_s(tmp_path):
-    expected = (run := test_accelerate.Run(loader, 0)).train(tmp_path)
+    expected = (run := test_accelerate.Run(loader, 0, checker=KEPT)).train(tmp_path)
     torch.save(FORMAT_1["accelerate"], run.saved[6][0] / "stoker_0.pt")
-    assert_same(test_accelerate.Run(loader, 1).train(checkpoint=run.saved[6]), expected)
+    resumed = test_accelerate.Run(loader, 1, checker=KEPT)
+    assert_same(resumed.train(checkpoint=run.saved[6]), expected)
 
 
+@pytest.mark.usefixtures("own_checkpoints_load")
 def test_the_trainer_s(tmp_path):
     options = test_transformers.EACH_STEP | {"dataloader_num_workers": 1}
     expected = test_transformers.train(tmp_path, **options)[1]

@@ -7,6 +7,7 @@ from tests.helpers import assert_same
 from tests.integration.ranks import torchrun
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("framework", ["lightning", "accelerate", "transformers"])
 def test_a_killed_run_resumes_to_the_same_weights(framework, tmp_path):
     def run(name, step_to_die_at=0):

@@ -1,5 +1,6 @@
 """`ExactResume`: from every checkpoint of a run, another run reaches the same weights."""
 
+import inspect
 import itertools
 import logging
 import os
@@ -20,7 +21,15 @@ from stoker.integrations.lightning import ExactResume
 from stoker.loader.automatic import Tuned
 from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
-from tests.integration.toys import KEPT, Augmented, Network, Rows, augmented, shuffled
+from tests.integration.toys import (
+    KEPT,
+    Augmented,
+    Network,
+    Rows,
+    augmented,
+    shuffled,
+    to_resume_from,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
@@ -28,6 +37,8 @@ pytestmark = pytest.mark.filterwarnings(
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 HOOKS = ("on_train_epoch_start", "on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+# Lightning takes this keyword from 2.6 on.
+TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(lightning.Trainer.fit).parameters
 
 
 def module(package=lightning):
@@ -80,12 +91,13 @@ def fit(make, seed, callbacks=(), checkpoint=None, package=lightning, **options)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options = quiet | {"max_epochs": 3, "enable_checkpointing": bool(callbacks)} | options
     trainer = package.Trainer(accelerator="cpu", callbacks=[ExactResume(), *callbacks], **options)
+    source = {"ckpt_path": checkpoint} | ({"weights_only": True} if TAKES_WEIGHTS_ONLY else {})
     if "reload_dataloaders_every_n_epochs" in options:
         (model := module(package)).train_dataloader = make
-        trainer.fit(model, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(model, **source)
     else:
         loaders = made if isinstance(made := make(), tuple) else (made,)
-        trainer.fit(model := module(package), *loaders, ckpt_path=checkpoint, weights_only=True)
+        trainer.fit(model := module(package), *loaders, **source)
     assert all(weights.isfinite().all() for weights in model.parameters())
     return trainer, [trainer.global_step, trainer.current_epoch, dict(model.state_dict())]
 
@@ -109,6 +121,7 @@ class PrivateEpoch(stoker.Sampler):
 
 RUNS = {
     "no workers": (shuffled, {"enable_progress_bar": True}),
+    "validation": (lambda: (shuffled(), checker()), {}),
     "workers, validation": (lambda: (shuffled(num_workers=2), checker()), {}),
     "persistent workers": (
         lambda: (shuffled(**KEPT), checker(torch.utils.data.DataLoader, **KEPT)),
@@ -132,7 +145,7 @@ def assert_resumes(name, folder, **more):
     make, options, saved = RUNS[name][0], RUNS[name][1] | more, []
     _, expected = fit(make, 0, [saver(folder, saved)], **options)
     assert len(saved) > 10
-    for path in saved:
+    for path in to_resume_from(saved, all_of_them=name in ("validation", "stream")):
         resumed = fit(make, 1, checkpoint=path, **options)[1]
         assert_same(resumed[2], expected[2], f"{name} from {path.name}")
         assert resumed[0] == expected[0]
@@ -143,7 +156,7 @@ def test_every_checkpoint_resumes_to_the_same_weights(name, tmp_path):
     assert_resumes(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["workers, validation", "stream"])
+@pytest.mark.parametrize("name", ["validation", "stream"])
 def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
     make, path = RUNS[name][0], None
     _, expected = fit(make, 0)
@@ -167,7 +180,7 @@ def test_a_run_that_was_cut_short_goes_on_as_a_longer_one(name, steps, tmp_path)
     assert_same(fit(make, 1, checkpoint=path)[1], fit(make, 0)[1])
 
 
-@pytest.mark.parametrize("name", ["workers, validation", "persistent workers", "stream"])
+@pytest.mark.parametrize("name", ["validation", "persistent workers", "stream"])
 def test_the_validation_that_a_stop_adds_leaves_no_draws(name, tmp_path):
     stopper = lightning.Callback()
     stopper.on_train_batch_end = lambda t, *_: setattr(t, "should_stop", t.global_step == 2)
@@ -268,7 +281,7 @@ def test_the_package_s_other_name_and_an_installed_loader(tmp_path):
     ],
 )
 def test_a_checkpoint_that_cannot_be_exact_says_so(hook, options, words, tmp_path):
-    make = RUNS["workers, validation"][0]
+    make = RUNS["validation"][0]
     expected = fit(make, 0, [saver(tmp_path, saved := [], [hook])], **options)[1]
     with pytest.warns(stoker.DataWarning, match=words):
         assert fit(make, 1, checkpoint=saved[1], **options)[1][1] == expected[1]
@@ -289,6 +302,28 @@ def test_checkpoints_that_do_not_fit(tmp_path):
         assert fit(shuffled, 0, checkpoint=saved[1])[1][0] == 12
 
 
+def test_an_older_package_is_refused_only_if_the_trainer_is_its(monkeypatch):
+    monkeypatch.setattr(pytorch_lightning, "__version__", "2.4.0")
+    fit(shuffled, 0, max_steps=1)
+    with pytest.raises(ImportError, match=r"pytorch_lightning 2\.4\.0 .* needs 2\.5 or later"):
+        fit(shuffled, 0, package=pytorch_lightning)
+
+
+def test_a_release_that_lacks_a_name_is_refused():
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=ExactResume())
+    del trainer.fit_loop.epoch_loop._skip_next_val
+    with pytest.raises(RuntimeError, match=r"lightning \d.* has no `_skip_next_val`"):
+        trainer.fit(module(), shuffled())
+
+
+def test_a_release_that_begins_the_resumed_epoch_anew_is_refused(tmp_path, monkeypatch):
+    trainer, _ = fit(shuffled, 0, [saver(tmp_path, saved := [])], max_epochs=1)
+    loop = type(trainer.fit_loop.epoch_loop)
+    monkeypatch.setattr(loop, "on_run_start", lambda self, fetcher: iter(fetcher))
+    with pytest.raises(RuntimeError, match="began the resumed epoch anew"):
+        fit(shuffled, 0, checkpoint=saved[1])
+
+
 def on_a_rank(folder):
     for name in ("workers, validation", "persistent workers", "seed", "auto", "stream"):
         assert_resumes(name, folder / name, devices=2)
@@ -301,6 +336,7 @@ def on_a_rank(folder):
     assert (type(rebuilt.num_workers), rebuilt.stats().samples) == (Tuned, 7)
 
 
+@pytest.mark.ranks
 def test_on_two_ranks_and_then_on_one(tmp_path):
     on_two_ranks(on_a_rank, tmp_path)
     seen, watcher = [], lightning.Callback()

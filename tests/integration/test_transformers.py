@@ -1,6 +1,8 @@
 """The `Trainer`: from every checkpoint of a run, another run reaches the same weights."""
 
+import itertools
 import types
+import warnings
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import stoker
 from stoker.integrations.transformers import Trainer
 from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
-from tests.integration.toys import Augmented, Network, Rows, augmented
+from tests.integration.toys import Augmented, Network, Rows, augmented, to_resume_from
+
+pytestmark = pytest.mark.usefixtures("own_checkpoints_load")
 
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
 KEPT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
@@ -58,14 +62,24 @@ class ShortEpochs(transformers.TrainerCallback):
         control.should_epoch_stop = state.global_step % 2 == 0
 
 
+class Drawing(transformers.TrainerCallback):
+    def on_epoch_begin(self, *_, **__):
+        torch.rand(())
+
+    on_train_begin = on_epoch_end = on_epoch_begin
+
+
+DRAWING = {"parts": lambda: {"callbacks": [Drawing()]}, "eval_on_start": True}
 RUNS = {
     "seeded collator": EACH_STEP | {"parts": masking, "num_train_epochs": 2},
     "seeded collator, workers": EACH_STEP | KEPT | {"parts": masking, "num_train_epochs": 2},
     "epochs cut short": EACH_STEP | {"parts": lambda: {"callbacks": [ShortEpochs()]}},
     "no workers": EACH_STEP,
+    "callbacks that draw": EACH_STEP | DRAWING,
     "workers": EACH_STEP | {"dataloader_num_workers": 2, "eval_strategy": "epoch"},
     "persistent workers": EACH_STEP | KEPT | {"eval_strategy": "steps", "eval_steps": 2},
-    "by epoch": {"save_strategy": "epoch", "eval_strategy": "epoch"},
+    "by epoch": DRAWING | {"save_strategy": "epoch", "eval_strategy": "epoch"},
+    "one step an epoch": EACH_STEP | {"gradient_accumulation_steps": 4, "eval_strategy": "epoch"},
     "accumulation": EACH_STEP | {"gradient_accumulation_steps": 3},
     "seed": EACH_STEP | {"ours": {"seed": 3}},
     "stream": EACH_STEP | {"dataset": Rows, "max_steps": 9, "eval_strategy": "epoch"},
@@ -79,7 +93,7 @@ def assert_resumes(name, folder):
     loader = trainer.callback_handler.train_dataloader
     assert trainer.args.process_index or loader.stats().samples
     assert len(checkpoints(folder)) >= 3
-    for path in checkpoints(folder):
+    for path in to_resume_from(checkpoints(folder), all_of_them=name in ("no workers", "stream")):
         resumed = train(folder / f"from {path.name}", path, **RUNS[name])[1]
         assert_same(resumed, expected, f"{name} from {path.name}")
 
@@ -94,7 +108,7 @@ def test_every_checkpoint_resumes_to_the_same_weights(name, tmp_path):
     assert_resumes(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["workers", "stream"])
+@pytest.mark.parametrize("name", ["accumulation", "stream"])
 def test_a_resumed_run_saves_checkpoints_that_resume(name, tmp_path):
     expected = train(folder := tmp_path, **RUNS[name])[1]
     for step in range(1, expected[0]):
@@ -120,13 +134,15 @@ def test_the_numbers_are_those_of_the_stock_trainer(name, tmp_path):
 
 
 def test_the_stock_trainer_s_checkpoint_resumes_as_it_does_there(tmp_path):
-    options = RUNS["workers"]
+    options = RUNS["workers"] | {"dataloader_num_workers": 1}
     unbroken = train(tmp_path, kind=transformers.Trainer, **options)[1]
     path = checkpoints(tmp_path)[5]
     stock = train(tmp_path / "stock", path, kind=transformers.Trainer, **options)[1]
     assert not torch.equal(stock[1]["layers.0.bias"], unbroken[1]["layers.0.bias"])
     with pytest.warns(stoker.DataWarning, match="saved without Stoker's adapter"):
         assert_same(train(tmp_path / "ours", path, **options)[1], stock)
+    saved = torch.load(checkpoints(tmp_path / "ours")[0] / "stoker_0.pt", weights_only=True)
+    assert (saved["epoch"], saved["steps"]) == (1, 3)
 
 
 def test_another_trainer_with_a_loader_of_its_own(tmp_path):
@@ -138,6 +154,45 @@ def test_another_trainer_with_a_loader_of_its_own(tmp_path):
     trainer, expected = train(tmp_path, **options)
     assert (expected[0], trainer.callback_handler.train_dataloader.seed) == (9, 2)
     assert_same(train(tmp_path / "again", checkpoints(tmp_path)[3], **options)[1], expected)
+
+
+def test_a_subclass_that_collects_its_own_batches(tmp_path):
+    class Mine(Trainer):
+        def get_batch_samples(self, batches, count, device):
+            return list(itertools.islice(batches, count)), None
+
+    expected = train(tmp_path, kind=Mine, **EACH_STEP)[1]
+    trainer, reached = train(tmp_path / "again", checkpoints(tmp_path)[5], kind=Mine)
+    assert_same(reached, expected)
+    assert "get_batch_samples" not in vars(trainer)
+
+
+def test_gradients_that_a_stream_carries_past_its_end_are_never_lost_in_silence(tmp_path):
+    options = RUNS["stream, accumulation"] | {"save_strategy": "epoch"}
+    expected = train(tmp_path, **options)[1]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", stoker.DataWarning)
+        reached = train(tmp_path / "again", checkpoints(tmp_path)[0], **options)[1]
+    if not any("between two optimiser steps" in str(each.message) for each in caught):
+        assert_same(reached, expected)
+
+
+def test_a_loop_that_would_resume_in_its_own_way_is_refused(tmp_path):
+    class Dividing(Trainer):
+        def set_initial_training_values(self, *arguments):
+            epochs, per_epoch, *others = super().set_initial_training_values(*arguments)
+            return epochs, int(per_epoch), *others
+
+    class Reading(Trainer):
+        def __getattribute__(self, name):
+            if name == "get_batch_samples":
+                return super().get_batch_samples
+            return super().__getattribute__(name)
+
+    train(tmp_path, **EACH_STEP, max_steps=3)
+    for kind, words in ((Dividing, "set_initial_training_values"), (Reading, "get_batch_samples")):
+        with pytest.raises(RuntimeError, match=rf"transformers \d.* did not .* {words}"):
+            train(tmp_path / "again", checkpoints(tmp_path)[1], kind=kind)
 
 
 def test_install_s_options_hold_and_an_evaluation_skips_nothing(tmp_path):
@@ -169,5 +224,6 @@ def on_a_rank(folder):
         assert_gives_the_stock_numbers(name, folder / name)
 
 
+@pytest.mark.ranks
 def test_on_two_ranks(tmp_path):
     on_two_ranks(on_a_rank, tmp_path)

@@ -1,5 +1,6 @@
 """Data and a network in which everything that can be random is."""
 
+import os
 import random
 
 import numpy as np
@@ -8,6 +9,17 @@ import torch
 import stoker
 
 KEPT = {"num_workers": 1, "persistent_workers": True}
+
+
+def to_resume_from(checkpoints, *, all_of_them=False):
+    """Of three epochs' checkpoints, one from the first epoch and those of the second.
+
+    With STOKER_EVERY_CHECKPOINT=1 in the environment, every test resumes from all of them.
+    """
+    if all_of_them or os.environ.get("STOKER_EVERY_CHECKPOINT"):
+        return checkpoints
+    third = len(checkpoints) // 3
+    return [checkpoints[third // 2], *checkpoints[third : len(checkpoints) - third]]
 
 
 def augmented(index):
