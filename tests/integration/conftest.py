@@ -4,7 +4,6 @@ import os
 import sys
 
 import pytest
-import torch
 
 from benchmarks.quiet_ray import kept_to_loopback
 
@@ -33,16 +32,6 @@ def accelerate_keeps_nothing():
     yield
     if (state := sys.modules.get("accelerate.state")) is not None:
         state.GradientState._reset_state()
-
-
-@pytest.fixture
-def own_checkpoints_load(monkeypatch):
-    """transformers refuses every checkpoint on torch before 2.6, whose `torch.load` is unsafe.
-
-    A test loads only the files that it has written, so the check is left out for it there.
-    """
-    if torch.__version__ < "2.6":
-        monkeypatch.setattr("transformers.trainer.check_torch_load_is_safe", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -42,8 +42,8 @@ def test_accelerate_s(tmp_path):
     assert_same(resumed.train(checkpoint=run.saved[6]), expected)
 
 
-@pytest.mark.usefixtures("own_checkpoints_load")
-def test_the_trainer_s(tmp_path):
+def test_the_trainer_s(tmp_path, monkeypatch):
+    test_transformers.trust_own_checkpoints(monkeypatch)
     options = test_transformers.EACH_STEP | {"dataloader_num_workers": 1}
     expected = test_transformers.train(tmp_path, **options)[1]
     torch.save(FORMAT_1["transformers"], (path := tmp_path / "checkpoint-6") / "stoker_0.pt")

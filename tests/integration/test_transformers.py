@@ -14,10 +14,22 @@ from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
 from tests.integration.toys import Augmented, Network, Rows, augmented, to_resume_from
 
-pytestmark = pytest.mark.usefixtures("own_checkpoints_load")
-
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
 KEPT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+
+
+def trust_own_checkpoints(monkeypatch):
+    """transformers refuses every checkpoint on torch before 2.6, whose `torch.load` is unsafe.
+
+    A test loads only the files that it has written, so the check is left out for it there.
+    """
+    if torch.__version__ < "2.6":
+        monkeypatch.setattr("transformers.trainer.check_torch_load_is_safe", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def own_checkpoints_load(monkeypatch):
+    trust_own_checkpoints(monkeypatch)
 
 
 def train(
@@ -218,6 +230,7 @@ def test_options_and_checkpoints_that_do_not_fit(tmp_path):
 
 
 def on_a_rank(folder):
+    trust_own_checkpoints(pytest.MonkeyPatch())
     for name in RUNS:
         assert_resumes(name, folder / name)
     for name in ("workers", "stream"):
