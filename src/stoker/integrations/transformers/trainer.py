@@ -1,0 +1,195 @@
+"""The trainer, which puts Stoker under its loaders and each rank's place into a checkpoint."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from stoker.diagnostics.errors import StateError
+from stoker.integrations import bookmarks, versions
+from stoker.integrations.accelerate import files
+from stoker.integrations.accelerate.preparing import options_of
+from stoker.integrations.accelerate.wrappers import adopt
+from stoker.integrations.transformers.resuming import Resume
+from stoker.loader.dataloader import DataLoader
+from stoker.loader.installation import checked_options, fitting, installed_options
+
+OLDEST = "4.57"
+_OVERRIDDEN = (
+    "_get_dataloader",
+    "_inner_training_loop",
+    "_load_rng_state",
+    "_save_rng_state",
+    "create_accelerator_and_postprocess",
+    "get_batch_samples",
+    "set_initial_training_values",
+)
+
+versions.require_release(transformers, OLDEST)
+versions.require_names(transformers, transformers.Trainer, *_OVERRIDDEN)
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes the arguments of `transformers.Trainer`.
+
+    For another trainer, put this first among the bases: `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        loader_options: Stoker's own keywords for its loaders, such as `{"cache": "8GB"}`.
+    """
+
+    __module__ = "stoker.integrations.transformers"
+
+    def __init__(
+        self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **keywords: Any
+    ) -> None:
+        self._loader_options = checked_options("loader_options", loader_options or {})
+        self._epochs = _Epochs()
+        #: While training goes on from a checkpoint that the adapter saved.
+        self._resume: Resume | None = None
+        #: The names of the evaluation datasets that have had a loader.
+        self._evaluated: set[str] = set()
+        self._train_loader: Any = None
+        super().__init__(*arguments, **keywords)
+        self.add_callback(self._epochs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        stock = self.accelerator.prepare_data_loader
+
+        def prepare(given: Any, *arguments: Any, **keywords: Any) -> Any:
+            """A subclass may prepare a `stoker.DataLoader` with options of its own."""
+            made = stock(given, *arguments, **keywords)
+            return self._adopted(made, options_of(given)) if isinstance(given, DataLoader) else made
+
+        self.accelerator.prepare_data_loader = prepare
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        self._evaluated.add(eval_dataset if isinstance(eval_dataset, str) else "eval")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def set_initial_training_values(
+        self, args: Any, dataloader: Any, *arguments: Any, **keywords: Any
+    ) -> Any:
+        # A subclass may have made the loader without `_get_dataloader`.
+        self._train_loader = self._adopted(dataloader, {})
+        values = super().set_initial_training_values(args, dataloader, *arguments, **keywords)
+        self._epochs.per_epoch = values[1]
+        return values if self._resume is None else self._resume.redirect(dataloader, values)
+
+    def _get_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
+        # Smaller batches would falsify an evaluation, and could not be gathered from the ranks.
+        changes = {} if keywords.get("is_training") else {"skip_errors": 0}
+        return self._adopted(super()._get_dataloader(*arguments, **keywords), changes)
+
+    def _inner_training_loop(
+        self, *arguments: Any, resume_from_checkpoint: str | None, **keywords: Any
+    ) -> Any:
+        """Unlike `train`, this has the checkpoint's folder, and is called for each attempt."""
+        keywords["resume_from_checkpoint"] = resume_from_checkpoint
+        saved = self._read(resume_from_checkpoint)
+        self._epochs.begin(saved)
+        if saved is None:
+            return super()._inner_training_loop(*arguments, **keywords)
+        self._resume = resume = Resume(self, saved)
+        self.callback_handler.callbacks.insert(0, resume)
+        try:
+            return super()._inner_training_loop(*arguments, **keywords)
+        finally:
+            self._resume = None
+            self.remove_callback(resume)
+            resume.release()
+
+    def _read(self, folder: str | None) -> dict[str, Any] | None:
+        """This rank's file of the checkpoint, or None if the resume is left to the Trainer."""
+        if folder is None or self.args.ignore_data_skip:
+            return None
+        if (saved := files.read(folder, self.accelerator)) is None:
+            return None
+        accumulated = self.args.gradient_accumulation_steps
+        if saved["steps"] and saved["accumulated"] != accumulated:
+            raise StateError(
+                f"{folder} was saved within an epoch with gradient_accumulation_steps="
+                f"{saved['accumulated']}, and this run has {accumulated}, so its count "
+                "of batches does not fit. Use the same, or a checkpoint from an epoch's end."
+            )
+        if saved.get("accumulating"):
+            why = f"{folder} was saved between two optimiser steps, without the gradients so far"
+            bookmarks.warn_inexact(why)
+        return saved
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        saved = {
+            "epoch": self._epochs.epoch,
+            "steps": self._epochs.steps,
+            "accumulated": self.args.gradient_accumulation_steps,
+            "accumulating": self._epochs.is_accumulating,
+            "ends_epoch": self.control.should_epoch_stop,
+            "loaders": [self._train_loader.state_dict()],
+            "evaluated": sorted(self._evaluated),
+        }
+        files.write(output_dir, self.accelerator, saved)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """In mid-epoch the Trainer calls this after reading batches, whose draws it would undo."""
+        if self._resume is None:
+            super()._load_rng_state(checkpoint)
+
+    def _adopted(self, loader: Any, changes: Mapping[str, Any]) -> Any:
+        options = {**installed_options, **self._loader_options, **changes}
+        adopt(loader, fitting(options, loader), self.args.device)
+        base = loader.base_dataloader
+        collator = getattr(base.collate_fn, "data_collator", base.collate_fn)
+        if hasattr(collator, "create_rng") and collator.seed is not None:
+            if base.num_workers:
+                base.worker_init_fn = functools.partial(_seed, collator, base.worker_init_fn)
+            else:
+                _seed(collator, None, 0)
+        return loader
+
+
+def _seed(collator: Any, worker_init_fn: Any, worker: int) -> None:
+    """The masking collator would make its generator on first use, too late for it to be saved."""
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+    process = os.getpid()
+    if collator.generator is None or getattr(collator, "_generator_pid", process) != process:
+        collator.create_rng()
+
+
+class _Epochs(transformers.TrainerCallback):  # type: ignore[misc]
+    """Counts the epochs and the steps within one.
+
+    The Trainer works these out from the length of the loader, which a stream does not have.
+    """
+
+    epoch = steps = 0
+    #: The Trainer's own number of steps in an epoch.
+    per_epoch = 1
+    #: Some releases carry the gradients of a stream's last batches into the next epoch.
+    is_accumulating = False
+    _saved_place: tuple[int, int] | None = None
+
+    def begin(self, saved: dict[str, Any] | None) -> None:
+        """Count the next run from the place in `saved`, or else from where the Trainer starts."""
+        self._saved_place = None if saved is None else (saved["epoch"], saved["steps"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        epoch, steps = divmod(state.global_step, self.per_epoch)
+        self.epoch, self.steps = self._saved_place or (epoch, 0 if args.ignore_data_skip else steps)
+        self.is_accumulating = False
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.is_accumulating = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.steps += 1
+        self.is_accumulating = False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        """An epoch that was cut short by the end of training goes on in a longer run."""
+        if not control.should_training_stop or objects["train_dataloader"].end_of_dataloader:
+            self.epoch, self.steps = self.epoch + 1, 0
