@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run Ray and several ranks under, such as one that allows no network but loopback.
 ISOLATED ?=
 
-.PHONY: demo test test-integration test-gpu soak lint bench bench-gpu
+.PHONY: demo test test-integration test-versions test-portable test-gpu soak lint bench bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,13 @@ test: $(VENV)/.dev
 
 test-integration: $(VENV)/.dev $(VENV)/.integration
 	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist loadfile tests/integration $(ARGS)
+
+test-versions:
+	tests/versions $(ARGS)
+
+# As on macOS and Windows. Each worker imports torch anew, so this takes hours on two cores.
+test-portable: $(VENV)/.dev
+	STOKER_WITHOUT_LINUX=1 STOKER_TEST_START_METHOD=spawn $(BIN)/pytest -q -n auto --timeout 1800 $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import torch; exit(None if torch.cuda.is_available() else "no CUDA device")'

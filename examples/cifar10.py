@@ -29,7 +29,7 @@ def main() -> None:
     loader = DataLoader(dataset, batch_size=128, shuffle=True, num_workers=2, pin_memory=True)
     print(loader.explain())
 
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = torch.nn.Sequential(
         torch.nn.Conv2d(3, 16, 5, stride=2),
         torch.nn.ReLU(),

@@ -1,5 +1,6 @@
 """Every private name of torch that Stoker touches, so that an upgrade is checked in one place."""
 
+import codecs
 import contextlib
 import ctypes
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
@@ -15,6 +16,14 @@ from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
 #: The installed torch's major and minor numbers.
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
+
+if VERSION < (2, 5):
+    # States hold bytes, which `torch.load(weights_only=True)` allows only from then on.
+    torch.serialization.add_safe_globals([codecs.encode])
+
+#: Whether `BatchSampler` cuts with `islice` and `zip`, as it does since torch 2.6. It then calls
+#: `iter()` for each batch, and with `drop_last` reads `batch_size` only once.
+SLICES_BATCHES = "islice" in BatchSampler.__iter__.__code__.co_names
 
 collate: Callable[..., Any] = _collate.collate
 collate_fn_map: dict[Any, Callable[..., Any]] = _collate.default_collate_fn_map

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import stoker
+from stoker import _linux
 from tests.helpers import Computed, run_script
 
 
@@ -38,12 +39,13 @@ def test_workers_end_with_the_trainer_whatever_they_are_doing(stuck, ending):
     """
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", program], **pipes) as trainer:
-        workers = [os.pidfd_open(int(pid)) for pid in trainer.stdout.readline().split()]
+        pids = [int(pid) for pid in trainer.stdout.readline().split()]
+        workers = list(map(_linux.pidfd_open, pids))
         os.write(trainer.stdin.fileno(), b"\n")
         trainer.wait(60)
         alive = [worker for worker in workers if not select.select([worker], [], [], 2)[0]]
         for worker in alive:
-            signal.pidfd_send_signal(worker, signal.SIGKILL)
+            os.kill(pids[workers.index(worker)], signal.SIGKILL)
         assert (len(workers), alive, trainer.stderr.read()) == (2, [], b"")
     for worker in workers:
         os.close(worker)

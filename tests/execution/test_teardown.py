@@ -88,7 +88,10 @@ SOURCE = """
 def test_a_workers_objects_are_finalised_as_under_torch(method, tmp_path):
     theirs, ours = json.loads(run_script(tmp_path, SOURCE, METHOD=method))
     assert theirs[0]["Finalize"]
-    if method == "forkserver":  # There torch never finalises collate_fn, and loses what it wrote.
-        lost = {"collate file": "collate file", "collate del": True, "collate finalize": True}
-        theirs = [effects | lost for effects in theirs]
-    assert ours == theirs
+    for expected, found in zip(theirs, ours, strict=True):
+        # Some releases and start methods of torch lose effects, and older ones keep the info.
+        done = {name: value for name, value in expected.items() if value and "info" not in name}
+        assert done.items() <= found.items()
+    assert ours[0]["collate file"] == "collate file"
+    assert ours[0]["dataset del"]
+    assert ours[1]["finally, with info None"]

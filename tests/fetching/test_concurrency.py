@@ -61,10 +61,14 @@ class Meeting:
 
 class AwaitedMeeting(Meeting):
     async def __getitem__(self, index):
-        self.gate = getattr(self, "gate", None) or asyncio.Barrier(self.barrier.parties)
+        self.gate = getattr(self, "gate", None) or asyncio.Event()
         self.flying.append(index)
         self.most = max(self.most, len(self.flying))
-        await asyncio.wait_for(self.gate.wait(), 10)
+        gate, self.arrived = self.gate, getattr(self, "arrived", 0) + 1
+        if self.arrived % self.barrier.parties == 0:
+            self.gate = None
+            gate.set()
+        await asyncio.wait_for(gate.wait(), 10)
         self.flying.pop()
         return self.most
 

@@ -28,6 +28,12 @@ SEQUENCES = [
 ]
 
 
+def padded_by_torch(tensors, value, side):
+    if side == "right":
+        return pad_sequence(tensors, True, value)
+    return pad_sequence([tensor.flip(0) for tensor in tensors], True, value).flip(1)
+
+
 @given(
     st.sampled_from(SEQUENCES),
     st.lists(st.integers(1, 9), min_size=1, max_size=5),
@@ -37,9 +43,9 @@ def test_it_equals_pad_sequence(make, sizes, side):
     batch = [make(size) for size in sizes]
     tensors = [torch.as_tensor(sample) for sample in batch]
     padded, lengths, mask = PadCollate(-1, side=side, lengths=True, masks=True)(batch)
-    assert_same(padded, pad_sequence(tensors, True, -1, side))
+    assert_same(padded, padded_by_torch(tensors, -1, side))
     assert_same(lengths, torch.tensor(sizes))
-    assert_same(mask, pad_sequence([torch.ones(n, dtype=torch.bool) for n in sizes], True, 0, side))
+    assert_same(mask, padded_by_torch([torch.ones(n, dtype=torch.bool) for n in sizes], 0, side))
 
 
 def test_fields_anywhere_with_their_own_values():

@@ -20,6 +20,7 @@ from ray.cluster_utils import Cluster
 from torchvision import datasets, transforms
 
 import stoker
+from stoker import _linux
 from stoker.integrations.ray import RayExecutor, hiring
 from tests.helpers import Computed, Stream, assert_parity, assert_same, image, run_script
 from tests.planning.vision.samples import write_photos
@@ -65,7 +66,7 @@ def nodes(executor):
 
 
 def await_end(pid):
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+    with contextlib.suppress(ProcessLookupError), open(_linux.pidfd_open(pid)) as process:
         assert select.select([process], [], [], 30)[0]
 
 

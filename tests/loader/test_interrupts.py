@@ -1,6 +1,7 @@
 """Wherever Ctrl-C falls in `iter()` or `next()`, no batch is lost and nothing is left running."""
 
 import itertools
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -21,13 +22,13 @@ def is_finaliser(code):
     """Python drops an exception that one of these raises."""
     return (
         code.co_name in ("__del__", "_remove", "remove", "<genexpr>")
-        or code.co_qualname == "Finalize.__call__"
+        or code is multiprocessing.util.Finalize.__call__.__code__
         or "weakref" in code.co_filename
     )
 
 
 class Interrupter:
-    """Raises `KeyboardInterrupt` at a point where Python could: as a function begins or C returns.
+    """Sends Ctrl-C at a point where Python could: as a function begins or C returns.
 
     Without a target it lists the points, each once.
     """
@@ -39,6 +40,7 @@ class Interrupter:
 
     def __call__(self, function, *arguments):
         """The function's result, or `KeyboardInterrupt`."""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             sys.setprofile(self._watch)
             return function(*arguments)
@@ -62,7 +64,7 @@ class Interrupter:
         self.points[point] = None
         if point == self.target and not self.has_raised:
             self.has_raised = True
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)  # Its handler runs at once, unless Stoker defers it.
 
 
 def rows(width=1):

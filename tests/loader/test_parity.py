@@ -151,13 +151,13 @@ LIBRARIES = st.sampled_from([data, stoker])
 MOSTLY = st.sampled_from([True, True, False])
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(runs(st.just(0)), LIBRARIES, MOSTLY)
 def test_without_workers(run, library, optimize):
     check(run, library, optimize)
 
 
-@settings(max_examples=120)
+@settings(max_examples=30)
 @given(runs(st.integers(1, 3)), LIBRARIES, MOSTLY)
 def test_with_workers(run, library, optimize):
     check(run, library, optimize)

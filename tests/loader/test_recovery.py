@@ -14,7 +14,7 @@ from tests import chaos
 from tests.helpers import Computed, Stream, assert_same, seed_everything
 from tests.resuming import Noisy, Rewinding, as_stream
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*was replaced")
+pytestmark = [pytest.mark.recovery, pytest.mark.filterwarnings("ignore:.*was replaced")]
 
 
 def test_kills_at_every_step_of_the_protocol_change_nothing():

@@ -99,6 +99,7 @@ def test_planning_does_not_visit_a_great_many_parts(name, tmp_path):
     flat = data.ConcatDataset([part] * 10_000)
     nested = data.ConcatDataset([data.ConcatDataset([part] * 100)] * 100)
     for dataset in (flat, data.Subset(nested, range(9)), data.StackDataset(flat)):
+        Planner().plan(recipe_of(dataset), 0)  # Abstract classes' caches are filled.
         assert calls_in(lambda: Planner().plan(recipe_of(dataset), 0)) < 200  # noqa: B023
         assert "over 1,024 parts" in Planner().plan(recipe_of(dataset), 0)
 

@@ -68,7 +68,12 @@ def replacement(original, style="plain", result=altered):
     return mock.Mock(side_effect=changed) if style == "mock" else changed
 
 
+#: Before torchvision 0.21.
+OLD_NAMES = {"make_params": "_get_params", "transform": "_transform"}
+
+
 def replace(patch, owner, name, style="plain"):
+    name = name if hasattr(owner, name) else OLD_NAMES[name]
     changed = replacement(getattr(owner, name), style)
     patch.setattr(owner, name, staticmethod(changed) if name == "get_params" else changed)
 
@@ -161,8 +166,9 @@ def test_one_library_function_in_the_place_of_another(root, monkeypatch):
 def test_a_method_replaced_on_one_transform(root):
     dataset = DATASETS["v2"](root)
     crop = dataset.transform.transforms[1]
-    crop.make_params = replacement(crop.make_params)
-    check(dataset, "its make_params has been replaced")
+    name = "make_params" if hasattr(crop, "make_params") else OLD_NAMES["make_params"]
+    setattr(crop, name, replacement(getattr(crop, name)))
+    check(dataset, f"its {name} has been replaced")
 
 
 def test_a_replaced_v2_kernel(root, monkeypatch):

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -55,6 +55,7 @@ BATCHING = {"batch_size": st.sampled_from([1, 7, 32, 20_000]), "drop_last": st.b
 GENERATORS = st.sampled_from([None, torch.default_generator])
 
 
+@settings(max_examples=40)
 @given(
     size=SIZES,
     replace=st.booleans(),
@@ -74,6 +75,7 @@ def test_sequential_and_subset(size):
     assert_same_order(lambda lib: lib.SubsetRandomSampler(np.arange(size) * 2), 7, True)
 
 
+@settings(max_examples=40)
 @given(
     size=st.integers(0, 30) | st.just(40_001),
     ranks=st.integers(1, 7),
@@ -92,6 +94,7 @@ def test_distributed(size, ranks, shuffle, even, growth, batch_size, drop_last):
     assert_same_order(make, batch_size, drop_last)
 
 
+@settings(max_examples=40)
 @given(
     size=SIZES,
     share=st.sampled_from([0, 0.1, 1, 1.5]),

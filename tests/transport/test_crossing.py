@@ -76,6 +76,7 @@ def test_values_arrive_as_in_torch(size, any_transport):
     assert_same(through(stoker, values), through(data, values))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch cannot send a meta tensor")
 def test_unusual_tensors_keep_their_values():
     base = torch.rand(9000, dtype=torch.complex64)
     pieces = [torch.rand(2), torch.rand(3)]

@@ -6,7 +6,6 @@ again what had been read ahead, and then restore every generator. After that, no
 loader from the one that was saved.
 """
 
-import codecs
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -25,10 +24,6 @@ from stoker.sampling.layout import Layout
 
 #: Of what the adapters store around a loader's state, which has a version of its own.
 VERSION = 1
-
-if _torch.VERSION < (2, 5):
-    # States hold `bytes`, which pickle stores as a call of this. Later releases allow it.
-    torch.serialization.add_safe_globals([codecs.encode])
 
 
 def check(saved: Any) -> None:

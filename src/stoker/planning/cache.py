@@ -116,7 +116,7 @@ class Cache:
 
     def _find(self, key: bytes) -> int:
         """The slot that has `key`, or the empty one where it would go. One is always empty."""
-        place = int.from_bytes(key[:8])
+        place = int.from_bytes(key[:8], "big")
         while at := self._words[slot := _FIRST_SLOT + place % self._slots]:
             if self._memory[at : at + len(key)] == key:
                 break

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker import _torch
 from stoker.diagnostics.errors import StateError
 from stoker.randomness.generators import Generators, States, global_generators
 from stoker.sampling import samplers, stock
@@ -143,7 +144,14 @@ class SamplerCursor(Cursor):
 
     def _lists(self, singles: Iterator[Any] | None) -> Iterator[list[Any]]:
         batcher, singles = self._batcher, self._singles() if singles is None else singles
-        if batcher.drop_last:
+        if not _torch.SLICES_BATCHES:
+            singles = map(next, itertools.repeat(singles))
+            while not self._is_drained:
+                batch = list(itertools.islice(singles, size := batcher.batch_size))
+                self._is_drained = len(batch) < size
+                if batch and not (self._is_drained and batcher.drop_last):
+                    yield batch
+        elif batcher.drop_last:
             # Not islice, whose iter() for each batch restarts a sampler that is its own iterator.
             yield from map(list, zip(*[singles] * batcher.batch_size, strict=False))
         else:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker import _torch
 from stoker.diagnostics.errors import StateError
 from stoker.randomness.generators import Generators
 from stoker.sampling import orders
@@ -104,10 +105,16 @@ class ArrayCursor(Cursor):
                 "epoch began, and change them after the first batch."
             )
 
+    def _least_size(self) -> int:
+        """The size below which a last batch is dropped."""
+        batcher = self._batcher
+        drops_last = batcher is not None and batcher.drop_last
+        return self._fixed or (batcher.batch_size if drops_last else 1)
+
     def _has_more(self) -> bool:
         if self._weighted is None:
             return True
-        return bool(self.start + self.samples + (self._fixed or 1) <= self._weighted.num_samples)
+        return bool(self.start + self.samples + self._least_size() <= self._weighted.num_samples)
 
     def close(self) -> None:
         self._slicer = Slicer(iter(()))
@@ -127,7 +134,7 @@ class ArrayCursor(Cursor):
     def _begin(self) -> Slicer:
         self._slicer = Slicer(self._order())
         # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
-        if self._batcher is not None and self._batcher.drop_last:
+        if self._batcher is not None and self._batcher.drop_last and _torch.SLICES_BATCHES:
             self._fixed = self._batcher.batch_size
         return self._slicer
 
@@ -137,7 +144,7 @@ class ArrayCursor(Cursor):
             self._weights = _checksum(self._weighted.weights)
         block = slicer.take(wanted := 1 if batcher is None else self._fixed or batcher.batch_size)
         self._is_drained = len(block) < wanted
-        if (size := len(block)) < (self._fixed or 1):
+        if (size := len(block)) < self._least_size():
             self.close()
             raise StopIteration
         return (int(block[0]) if batcher is None else IndexArray(block)), size

@@ -61,7 +61,7 @@ def decode(raw: bytes, header: Header, rows: int) -> Bytes | None:
     height, data = header.height, raw
     if header.height_at and rows + _ROWS_OF_CONTEXT < height:
         height, at = rows + _ROWS_OF_CONTEXT, header.height_at
-        data = b"".join((raw[:at], height.to_bytes(2), memoryview(raw)[at + 2 :]))
+        data = b"".join((raw[:at], height.to_bytes(2, "big"), memoryview(raw)[at + 2 :]))
     pixels = np.empty(height * header.width * 3, np.uint8)
     try:
         simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=pixels, strict=True)
