@@ -18,6 +18,7 @@ pytestmark = pytest.mark.parity
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.fork
 def test_local_classes_lambdas_and_shared_state(method):
     context = multiprocessing.get_context(method)
     calls, flag = context.Value("i", 0), torch.zeros(1).share_memory_()

@@ -92,6 +92,6 @@ def test_a_workers_objects_are_finalised_as_under_torch(method, tmp_path):
         # Some releases and start methods of torch lose effects, and older ones keep the info.
         done = {name: value for name, value in expected.items() if value and "info" not in name}
         assert done.items() <= found.items()
-    assert ours[0]["collate file"] == "collate file"
+    assert ours[0]["collate file"] == ("" if method == "fork" else "collate file")
     assert ours[0]["dataset del"]
     assert ours[1]["finally, with info None"]

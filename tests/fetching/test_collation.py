@@ -108,6 +108,7 @@ def test_any_nesting_collates_and_converts_as_in_torch(sample, size):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("collate_fn", [None, lambda samples: data.default_collate(samples)])
+@pytest.mark.fork
 def test_every_leaf_in_a_loader(workers, collate_fn):
     """torch's collation promotes dtypes and keeps layouts without workers, and not with them."""
     samples = [leaf(n) for leaf in LEAVES.values() for n in range(20)]

@@ -86,6 +86,7 @@ REACHABLE = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", FRESH)
+@pytest.mark.fork
 def test_fresh_samples_are_not_stacked_again(name, workers, monkeypatch):
     dataset = Computed(16, FRESH[name])
     assert_parity(lambda: dict(dataset=dataset, batch_size=8, num_workers=workers), [None])

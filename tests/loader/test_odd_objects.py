@@ -71,5 +71,6 @@ CASES = {
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.fork
 def test_the_batches_are_torchs(case, workers):
     assert_parity(lambda: CASES[case]() | {"num_workers": workers}, stops=[None])

@@ -37,7 +37,8 @@ class ByClass(Rows):
 
 class Repickled(Rows):
     def __getstate__(self):
-        return {"x": -self.x}
+        self.negated = -self.x  # It has to outlive the pickling.
+        return {"x": self.negated}
 
 
 class Listed(Rows):

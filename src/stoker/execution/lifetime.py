@@ -19,9 +19,12 @@ from stoker.forking import signals
 
 _HARMLESS = signals.named("SIGWINCH", "SIGCONT", "SIGTSTP")
 _F_SETSIG = 10
+_PRELOADED = ("stoker", "stoker.planning.vision.plan")
 
 
 def start(process: Any, method: str) -> None:
+    if method == "forkserver":
+        _preload_in_fork_server()
     _start_masked(process, method)
     popen = process._popen
     if not hasattr(popen, "kill"):  # joblib's lacks it.
@@ -69,6 +72,18 @@ def exit_with_parent(lifeline: Connection) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
+
+
+def _preload_in_fork_server() -> None:
+    """Have a fork server that has yet to start import Stoker, so that no worker has to.
+
+    It imports the main script, which under `stoker run` does not mention Stoker.
+    """
+    from multiprocessing import forkserver
+
+    listed = vars(forkserver)["_forkserver"]._preload_modules
+    wanted = [name for name in _PRELOADED if name in sys.modules and name not in listed]
+    forkserver.set_forkserver_preload([*listed, *wanted])
 
 
 def _kill(popen: Any) -> None:
