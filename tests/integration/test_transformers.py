@@ -231,6 +231,10 @@ def test_options_and_checkpoints_that_do_not_fit(tmp_path):
 
 def on_a_rank(folder):
     trust_own_checkpoints(pytest.MonkeyPatch())
+    # On several ranks, older releases load the optimiser to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        11, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     for name in RUNS:
         assert_resumes(name, folder / name)
     for name in ("workers", "stream"):
