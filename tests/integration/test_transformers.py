@@ -95,8 +95,9 @@ RUNS = {
     "accumulation": EACH_STEP | {"gradient_accumulation_steps": 3},
     "seed": EACH_STEP | {"ours": {"seed": 3}},
     "stream": EACH_STEP | {"dataset": Rows, "max_steps": 9, "eval_strategy": "epoch"},
+    # Older releases never take a step if a rank's epoch is shorter than the accumulation.
     "stream, accumulation": EACH_STEP
-    | {"dataset": Rows, "max_steps": 5, "gradient_accumulation_steps": 3},
+    | {"dataset": lambda: Rows(30), "max_steps": 5, "gradient_accumulation_steps": 3},
 }
 
 
