@@ -95,8 +95,9 @@ RUNS = {
     "accumulation": EACH_STEP | {"gradient_accumulation_steps": 3},
     "seed": EACH_STEP | {"ours": {"seed": 3}},
     "stream": EACH_STEP | {"dataset": Rows, "max_steps": 9, "eval_strategy": "epoch"},
+    # Older releases never take a step if a rank's epoch is shorter than the accumulation.
     "stream, accumulation": EACH_STEP
-    | {"dataset": Rows, "max_steps": 5, "gradient_accumulation_steps": 3},
+    | {"dataset": lambda: Rows(30), "max_steps": 5, "gradient_accumulation_steps": 3},
 }
 
 
@@ -231,6 +232,10 @@ def test_options_and_checkpoints_that_do_not_fit(tmp_path):
 
 def on_a_rank(folder):
     trust_own_checkpoints(pytest.MonkeyPatch())
+    # On several ranks, older releases load the optimiser to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        11, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     for name in RUNS:
         assert_resumes(name, folder / name)
     for name in ("workers", "stream"):
