@@ -7,6 +7,11 @@ from types import FrameType
 if sys.version_info < (3, 11):
     import exceptiongroup  # noqa: F401 (importing it makes tracebacks show an error's notes)
 
+IMPORT_FAILED = (
+    "A worker that is not forked imports the main script first, and that failed: its own error is "
+    'printed above. Usually the script lacks `if __name__ == "__main__":` around its loop.'
+)
+
 
 class DataWarning(UserWarning):
     """The data is what torch would give, but something about it deserves a look."""

@@ -17,7 +17,7 @@ import weakref
 from multiprocessing.context import BaseContext
 from typing import Any
 
-from stoker.diagnostics.errors import start_error
+from stoker.diagnostics.errors import IMPORT_FAILED, WorkerError, start_error
 from stoker.execution import host
 from stoker.execution.link import Link
 from stoker.execution.protocol import Death, Job, Result, Sighting, Task
@@ -75,6 +75,9 @@ class ProcessExecutor:
             self._finish_sending()
         except BaseException as error:
             _stop(*self._owned, grace=0)
+            is_cut_off = isinstance(error, ConnectionError | EOFError)
+            if is_cut_off and context.get_start_method() == "forkserver":
+                raise WorkerError(f"the fork server has ended. {IMPORT_FAILED}") from error
             if isinstance(error, OSError | MemoryError | EOFError):
                 raise start_error(workers, error) from error
             raise

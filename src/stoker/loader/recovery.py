@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 
-from stoker.diagnostics.errors import Warner, WorkerError
+from stoker.diagnostics.errors import IMPORT_FAILED, Warner, WorkerError
 from stoker.execution.protocol import Death, Executor
 from stoker.fetching.marks import Mark, has_own_state
 from stoker.loader import sightings
@@ -88,7 +88,7 @@ class Recovery:
     def _obstacle(self, death: Death, progress: Progress) -> str | None:
         recipe, mark = self._job.recipe, progress.received[death.last_seen.worker]
         if death.import_failed:
-            return sightings.IMPORT_FAILED
+            return IMPORT_FAILED
         if death.deliberate:
             return "A worker that exits on purpose is not replaced."
         if recipe.is_stream and not (is_stateful(recipe.dataset) or has_own_state(mark)):

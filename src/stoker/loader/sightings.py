@@ -9,11 +9,6 @@ from stoker.fetching import blame
 from stoker.loader.progress import Progress
 from stoker.sampling.cursor import EndlessCursor, as_torch_gives
 
-IMPORT_FAILED = (
-    "A worker that is not forked imports the main script first, and that failed: its own error is "
-    'printed above. Usually the script lacks `if __name__ == "__main__":` around its loop.'
-)
-
 
 def doing(seen: Sighting, progress: Progress, dataset: Any) -> str:
     if seen.task is None or (ticket := progress.pending.get(seen.task)) is None:
