@@ -1,9 +1,12 @@
 import json
+import multiprocessing
 import sys
 import textwrap
 
 import pytest
 
+import stoker
+from stoker import _linux
 from stoker.cli.main import main
 
 SCRIPT = """
@@ -85,6 +88,10 @@ def test_json_has_the_findings_and_nothing_else(doctor):
     status, out, _ = doctor("training.py:make_loader", "--json")
     findings = json.loads(out)
     assert (status, findings["identical"], findings["resume_exact"]) == (0, True, True)
+    environment = findings["environment"]
+    assert environment["stoker"] == stoker.__version__
+    assert environment["start method"] == multiprocessing.get_start_method()
+    assert environment["transport"] == ("memfd" if _linux.IS_AVAILABLE else "shared_memory")
     steps = {step["step"]: step["microseconds"] for step in findings["breakdown"]}
     assert list(steps) == ["Samples.__getitem__, the rest", "float", "blur", "collate"]
     assert steps["blur"] >= 3000
