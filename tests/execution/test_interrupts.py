@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import logging
 import multiprocessing
 import os
 import signal
@@ -96,7 +97,8 @@ def interrupt(action, target, *, by_handler=True):
     waiting = [target]
 
     def visit(place, frame):
-        if place in waiting:
+        # No code can keep a raw error from breaking `logging`'s own at-fork hooks.
+        if place in waiting and (by_handler or frame.f_code.co_filename != logging.__file__):
             waiting.clear()
             handler = signal.getsignal(signal.SIGINT) if by_handler else signal.default_int_handler
             handler(signal.SIGINT, frame)
@@ -112,6 +114,7 @@ def resources():
         "children": multiprocessing.active_children(),
         "mask": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
         "handler": signal.getsignal(signal.SIGINT),
+        "logging lock": logging._lock._is_owned(),
         "turnstile": hooks._turnstile._is_owned(),
     }
 

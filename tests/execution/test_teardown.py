@@ -93,5 +93,6 @@ def test_a_workers_objects_are_finalised_as_under_torch(method, tmp_path):
         done = {name: value for name, value in expected.items() if value and "info" not in name}
         assert done.items() <= found.items()
     assert ours[0]["collate file"] == ("" if method == "fork" else "collate file")
-    assert ours[0]["dataset del"]
+    # A forked worker never leaves the frames of the script, which hold the dataset.
+    assert ("dataset del" in ours[0]) == (method != "fork")
     assert ours[1]["finally, with info None"]

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:An interrupt fell", "ignore:.*is
 def is_finaliser(code):
     """Python drops an exception that one of these raises."""
     return (
-        code.co_name in ("__del__", "_remove", "remove", "<genexpr>")
+        code.co_name in ("__del__", "_remove", "remove", "<genexpr>", "gc_callback")
         or code is multiprocessing.util.Finalize.__call__.__code__
         or "weakref" in code.co_filename
     )

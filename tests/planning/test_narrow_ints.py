@@ -1,13 +1,17 @@
 """On Windows, NumPy 1 makes arrays of 32-bit integers by default. That is imitated here."""
 
+import sys
+import types
+
 import numpy as np
 import pytest
 import torch
 from torchvision import transforms
 
 import stoker
+from stoker.planning.programs import conversions
+from stoker.planning.source import NoPlan
 from tests.helpers import assert_parity
-from tests.planning.programs.notebook import SIZE, define
 from tests.planning.vision.samples import cifar
 
 
@@ -22,9 +26,14 @@ def narrow_default(monkeypatch):
 
         return made
 
-    list(stoker.DataLoader(images(), 4))  # Numba looks NumPy's functions up to compile.
-    for name in ("array", "arange"):
-        monkeypatch.setattr(np, name, narrowed(getattr(np, name)))
+    list(stoker.DataLoader(images(), 4))  # This imports the image plans.
+    # Only for Stoker's modules: a plan is not made if NumPy's own functions are replaced.
+    narrow = types.ModuleType("numpy")
+    vars(narrow).update(array=narrowed(np.array), arange=narrowed(np.arange))
+    narrow.__getattr__ = lambda name: getattr(np, name)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("stoker.") and ".kernels" not in name and vars(module).get("np") is np:
+            monkeypatch.setattr(module, "np", narrow)
 
 
 def images():
@@ -41,6 +50,6 @@ def test_lengths_are_wide():
 
 
 def test_a_compiled_array_of_a_list_is_narrow_too():
-    dataset = define("return np.array(self.rows[i])", rows=[[n, 1] for n in range(SIZE)])
-    assert (loader := stoker.DataLoader(dataset, 12)).explain().level == "full"
-    assert next(iter(loader)).dtype is torch.int32
+    assert conversions._as_default_ints(np.array([[1, 2]], np.int64)).dtype == np.int32
+    with pytest.raises(NoPlan, match="differ in dtype"):
+        conversions._as_default_ints(np.array([[1], [2**40]], np.int64))
