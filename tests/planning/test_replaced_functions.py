@@ -129,7 +129,7 @@ def test_a_function_replaced_after_a_first_loader(kind, owner, name, root):
     assert explained(dataset).level == "full"
     with pytest.MonkeyPatch.context() as patch:
         replace(patch, owner, name)
-        check(dataset, f".{name} has been replaced")
+        check(dataset, f"{name if hasattr(owner, name) else OLD_NAMES[name]} has been replaced")
     assert explained(dataset).level == "full"
 
 
