@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
 
-from stoker.transport.definitions import has_importable_name
+from stoker.transport.local_classes import has_importable_name
 
 DEFAULT = os.environ.get("STOKER_TEST_START_METHOD") or multiprocessing.get_all_start_methods()[0]
 

@@ -57,7 +57,7 @@ SCRIPT = """
         import stoker
         from unittest import mock
 
-        cluster = mock.Mock(spec=stoker.execution.protocol.Cluster)
+        cluster = mock.Mock(spec=stoker.execution.protocol.RemoteBackend)
         return stoker.DataLoader(range(40), num_workers=1, executor=cluster)
 
     def once():

@@ -17,12 +17,12 @@ import pytest
 from stoker.execution.processes import ProcessExecutor
 from stoker.execution.protocol import Task
 from stoker.execution.threads import ThreadExecutor
-from stoker.fetching.runways import new_runway
+from stoker.fetching.call_pool import new_call_pool
 from stoker.forking import hooks
-from stoker.forking.lane import Lane
+from stoker.forking.fork_safe_thread import ForkSafeThread
 from stoker.forking.promise import Promise
 from stoker.transport.pool import Pool
-from stoker.transport.receiver import Reserve
+from stoker.transport.receiver import SpareSegments
 from tests.helpers import run_script
 
 # Python reports an interrupt inside a finalizer or an at-fork hook, and goes on.
@@ -56,7 +56,7 @@ class Asynchronous:
 
 def processes():
     context = multiprocessing.get_context("fork")
-    return ProcessExecutor(Echo(), 1, 2, context, Reserve(), withdrawable=True)
+    return ProcessExecutor(Echo(), 1, 2, context, SpareSegments(), withdrawable=True)
 
 
 def threads():
@@ -138,7 +138,7 @@ def _default_handler():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.parametrize("make", [processes, threads, lambda: Lane("stoker-test")])
+@pytest.mark.parametrize("make", [processes, threads, lambda: ForkSafeThread("stoker-test")])
 @pytest.mark.parametrize("by_handler", [True, False])
 def test_an_interrupted_start_leaves_nothing(make, by_handler):
     made = [make()]
@@ -201,7 +201,7 @@ def test_close_ends_an_executor_that_was_interrupted_in_use(make):
         assert system_resources() == before, target
 
 
-@pytest.mark.parametrize("make", [processes, threads, lambda: Lane("stoker-test")])
+@pytest.mark.parametrize("make", [processes, threads, lambda: ForkSafeThread("stoker-test")])
 def test_dropping_is_enough_to_end_threads_and_processes(make):
     before = system_resources()
     make()
@@ -211,7 +211,7 @@ def test_dropping_is_enough_to_end_threads_and_processes(make):
 @pytest.mark.parametrize("dataset", [range(2), Asynchronous()])
 def test_an_interrupted_read_leaves_no_thread(dataset):
     def read():
-        runway = new_runway(dataset, 2)
+        runway = new_call_pool(dataset, 2)
         flights = [runway.launch(dataset, index) for index in range(2)]
         flights[1].cancel()
         assert flights[0].result()[0] == 0
@@ -232,7 +232,7 @@ def test_an_interrupted_wait_does_not_block_a_promise():
         lane.submit(lambda: promise.set_result(1))
         return promise.result()
 
-    with contextlib.closing(Lane("stoker-test")) as lane:
+    with contextlib.closing(ForkSafeThread("stoker-test")) as lane:
         for target in places(lambda: wait(Promise())):
             interrupt(lambda: wait(Promise()), target)
             assert wait(Promise()) == 1
@@ -249,7 +249,7 @@ def test_an_interrupted_fork_or_no_fork_holds_no_lock(monkeypatch):
             os._exit(0)
         os.waitpid(child, 0)
 
-    with contextlib.closing(Lane("stoker-test")) as lane:
+    with contextlib.closing(ForkSafeThread("stoker-test")) as lane:
 
         def run_job():
             lane.submit((done := threading.Event()).set)
@@ -260,7 +260,7 @@ def test_an_interrupted_fork_or_no_fork_holds_no_lock(monkeypatch):
             if target[1].co_filename == hooks.__file__:
                 interrupt(fork, target)
                 assert run_job(), target
-                assert not hooks.holds_up_forks(), target
+                assert not hooks.blocks_forks(), target
     assert set(reported) == {KeyboardInterrupt}
 
 

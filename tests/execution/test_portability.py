@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import stoker
-from stoker.execution import host
+from stoker.execution import os_limits
 from stoker.transport.channel import Channel
 from tests.helpers import Computed, run_script
 
@@ -24,7 +24,7 @@ def test_a_python_that_was_built_without_linuxs_calls_still_makes_them(tmp_path)
         import os
         for name in {"memfd_create", "pidfd_open"} & vars(os).keys():
             delattr(os, name)
-        from stoker.execution.host import exit_descriptor
+        from stoker.execution.os_limits import exit_descriptor
         from stoker.transport.segments import has_memfd
         print(has_memfd(), os.readlink(f"/proc/self/fd/{exit_descriptor(os.getpid())}"))
     """
@@ -33,7 +33,7 @@ def test_a_python_that_was_built_without_linuxs_calls_still_makes_them(tmp_path)
 
 @pytest.mark.fork
 def test_without_an_exit_descriptor_a_death_is_seen_although_a_child_lives(monkeypatch):
-    monkeypatch.setattr(host, "exit_descriptor", lambda pid: None)
+    monkeypatch.setattr(os_limits, "exit_descriptor", lambda pid: None)
     has_died, is_over = multiprocessing.Event(), multiprocessing.Event()
 
     def sample(index):
@@ -55,16 +55,17 @@ def test_without_an_exit_descriptor_a_death_is_seen_although_a_child_lives(monke
 
 UNGUARDED = """
 import stoker
-from stoker.execution import host, link
+from stoker.execution import os_limits, worker_handle
 
 # As on Windows, where the trainer keeps a socket open until its worker has fetched it.
-host.exit_descriptor, start, kept = lambda pid: None, link.Link.start, []
+os_limits.exit_descriptor = lambda pid: None
+start, kept = worker_handle.WorkerHandle.start, []
 
 def keeping(self, *arguments, **keywords):
     kept.append(self._theirs.dup())
     start(self, *arguments, **keywords)
 
-link.Link.start = keeping
+worker_handle.WorkerHandle.start = keeping
 try:
     list(stoker.DataLoader([bytes(1 << 22)], num_workers=1, multiprocessing_context="spawn"))
 except stoker.WorkerError as error:

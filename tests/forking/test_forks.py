@@ -4,7 +4,7 @@ import threading
 import torch
 
 import stoker
-from stoker.forking.lane import Lane
+from stoker.forking.fork_safe_thread import ForkSafeThread
 from tests.helpers import Computed, image
 
 
@@ -39,7 +39,7 @@ def test_a_fork_waits_for_the_job_in_hand():
             started.set()
             threading.Event().wait(0.2)
 
-    lane = Lane("stoker-test")
+    lane = ForkSafeThread("stoker-test")
     lane.submit(job)
     started.wait()
     if (child := os.fork()) == 0:
@@ -66,7 +66,7 @@ def test_a_child_that_drops_an_inherited_loader_leaves_its_workers_alone():
 
 def test_a_lane_leaves_other_threads_pools_alone():
     before, seen = torch.get_num_threads(), []
-    lane, done = Lane("stoker-test"), threading.Event()
+    lane, done = ForkSafeThread("stoker-test"), threading.Event()
     lane.submit(lambda: (seen.append(torch.get_num_threads()), done.set()))
     done.wait()
     lane.close()

@@ -18,7 +18,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 import stoker
 from stoker.integrations.lightning import ExactResume
-from stoker.loader.automatic import Tuned
+from stoker.loader.autotuner import AutoWorkerCount
 from tests.helpers import Computed, assert_same, seed_everything
 from tests.integration.ranks import on_two_ranks
 from tests.integration.toys import (
@@ -66,7 +66,7 @@ def module(package=lightning):
         def configure_optimizers(self):
             optimiser = torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)
             schedulers = torch.optim.lr_scheduler
-            plateau = schedulers.ReduceLROnPlateau(optimiser, factor=0.5, patience=0)
+            plateau = schedulers.ReduceLROnPlateau(optimiser, factor=0.5, max_idle_batches=0)
             return [optimiser], [
                 {"scheduler": schedulers.ExponentialLR(optimiser, 0.9), "interval": "epoch"},
                 {"scheduler": schedulers.ExponentialLR(optimiser, 0.99), "interval": "step"},
@@ -333,7 +333,7 @@ def on_a_rank(folder):
     rebuilt = trainer.train_dataloader
     assert isinstance(rebuilt.sampler, torch.utils.data.DistributedSampler)
     assert {name: getattr(rebuilt, name) for name in options} == options
-    assert (type(rebuilt.num_workers), rebuilt.stats().samples) == (Tuned, 7)
+    assert (type(rebuilt.num_workers), rebuilt.stats().samples) == (AutoWorkerCount, 7)
 
 
 @pytest.mark.ranks

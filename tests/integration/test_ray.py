@@ -21,7 +21,7 @@ from torchvision import datasets, transforms
 
 import stoker
 from stoker import _linux
-from stoker.integrations.ray import RayExecutor, hiring
+from stoker.integrations.ray import RayExecutor, actors
 from tests.helpers import Computed, Stream, assert_parity, assert_same, image, run_script
 from tests.planning.vision.samples import write_photos
 from tests.resuming import Counting, Noisy, Rewinding, as_stream, assert_resumes
@@ -314,7 +314,7 @@ def test_an_actor_where_it_is_asked_for_is_given_back_and_must_be_alike(executor
         [(node, pid)] = loader
         assert (node, [*loader]) == ("second", [[node, pid]])
     await_end(pid)
-    monkeypatch.setattr(hiring, "versions", lambda: {"numpy": "1.0"})
+    monkeypatch.setattr(actors, "versions", lambda: {"numpy": "1.0"})
     with pytest.raises(stoker.WorkerError, match=r"it has numpy \d.* the trainer has 1\.0"):
         iter(loader)
 

@@ -14,9 +14,9 @@ import torch
 from torch.utils import data
 
 import stoker
-from stoker.randomness import twisters
-from stoker.randomness.holdings import Holdings
-from stoker.sampling import layout
+from stoker.randomness import mt19937
+from stoker.randomness.discovered import DiscoveredGenerators
+from stoker.sampling import sampler_info
 from tests.helpers import Computed, Stream, assert_same
 from tests.loader.test_recovery import dying_at
 from tests.loader.test_states import midway
@@ -111,7 +111,7 @@ def tree(depth):
     ],
 )
 def test_where_they_are_found(make, names):
-    assert set(Holdings(dataset=make())) == {f"dataset{name}" for name in names}
+    assert set(DiscoveredGenerators(dataset=make())) == {f"dataset{name}" for name in names}
 
 
 def test_one_that_is_replaced_between_epochs_is_seeded():
@@ -214,14 +214,14 @@ def test_a_sample_seeds_only_its_parts_generators_and_gets_the_same_draws(worker
         return list(loader)
 
     expected = run(Opaque(parts(60).datasets))
-    seedings, begin = multiprocessing.Value("i"), twisters._DirectPython._begin
+    seedings, begin = multiprocessing.Value("i"), mt19937._DirectPython._begin
 
     def counted(self, words):
         with seedings.get_lock():
             seedings.value += 1
         begin(self, words)
 
-    monkeypatch.setattr(twisters._DirectPython, "_begin", counted)
+    monkeypatch.setattr(mt19937._DirectPython, "_begin", counted)
     assert run(parts(60)) == expected
     assert 120 < seedings.value < 3 * 120
 
@@ -285,7 +285,7 @@ class StreamShare(Share, data.IterableDataset):
 )
 def test_under_a_seed_the_draws_go_by_a_ranks_share(arguments, monkeypatch):
     def draws(rank, share):
-        monkeypatch.setattr(stoker.sampling.layout, "group_rank_and_world", lambda: (rank, 4))
+        monkeypatch.setattr(stoker.sampling.sampler_info, "group_rank_and_world", lambda: (rank, 4))
         dataset = Computed(4, lambda _: random.random())
         return [
             float(b) for b in stoker.DataLoader(**{"dataset": dataset} | arguments(share), seed=0)
@@ -322,11 +322,11 @@ def test_a_stream_that_learns_its_rank_as_it_runs_has_no_peers(monkeypatch):
             self.rank, self.world_size = 0, 1
 
         def __iter__(self):
-            self.rank, self.world_size = layout.group_rank_and_world()
+            self.rank, self.world_size = sampler_info.group_rank_and_world()
             yield torch.rand(())
 
     def draw_of(rank):
-        monkeypatch.setattr(layout, "group_rank_and_world", lambda: (rank, 2))
+        monkeypatch.setattr(sampler_info, "group_rank_and_world", lambda: (rank, 2))
         return next(iter(stoker.DataLoader(Late(), seed=0))).item()
 
     assert draw_of(0) == draw_of(0) != draw_of(1)

@@ -61,7 +61,7 @@ def test_nothing_else_changes_the_data(options):
 
 def test_other_seeds_and_ranks_give_other_data(monkeypatch):
     runs = [epochs(Noisy(20), seed=seed) for seed in (0, 1, -1, 2**70 + 5)]
-    monkeypatch.setattr(stoker.sampling.layout, "group_rank_and_world", lambda: (1, 2))
+    monkeypatch.setattr(stoker.sampling.sampler_info, "group_rank_and_world", lambda: (1, 2))
     draws = draws_of([epoch for run in [*runs, epochs(Noisy(20), seed=0)] for epoch in run])
     assert len(set(draws)) == len(draws)
 

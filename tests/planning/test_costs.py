@@ -13,8 +13,8 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.fetching.fetchers import Recipe
-from stoker.fetching.reader import Reader
+from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.sample_loop import SampleLoop
 from stoker.planning.planner import Planner
 from stoker.planning.shared_memory import as_forked
 from stoker.transport.pool import Pool
@@ -47,7 +47,7 @@ DATASETS = {
 
 
 def recipe_of(dataset):
-    return Recipe(dataset, data.default_collate, batched=True, drop_last=False)
+    return FetchSpec(dataset, data.default_collate, batched=True, drop_last=False)
 
 
 def tensors_in(batch):
@@ -62,7 +62,7 @@ def references_after_a_batch(dataset, bound):
     if not isinstance(plan := Planner().plan(recipe_of(dataset), 0), str):
         is_bound = bound and plan.level == "full"
         plan = plan.bound(as_forked) if is_bound else plan
-        reader = Reader(dataset)
+        reader = SampleLoop(dataset)
         reader.begin([*range(8)], None)
         fetch = plan.fetcher(Pool(), torch.Generator() if is_bound else None, reader)
         made += tensors_in(fetch([*range(8)]))

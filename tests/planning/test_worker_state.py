@@ -41,7 +41,7 @@ def check(make, change, batch_size=8, level="full"):
 
 @pytest.fixture
 def on_threads(monkeypatch):
-    monkeypatch.setattr("stoker.loader.strategy._LEAST_BYTES_FOR_THREADS", 0)
+    monkeypatch.setattr("stoker.runtime.execution_plan._MIN_BYTES_FOR_THREADS", 0)
 
 
 def mapped(values):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.randomness import twisters
-from stoker.randomness.generators import Generators, adapt, core_of
+from stoker.randomness import mt19937
+from stoker.randomness.generators import Generators, adapt, state_owner
 from stoker.randomness.seeds import Seeds
 from tests.sampling.test_permutation import assert_uniform
 
@@ -26,7 +26,7 @@ KINDS = {
 def test_a_state_or_a_seed_decides_all_that_follows(kind):
     make, draw = KINDS[kind]
     one, other = make(), make()
-    ones, others = (Generators(g=adapt(core_of(g))) for g in (one, other))
+    ones, others = (Generators(g=adapt(state_owner(g))) for g in (one, other))
     draw(one)  # A second normal draw is now left over.
     others.write(ones.read())
     assert [draw(one) for _ in range(700)] == [draw(other) for _ in range(700)]
@@ -39,7 +39,7 @@ def test_direct_access_is_used_and_equals_the_public_methods(kind, monkeypatch):
     make, draw = KINDS[kind]
     one, other = make(), make()
     direct = adapt(one)
-    monkeypatch.setattr(twisters, "is_direct", lambda: False)
+    monkeypatch.setattr(mt19937, "is_direct", lambda: False)
     public = adapt(other)
     assert "Direct" in type(direct).__name__
     assert "Direct" not in type(public).__name__
@@ -53,7 +53,7 @@ def test_direct_access_is_used_and_equals_the_public_methods(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["random", "RandomState", "PCG64"])
 def test_neighbouring_samples_draw_independently(kind):
     generator = KINDS[kind][0]()
-    seed, rows = adapt(core_of(generator)).seeder(Seeds(7, 0, 1).of_samples(8000)), []
+    seed, rows = adapt(state_owner(generator)).seeder(Seeds(7, 0, 1).of_samples(8000)), []
     for place in range(8000):
         seed(place)
         rows.append([generator.random() for _ in range(3)])

@@ -8,16 +8,18 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import stoker
-from stoker.sampling.cursor import IndexArray, as_torch_gives
-from stoker.sampling.layout import Layout
-from stoker.sampling.opening import as_torch_orders
+from stoker.sampling.cursor import IndexArray, to_user_indices
+from stoker.sampling.cursor_factory import torch_cursor
+from stoker.sampling.sampler_info import SamplerInfo
 from tests.helpers import assert_same, outcome, run_script
 
 pytestmark = pytest.mark.parity
 
 
 def open_cursor(sampler):
-    cursor = as_torch_orders(Layout(sampler), None, batched=isinstance(sampler, data.BatchSampler))
+    cursor = torch_cursor(
+        SamplerInfo(sampler), None, batched=isinstance(sampler, data.BatchSampler)
+    )
     cursor.open()
     return map(lambda _: cursor.pull().indices, itertools.count())
 
@@ -30,8 +32,8 @@ def pulls(iterate, sampler):
     iterator = iterate(sampler)
     seen = [torch.get_rng_state()]
     for item in itertools.islice(iterator, 80):
-        seen += [as_torch_gives(item), torch.get_rng_state(), torch.rand(1)]
-    rest = [as_torch_gives(item) for item in iterator]
+        seen += [to_user_indices(item), torch.get_rng_state(), torch.rand(1)]
+    rest = [to_user_indices(item) for item in iterator]
     return seen, repr(rest), torch.get_rng_state()
 
 

@@ -86,7 +86,7 @@ def test_a_persistent_worker_loses_the_pages_that_the_trainer_frees(monkeypatch)
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_growing_batches_do_not_keep_a_segment_for_each_size(workers, monkeypatch):
-    monkeypatch.setattr(pools, "_MOST_OUTGROWN", 0)
+    monkeypatch.setattr(pools, "_MAX_OUTGROWN", 0)
     order = [[0] * round(8 * 1.15**step) for step in range(20)]
     seen = []
     for batch in stoker.DataLoader(Computed(1, image), batch_sampler=order, num_workers=workers):

@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from stoker.transport.pool import PATIENCE, Pool
+from stoker.transport.pool import MAX_IDLE_BATCHES, Pool
 
 SIZE = 1 << 20
 
@@ -30,7 +30,7 @@ def test_idle_and_long_held_memory_is_freed():
     segments = [weakref.ref(held.segment), weakref.ref(idle.segment)]
     del idle
     assert segments[1]() is not None
-    for _ in range(2 * PATIENCE):
+    for _ in range(2 * MAX_IDLE_BATCHES):
         pool.count_batch()
     del held
     assert [segment() for segment in segments] == [None, None]

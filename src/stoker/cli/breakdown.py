@@ -13,7 +13,7 @@ _ATTRIBUTES = ("transform", "target_transform", "transforms")
 _CHAINS = ("Compose",)
 
 
-class Clock:
+class TimedCall:
     """Stands in for a function, and adds up its time."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -41,14 +41,14 @@ def _is_single(step: Any) -> bool:
 
 
 @contextlib.contextmanager
-def timing_transforms(dataset: Any) -> Iterator[list[Clock]]:
+def timing_transforms(dataset: Any) -> Iterator[list[TimedCall]]:
     """Put a clock in the place of each of the dataset's transforms, for the length of the block."""
-    clocks: list[Clock] = []
+    clocks: list[TimedCall] = []
     with contextlib.ExitStack() as undo:
 
         def replace(holder: Any, keys: Iterable[Any]) -> None:
             for key in keys:
-                if type(step := holder[key]) is Clock:
+                if type(step := holder[key]) is TimedCall:
                     continue
                 steps = (
                     getattr(step, "transforms", None) if type(step).__name__ in _CHAINS else step
@@ -57,7 +57,7 @@ def timing_transforms(dataset: Any) -> Iterator[list[Clock]]:
                     replace(steps, range(len(steps)))
                 elif _is_single(step):
                     undo.callback(holder.__setitem__, key, step)
-                    holder[key] = clock = Clock(step)
+                    holder[key] = clock = TimedCall(step)
                     clocks.append(clock)
 
         for part in innermost(dataset):

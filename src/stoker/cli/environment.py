@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from stoker.loader.compatibility import has_thread_workers
-from stoker.loader.strategy import start_method
+from stoker.runtime.execution_plan import start_method
 from stoker.transport.segments import has_memfd
 
 _PACKAGES = ("stoker", "torch", "numpy", "torchvision", "pillow", "numba", "simplejpeg", "pandas")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.saving import members
+from stoker.objects import members
 
 
 def fingerprint(value: Any, depth: int = 32) -> Any:

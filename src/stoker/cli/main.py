@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from stoker.cli import report, running
-from stoker.cli.examination import Examination, Findings
+from stoker.cli.doctor import Doctor, DoctorReport
 from stoker.cli.targets import TargetError, find_loader, one_line
 
 
@@ -74,10 +74,10 @@ def _doctor(options: argparse.Namespace) -> int:
     return 0
 
 
-def _examine(options: argparse.Namespace) -> Findings:
+def _examine(options: argparse.Namespace) -> DoctorReport:
     loader = find_loader(options.target, options.batch_size)
     examination, console = (
-        Examination(loader, options.seconds, options.workers),
+        Doctor(loader, options.seconds, options.workers),
         Console(stderr=True),
     )
     steps = examination.steps()

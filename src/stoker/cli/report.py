@@ -6,13 +6,13 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from stoker.cli.examination import Findings
+from stoker.cli.doctor import DoctorReport
 from stoker.diagnostics.stats import duration
 
 _BAR = 32
 
 
-def render(findings: Findings) -> Group:
+def render(findings: DoctorReport) -> Group:
     sections: dict[str, RenderableType] = {
         "Environment": _environment(findings),
         "Plan": Text(findings.plan),
@@ -35,11 +35,11 @@ def _grid(*justified: str) -> Table:
     return table
 
 
-def _environment(findings: Findings) -> Text:
+def _environment(findings: DoctorReport) -> Text:
     return Text(", ".join(f"{name} {value}" for name, value in findings.environment.items()))
 
 
-def _breakdown(findings: Findings) -> Table:
+def _breakdown(findings: DoctorReport) -> Table:
     table = _grid("left", "right", "right", "left")
     times = [step["microseconds"] for step in findings.breakdown]
     for step, time in zip(findings.breakdown, times, strict=True):
@@ -48,7 +48,7 @@ def _breakdown(findings: Findings) -> Table:
     return table
 
 
-def _speeds(findings: Findings) -> Table:
+def _speeds(findings: DoctorReport) -> Table:
     table = _grid("left", "left", "left", "right", "right")
     top = max(speed[name] or 0 for speed in findings.speeds for name in ("torch", "stoker"))
     for speed in findings.speeds:
@@ -63,7 +63,7 @@ def _speeds(findings: Findings) -> Table:
     return table
 
 
-def _checks(findings: Findings) -> Table:
+def _checks(findings: DoctorReport) -> Table:
     table = _grid("left", "left")
     marks = {True: Text("✓", "green"), False: Text("✗", "red"), None: Text("?", "yellow")}
     same = {True: "are identical to", False: "differ from", None: "cannot be compared with"}

@@ -53,15 +53,13 @@ def one_line(error: BaseException) -> str:
     return text + (f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
 
 
-def _is_dataset(thing: Any) -> bool:
-    is_indexed = hasattr(type(thing), "__getitem__") and hasattr(type(thing), "__len__")
-    is_text = isinstance(thing, str | bytes | dict)
-    is_several = isinstance(thing, tuple | list) and any(
-        isinstance(part, data.DataLoader | data.Dataset) for part in thing[:1]
+def _is_dataset(obj: Any) -> bool:
+    is_indexed = hasattr(type(obj), "__getitem__") and hasattr(type(obj), "__len__")
+    is_text = isinstance(obj, str | bytes | dict)
+    is_several = isinstance(obj, tuple | list) and any(
+        isinstance(part, data.DataLoader | data.Dataset) for part in obj[:1]
     )
-    return isinstance(thing, data.IterableDataset) or (
-        is_indexed and not is_text and not is_several
-    )
+    return isinstance(obj, data.IterableDataset) or (is_indexed and not is_text and not is_several)
 
 
 def _call(function: Any, target: str) -> Any:

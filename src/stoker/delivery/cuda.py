@@ -18,13 +18,13 @@ import torch
 
 from stoker.delivery.nesting import moved, moved_to
 from stoker.diagnostics.errors import add_note
-from stoker.forking.lane import Lane
+from stoker.forking.fork_safe_thread import ForkSafeThread
 from stoker.forking.promise import Promise
 
 T = TypeVar("T")
 
 
-class Copier:
+class CudaTransfer:
     """Copies batches to one CUDA device."""
 
     # More would only take the model's memory.
@@ -33,11 +33,11 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._lane = Lane("stoker-copy")
+        self._lane = ForkSafeThread("stoker-copy")
         weakref.finalize(self, self._lane.close)
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        issued: Promise[_Transfer] = Promise()
+        issued: Promise[_PendingCopy] = Promise()
         self._lane.submit(functools.partial(_issue, batch, self._device, self._stream, issued))
         return lambda: issued.result().hand_over()
 
@@ -46,7 +46,7 @@ class Copier:
 
 
 @dataclass
-class _Transfer:
+class _PendingCopy:
     """One batch on its way. Only plain, dense tensors are allocated on the side stream.
 
     The training stream has to be recorded on all such memory, or the side stream could reuse it
@@ -88,11 +88,11 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
 
-def _issue(batch: Any, device: torch.device, stream: Any, issued: Promise[_Transfer]) -> None:
+def _issue(batch: Any, device: torch.device, stream: Any, issued: Promise[_PendingCopy]) -> None:
     try:
         # The device is per thread, and using another would create a context there.
         torch.cuda.set_device(device)
-        transfer = _Transfer(device)
+        transfer = _PendingCopy(device)
         with torch.cuda.stream(stream):
             transfer.batch = moved(batch, device, transfer.copy, transfer.leave)
         transfer.event = stream.record_event()

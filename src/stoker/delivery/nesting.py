@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stoker.saving import members
+from stoker.objects import members
 
 Move = Callable[[Any], Any]
 

@@ -14,7 +14,7 @@ import torch
 
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
-from stoker.forking.lane import Lane
+from stoker.forking.fork_safe_thread import ForkSafeThread
 from stoker.forking.promise import Promise
 
 
@@ -39,7 +39,7 @@ def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
     return None
 
 
-class Pinner:
+class PinTransfer:
     """Pins prefetched batches while the training loop runs."""
 
     ahead = 64
@@ -47,12 +47,12 @@ class Pinner:
     def __init__(self, device: str) -> None:
         self._device = device
         self._index = 0
-        self._lane: Lane | None = None
+        self._lane: ForkSafeThread | None = None
 
     def start(self, batch: Any) -> Callable[[], Any]:
         if self._lane is None:
             self._index = torch.get_device_module(self._device).current_device()
-            self._lane = Lane("stoker-pin")
+            self._lane = ForkSafeThread("stoker-pin")
             weakref.finalize(self, self._lane.close)
         pinned: Promise[Any] = Promise()
         self._lane.submit(functools.partial(_pin, batch, self._device, self._index, pinned))

@@ -45,7 +45,7 @@ def add_note(error: BaseException, note: str) -> None:
         notes.append(note)
 
 
-class Warner:
+class WarnOnce:
     """Gives each kind of `DataWarning` once, at the user's own line."""
 
     def __init__(self) -> None:

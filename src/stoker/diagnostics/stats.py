@@ -94,7 +94,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f} {unit}"
 
 
-class Tally:
+class StatsAccumulator:
     def __init__(self) -> None:
         self.began = self.latest = perf_counter()
         self.samples = self.batches = self.restarts = self.cache_hits = self.cache_misses = 0

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from stoker import _linux
-from stoker.execution.host import exit_descriptor
+from stoker.execution.os_limits import exit_descriptor
 from stoker.forking import signals
 
 _HARMLESS = signals.named("SIGWINCH", "SIGCONT", "SIGTSTP")

@@ -18,20 +18,20 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from stoker.diagnostics.errors import IMPORT_FAILED, WorkerError, start_error
-from stoker.execution import host
-from stoker.execution.link import Link
-from stoker.execution.protocol import Death, Job, Result, Sighting, Task
+from stoker.execution import os_limits
+from stoker.execution.protocol import Result, Task, WorkerExit, WorkerSpecProtocol, WorkerStatus
 from stoker.execution.tokens import can_withdraw
+from stoker.execution.worker_handle import WorkerHandle
 from stoker.forking import thread_pools
-from stoker.forking.hooks import disown_in_children
-from stoker.forking.lane import GRACE
+from stoker.forking.fork_safe_thread import GRACE_SECONDS
+from stoker.forking.hooks import register_fork_reset
 from stoker.forking.signals import call_uninterrupted
 from stoker.transport import segments
 from stoker.transport.channel import POLL_INTERVAL, Selector
-from stoker.transport.receiver import Headroom, Reserve
+from stoker.transport.receiver import SpareDescriptors, SpareSegments
 
 # Bytes of pickled job that may wait unsent while more workers are started.
-_MOST_UNSENT = 256 << 20
+_MAX_UNSENT = 256 << 20
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
@@ -39,38 +39,38 @@ _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 class ProcessExecutor:
     def __init__(
         self,
-        job: Job,
+        job: WorkerSpecProtocol,
         workers: int,
         prefetch: int,
         context: BaseContext | None,
-        reserve: Reserve,
+        spare_segments: SpareSegments,
         *,
         withdrawable: bool,
     ) -> None:
         self._context = context = context or multiprocessing.get_context()
         self._prefetch, self._withdrawable = prefetch, withdrawable and can_withdraw(prefetch)
         self._forked = context.get_start_method() == "fork"
-        host.check_capacity(workers, forked=self._forked)
+        os_limits.check_capacity(workers, forked=self._forked)
         if self._forked:
             thread_pools.libraries()
-        self._reserve = reserve
-        self._links: list[Link] = []
+        self._spare_segments = spare_segments
+        self._links: list[WorkerHandle] = []
         self._selector = Selector()
         #: The links that have news, and whether their process has ended.
-        self._ready: dict[Link, bool] = {}
-        self._writing: set[Link] = set()
-        self._gone: set[Link] = set()
+        self._ready: dict[WorkerHandle, bool] = {}
+        self._writing: set[WorkerHandle] = set()
+        self._gone: set[WorkerHandle] = set()
         #: The living workers whose exit has no descriptor.
-        self._polled: set[Link] = set()
-        self._headroom = Headroom()
-        self._owned = self._links, self._headroom, reserve if self._forked else None
-        self._finalizer = weakref.finalize(self, _stop, *self._owned, GRACE)
-        disown_in_children(self)
+        self._polled: set[WorkerHandle] = set()
+        self._spare_descriptors = SpareDescriptors()
+        self._owned = self._links, self._spare_descriptors, spare_segments if self._forked else None
+        self._finalizer = weakref.finalize(self, _stop, *self._owned, GRACE_SECONDS)
+        register_fork_reset(self)
         try:
             for number in range(workers):
                 call_uninterrupted(self._start, number, job)
                 unsent = sum(len(part) for link in self._links for part in link.channel.backlog)
-                if unsent > _MOST_UNSENT:
+                if unsent > _MAX_UNSENT:
                     self._finish_sending()
             self._finish_sending()
         except BaseException as error:
@@ -95,21 +95,23 @@ class ProcessExecutor:
             link.next_epoch(briefing)
             self._watch_backlog(link)
 
-    def replace(self, worker: int, job: Job) -> None:
+    def replace(self, worker: int, job: WorkerSpecProtocol) -> None:
         try:
             call_uninterrupted(self._restart, worker, job)
         except (OSError, MemoryError, EOFError) as error:
             raise start_error(len(self._links), error) from error
         self._watch_backlog(self._links[worker])
 
-    def look(self, worker: int) -> Sighting:
+    def look(self, worker: int) -> WorkerStatus:
         return self._links[worker].look()
 
     def processes(self) -> list[Any]:
         return [link.process for link in self._links]
 
     def memory(self) -> list[int]:
-        return [host.private_memory(link.pid) for link in self._links if link not in self._gone]
+        return [
+            os_limits.private_memory(link.pid) for link in self._links if link not in self._gone
+        ]
 
     def wait(self, timeout: float | None) -> bool:
         if not self._polled:
@@ -123,34 +125,34 @@ class ProcessExecutor:
                 return False
         return True
 
-    def collect(self) -> list[Result | Death]:
-        news: list[Result | Death] = []
+    def collect(self) -> list[Result | WorkerExit]:
+        events: list[Result | WorkerExit] = []
         ready, self._ready = self._ready, {}
         for link, exited in ready.items():
             if link in self._writing:
                 link.flush()
                 self._watch_backlog(link)
-            if not link.read(news, exited=exited):
+            if not link.read(events, exited=exited):
                 self._gone.add(link)
                 self._writing.discard(link)
                 self._polled.discard(link)
                 self._selector.unregister(link.channel.socket)
                 if link.channel.peer_exit is not None:
                     self._selector.unregister(link.channel.peer_exit)
-        return news
+        return events
 
     def close(self) -> None:
-        _stop(*self._owned, GRACE)
+        _stop(*self._owned, GRACE_SECONDS)
         self._finalizer.detach()
         self._selector.close()
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         while self._links:
             link = self._links.pop()
             link.receiver.retire()
             link.close()
             link.disinherit()
-        self._headroom.close()
+        self._spare_descriptors.close()
 
     def _select(self, timeout: float | None) -> bool:
         events = self._selector.select(timeout)
@@ -159,19 +161,19 @@ class ProcessExecutor:
             self._ready[link] = self._ready.get(link, False) or key.fd == link.channel.peer_exit
         return bool(events)
 
-    def _restart(self, worker: int, job: Job) -> None:
+    def _restart(self, worker: int, job: WorkerSpecProtocol) -> None:
         dead = self._links[worker]
         _release(dead, None)
         del self._links[worker]
         self._gone.remove(dead)
         self._start(worker, job)
 
-    def _start(self, number: int, job: Job) -> None:
+    def _start(self, number: int, job: WorkerSpecProtocol) -> None:
         named = not segments.has_memfd()
         if named:
             segments.prepare_names()
-        inherited = self._reserve.take(number) if self._forked else []
-        link = Link(number, inherited, self._headroom, self._prefetch)
+        inherited = self._spare_segments.take(number) if self._forked else []
+        link = WorkerHandle(number, inherited, self._spare_descriptors, self._prefetch)
         self._links.insert(number, link)
         link.start(self._context, job, named_segments=named, withdrawable=self._withdrawable)
         self._selector.register(link.channel.socket, _READ, link)
@@ -192,21 +194,26 @@ class ProcessExecutor:
                 if link.channel.has_peer_exited():
                     link.channel.backlog.clear()
 
-    def _watch_backlog(self, link: Link) -> None:
+    def _watch_backlog(self, link: WorkerHandle) -> None:
         unsent = bool(link.channel.backlog)
         if unsent != (link in self._writing) and link not in self._gone:
             self._writing ^= {link}
             self._selector.modify(link.channel.socket, _READ | _WRITE if unsent else _READ, link)
 
 
-def _stop(links: list[Link], headroom: Headroom, reserve: Reserve | None, grace: float) -> None:
+def _stop(
+    links: list[WorkerHandle],
+    spare_descriptors: SpareDescriptors,
+    spare_segments: SpareSegments | None,
+    grace: float,
+) -> None:
     """End the workers, killing them after `grace` seconds or an interrupt, and empty `links`."""
 
     def release_all() -> None:
         for link in links:
-            _release(link, reserve)
+            _release(link, spare_segments)
         links.clear()
-        headroom.close()
+        spare_descriptors.close()
 
     try:
         deadline = time.monotonic() + grace
@@ -218,11 +225,11 @@ def _stop(links: list[Link], headroom: Headroom, reserve: Reserve | None, grace:
         call_uninterrupted(release_all)
 
 
-def _release(link: Link, reserve: Reserve | None) -> None:
+def _release(link: WorkerHandle, spare_segments: SpareSegments | None) -> None:
     """Kill a worker if it still lives, and free what the trainer holds for it. May be repeated."""
     link.reap(0)
     link.forget_process()
     unused = link.receiver.retire()
-    if reserve is not None:
-        reserve.put(link.number, unused)
+    if spare_segments is not None:
+        spare_segments.put(link.number, unused)
     link.close()

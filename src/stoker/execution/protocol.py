@@ -19,7 +19,7 @@ class Task:
 
 
 @dataclass(slots=True)
-class Batch:
+class Success:
     value: Any
 
 
@@ -29,11 +29,11 @@ class Failure:
 
 
 @dataclass(slots=True)
-class End:
+class StreamEnd:
     """The worker's stream has no more batches."""
 
 
-Outcome = Batch | Failure | End
+Outcome = Success | Failure | StreamEnd
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Result:
 
 
 @dataclass(slots=True)
-class Sighting:
+class WorkerStatus:
     """What a worker is doing, or was doing when it died."""
 
     worker: int
@@ -62,8 +62,8 @@ class Sighting:
 
 
 @dataclass(slots=True)
-class Death:
-    last_seen: Sighting
+class WorkerExit:
+    status: WorkerStatus
     #: Negative for a signal, and None if it is not known.
     exit_code: int | None
     #: Whether its own code raised `SystemExit`.
@@ -74,13 +74,13 @@ class Death:
     import_failed: bool = False
 
 
-class Shift(Protocol):
+class ProducerProtocol(Protocol):
     """One worker's part in an epoch."""
 
     def fetch(self, indices: Any, terms: Any) -> Any:
         """A task's batch. `StopIteration` means that the worker's stream has ended."""
 
-    def foresee(self, indices: Any, terms: Any) -> None:
+    def prefetch(self, indices: Any, terms: Any) -> None:
         """This very object will be given to `fetch` later. Any thread may call this."""
 
     def report(self) -> Any:
@@ -90,16 +90,16 @@ class Shift(Protocol):
         """Called where one shift serves for several epochs."""
 
 
-class Job(Protocol):
+class WorkerSpecProtocol(Protocol):
     """What a worker process is to do. It is inherited by fork, or pickled."""
 
-    #: Whether its shifts want to `foresee`.
+    #: Whether its shifts want to `prefetch`.
     looks_ahead: bool
 
     def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
         """Called once, before anything else. `board[0]` is for the place of the sample in hand."""
 
-    def shift(self, briefing: Any) -> Shift:
+    def shift(self, briefing: Any) -> ProducerProtocol:
         """Called at the start of each epoch; for the first, with None."""
 
 
@@ -113,16 +113,16 @@ class Executor(Protocol):
     def next_epoch(self, briefing: Any) -> None:
         """Tell persistent workers, which are idle, that another epoch begins."""
 
-    def replace(self, worker: int, job: Job) -> None:
-        """Start a worker in place of one whose `Death` was collected. It has no tasks."""
+    def replace(self, worker: int, job: WorkerSpecProtocol) -> None:
+        """Start a worker in place of one whose `WorkerExit` was collected. It has no tasks."""
 
     def wait(self, timeout: float | None) -> bool:
         """Block until `collect` may have news; False on timeout. Safe to interrupt."""
 
-    def collect(self) -> list[Result | Death]:
+    def collect(self) -> list[Result | WorkerExit]:
         """The news since the last call."""
 
-    def look(self, worker: int) -> Sighting:
+    def look(self, worker: int) -> WorkerStatus:
         """See what a living worker is doing, without disturbing it."""
 
     def memory(self) -> list[int]:
@@ -132,7 +132,7 @@ class Executor(Protocol):
         """Stop the workers, and return when they are gone."""
 
 
-class Cluster(abc.ABC):
+class RemoteBackend(abc.ABC):
     """What `executor=` takes: somewhere else to run worker processes."""
 
     #: For `explain()`.
@@ -147,10 +147,10 @@ class Cluster(abc.ABC):
         """Give back what is held between epochs, unless another loader is using it."""
 
 
-def attempt(shift: Shift, indices: Any, terms: Any) -> Outcome:
+def attempt(shift: ProducerProtocol, indices: Any, terms: Any) -> Outcome:
     try:
-        return Batch(shift.fetch(indices, terms))
+        return Success(shift.fetch(indices, terms))
     except StopIteration:
-        return End()
+        return StreamEnd()
     except Exception as error:
         return Failure(error)

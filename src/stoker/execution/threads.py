@@ -8,8 +8,17 @@ from collections import deque
 from collections.abc import MutableSequence, Sequence
 from typing import Any
 
-from stoker.execution.protocol import Death, Failure, Job, Result, Shift, Sighting, Task, attempt
-from stoker.forking.lane import Lane
+from stoker.execution.protocol import (
+    Failure,
+    ProducerProtocol,
+    Result,
+    Task,
+    WorkerExit,
+    WorkerSpecProtocol,
+    WorkerStatus,
+    attempt,
+)
+from stoker.forking.fork_safe_thread import ForkSafeThread
 
 
 class ThreadExecutor:
@@ -17,7 +26,7 @@ class ThreadExecutor:
 
     def __init__(
         self,
-        shifts: Sequence[Shift],
+        shifts: Sequence[ProducerProtocol],
         boards: Sequence[MutableSequence[int]],
         threads: int,
         *,
@@ -29,11 +38,13 @@ class ThreadExecutor:
         self._in_hand: dict[int, int] = {}
         self._done: deque[Result] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lanes: list[Lane] = []
+        self._lanes: list[ForkSafeThread] = []
         self._closed = False
         try:
             for number in range(threads):
-                self._lanes.append(Lane(f"stoker-worker-{number}", may_be_stuck=may_be_stuck))
+                self._lanes.append(
+                    ForkSafeThread(f"stoker-worker-{number}", may_be_stuck=may_be_stuck)
+                )
         except BaseException:
             self.close()
             raise
@@ -51,7 +62,7 @@ class ThreadExecutor:
         for shift in self._shifts:
             shift.next_epoch()
 
-    def replace(self, worker: int, job: Job) -> None:
+    def replace(self, worker: int, job: WorkerSpecProtocol) -> None:
         raise AssertionError("only a process can die")
 
     def wait(self, timeout: float | None) -> bool:
@@ -64,14 +75,14 @@ class ThreadExecutor:
                 return False
         return True
 
-    def collect(self) -> list[Result | Death]:
+    def collect(self) -> list[Result | WorkerExit]:
         done = self._done
         return [done.popleft() for _ in range(len(done))]
 
-    def look(self, worker: int) -> Sighting:
+    def look(self, worker: int) -> WorkerStatus:
         task, place = self._in_hand.get(worker), self._boards[worker][0]
         stack = "" if task is None else self._lane_of(worker).stack()
-        return Sighting(worker, os.getpid(), task, place if place >= 0 else None, stack)
+        return WorkerStatus(worker, os.getpid(), task, place if place >= 0 else None, stack)
 
     def memory(self) -> list[int]:
         return []
@@ -83,7 +94,7 @@ class ThreadExecutor:
         self._bell.put(None)
         self._done.clear()
 
-    def _lane_of(self, worker: int) -> Lane:
+    def _lane_of(self, worker: int) -> ForkSafeThread:
         return self._lanes[worker % len(self._lanes)]
 
     def _run(self, worker: int) -> None:
@@ -99,7 +110,7 @@ class ThreadExecutor:
         self._bell.put(None)
 
 
-def _answer(shift: Shift, task: Task) -> Result:
+def _answer(shift: ProducerProtocol, task: Task) -> Result:
     """Run a task. An error's traceback keeps this frame, so no local may hold the result."""
     try:
         return Result(

@@ -12,14 +12,14 @@ from multiprocessing.connection import Connection
 
 _TOKEN = struct.Struct("=q")
 # Any pipe holds this many without blocking.
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 
 
 def can_withdraw(prefetch: int) -> bool:
-    return sys.platform != "win32" and prefetch < _MOST_TOKENS
+    return sys.platform != "win32" and prefetch < _MAX_TOKENS
 
 
-class Tokens:
+class TokenIssuer:
     """The trainer's side."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class Tokens:
     def issue(self, task: int) -> None:
         """Before the task is sent."""
         self._tasks[self._issued] = task
-        self._tasks.pop(self._issued - _MOST_TOKENS, None)
+        self._tasks.pop(self._issued - _MAX_TOKENS, None)
         os.write(self._writer.fileno(), _TOKEN.pack(self._issued))
         self._issued += 1
 
@@ -47,7 +47,7 @@ class Tokens:
         self._writer.close()
 
 
-class Claims:
+class TokenClaimer:
     """The worker's side."""
 
     def __init__(self, pipe: Connection) -> None:

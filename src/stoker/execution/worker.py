@@ -13,23 +13,32 @@ from typing import Any, TypeVar
 
 from stoker import _torch
 from stoker.diagnostics.errors import add_note
-from stoker.execution import board, host, lifetime, open_files, shipping
-from stoker.execution.inbox import Inbox, ListeningInbox, NextEpoch, Order
-from stoker.execution.protocol import Batch, End, Failure, Job, Outcome, Result, Shift, attempt
-from stoker.execution.tokens import Claims
+from stoker.execution import lifetime, open_files, os_limits, spawn_pickling, status_buffer
+from stoker.execution.protocol import (
+    Failure,
+    Outcome,
+    ProducerProtocol,
+    Result,
+    StreamEnd,
+    Success,
+    WorkerSpecProtocol,
+    attempt,
+)
+from stoker.execution.task_queue import NextEpoch, PrefetchingTaskQueue, TaskMessage, TaskQueue
+from stoker.execution.tokens import TokenClaimer
 from stoker.forking import thread_pools
 from stoker.transport.channel import Channel
-from stoker.transport.definitions import mark_inherited
+from stoker.transport.local_classes import mark_inherited
 from stoker.transport.pickling import unsendable_field
 from stoker.transport.remote_errors import RemoteError
 from stoker.transport.segments import Segment
-from stoker.transport.sender import Packed, Sender
+from stoker.transport.sender import OutgoingPayload, Sender
 
 T = TypeVar("T")
 
 
 @dataclass
-class Start:
+class WorkerStartArgs:
     worker: int
     end: socket.socket
     lifeline: Connection
@@ -43,7 +52,7 @@ class Start:
     named_segments: bool
 
 
-def main(start: Start) -> None:
+def main(start: WorkerStartArgs) -> None:
     lifetime.leave_signals_to_the_trainer()
     mark_inherited()
     open_files.reopen(start.files)
@@ -54,18 +63,18 @@ def main(start: Start) -> None:
 
 
 class _Worker:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: WorkerStartArgs) -> None:
         self._start = start
         self._channel = Channel(start.end, blocking=True)
         self._sender = Sender(self._channel, start.inherited, named=start.named_segments)
-        self._board = board.mount(start.board)
-        self._claims = None if start.tokens is None else Claims(start.tokens)
-        self._job: Job = start.job
-        self._shift: Shift
+        self._board = status_buffer.attach(start.board)
+        self._claims = None if start.tokens is None else TokenClaimer(start.tokens)
+        self._job: WorkerSpecProtocol = start.job
+        self._shift: ProducerProtocol
         #: Once set, the answer to every task: for good after `set_up`, or else for the epoch.
-        self._standing: End | Failure | None = None
+        self._standing: StreamEnd | Failure | None = None
         self._broken = False
-        self._inbox = Inbox(self._channel)
+        self._inbox = TaskQueue(self._channel)
 
     def serve(self) -> None:
         try:
@@ -73,7 +82,7 @@ class _Worker:
             while True:
                 self._obey(self._inbox.take())
         except (SystemExit, KeyboardInterrupt):
-            self._board[board.EXITING] = 1
+            self._board[status_buffer.EXITING] = 1
             raise
 
     def close(self) -> None:
@@ -84,7 +93,7 @@ class _Worker:
         vars(self).pop("_shift", None)
         del self._job
 
-    def _obey(self, message: Order | NextEpoch) -> None:
+    def _obey(self, message: TaskMessage | NextEpoch) -> None:
         if isinstance(message, NextEpoch):
             self._begin_epoch(message.briefing)
             return
@@ -92,11 +101,11 @@ class _Worker:
         if settlement is not None:
             self._sender.settle(settlement)
         if self._claims is None or self._claims.claim():
-            self._board[board.TASK] = number
+            self._board[status_buffer.TASK] = number
             answer = self._answer(indices, terms)
             _flush_output()
             self._sender.send(number, answer)
-            self._board[board.TASK] = board.NONE
+            self._board[status_buffer.TASK] = status_buffer.NONE
 
     def _set_up(self) -> None:
         pickled = None
@@ -109,12 +118,12 @@ class _Worker:
         try:
             lifetime.exit_with_parent(self._start.lifeline)
             if pickled is not None:
-                self._job = shipping.unpack(pickled)
+                self._job = spawn_pickling.unpack(pickled)
             thread_pools.limit_process()
-            host.keep_freed_memory()
+            os_limits.keep_freed_memory()
             self._job.set_up(self._start.worker, self._sender, self._board)
             if self._job.looks_ahead:
-                self._inbox = ListeningInbox(self._channel)
+                self._inbox = PrefetchingTaskQueue(self._channel)
         except Exception as error:
             self._standing, self._broken = Failure(error), True
         self._begin_epoch(None)
@@ -128,14 +137,14 @@ class _Worker:
         except Exception as error:
             self._standing = Failure(error)
 
-    def _answer(self, indices: Any, terms: Any) -> Packed:
+    def _answer(self, indices: Any, terms: Any) -> OutgoingPayload:
         """Beside its report, a batch goes as a 1-tuple, an end as None, an error packed."""
         outcome, report = self._make(indices, terms)
-        self._board[board.PLACE] = board.NONE
-        if isinstance(outcome, End):
+        self._board[status_buffer.POSITION] = status_buffer.NONE
+        if isinstance(outcome, StreamEnd):
             self._standing = outcome
             return self._sender.pack((None, report))
-        if isinstance(outcome, Batch):
+        if isinstance(outcome, Success):
             try:
                 return self._sender.pack(((outcome.value,), report))
             except Exception as error:
@@ -150,7 +159,7 @@ class _Worker:
         if type(indices) is Failure:
             return indices, None
         try:
-            if type(self._inbox) is ListeningInbox:
+            if type(self._inbox) is PrefetchingTaskQueue:
                 with self._inbox.showing(self._shift):
                     outcome = attempt(self._shift, indices, terms)
             else:
@@ -173,7 +182,7 @@ def read_result(number: int, worker: int, unpickle: Callable[[T], Any], message:
         return Result(number, worker, Failure(error.with_traceback(None)))
     if isinstance(answer, RemoteError):
         return Result(number, worker, Failure(answer.rebuild()), report)
-    return Result(number, worker, End() if answer is None else Batch(answer[0]), report)
+    return Result(number, worker, StreamEnd() if answer is None else Success(answer[0]), report)
 
 
 def _flush_output() -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from stoker.fetching.fetchers import MapFetcher, Recipe
-from stoker.fetching.reader import Calling, Reader
-from stoker.fetching.runways import Flight, Runway
+from stoker.fetching.call_pool import CallPool, PendingSample
+from stoker.fetching.fetchers import FetchSpec, MapFetcher
+from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.randomness.generators import Generators, States
-from stoker.sampling.cursor import as_torch_gives
+from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
 
 
@@ -18,13 +18,18 @@ class ConcurrentFetcher(MapFetcher):
     """Launches a batch's samples together, and those of the batches that are known to follow."""
 
     def __init__(
-        self, recipe: Recipe, pool: Pool, reader: Reader, runway: Runway, generators: Generators
+        self,
+        recipe: FetchSpec,
+        pool: Pool,
+        reader: SampleLoop,
+        runway: CallPool,
+        generators: Generators,
     ) -> None:
         super().__init__(recipe, pool, reader)
         self._runway, self._generators = runway, generators
         #: By the `id` of their indices, which are kept too. They are launched only inside
         #: `fetch`, where their draws can be told from the model's.
-        self._coming: dict[int, tuple[Any, list[Flight]]] = {}
+        self._coming: dict[int, tuple[Any, list[PendingSample]]] = {}
         self._lock, self._is_waiting = threading.Lock(), False
         #: Whether the dataset has drawn while samples were in flight.
         self.drew = False
@@ -32,7 +37,7 @@ class ConcurrentFetcher(MapFetcher):
         self._is_alone = get_worker_info() is not None
         self._after: States | None = None
 
-    def foresee(self, indices: Any) -> None:
+    def prefetch(self, indices: Any) -> None:
         if self._runway.width > 1 and not self._reader.careful:
             with self._lock:
                 self._coming.setdefault(id(indices), (indices, []))
@@ -42,7 +47,9 @@ class ConcurrentFetcher(MapFetcher):
     def fetch(self, indices: Any) -> Any:
         reader = self._reader
         if reader.careful or self._runway.width == 1 or reader.failed:
-            one = Calling(lambda index: self._runway.launch(self._dataset, index).result()[0])
+            one = FunctionDataset(
+                lambda index: self._runway.launch(self._dataset, index).result()[0]
+            )
             return self._finish(reader.each(one, self._listed(indices)))
         before = None if self.drew else self._after or self._generators.read()
         with self._lock:
@@ -71,9 +78,9 @@ class ConcurrentFetcher(MapFetcher):
         self.close()
 
     def _listed(self, indices: Any) -> list[Any]:
-        return list(as_torch_gives(indices)) if self._batched else [indices]
+        return list(to_user_indices(indices)) if self._batched else [indices]
 
-    def _launch(self, indices: Any) -> list[Flight]:
+    def _launch(self, indices: Any) -> list[PendingSample]:
         return [self._runway.launch(self._dataset, index) for index in self._listed(indices)]
 
     def _launch_coming(self) -> None:
@@ -81,13 +88,13 @@ class ConcurrentFetcher(MapFetcher):
             if not flights:
                 flights += self._launch(indices)
 
-    def _land(self, flights: list[Flight]) -> list[Any]:
+    def _land(self, flights: list[PendingSample]) -> list[Any]:
         reader = self._reader
         # Seeding would move the generators under other samples, and waiting is not their time.
         seeds, floor = reader.seeds, reader.slow_floor
         reader.seeds, reader.slow_floor = None, math.inf
         try:
-            landed = reader.each(Calling(Flight.result), flights)
+            landed = reader.each(FunctionDataset(PendingSample.result), flights)
         finally:
             reader.seeds, reader.slow_floor = seeds, floor
         for place, pair in enumerate(landed):
@@ -96,6 +103,6 @@ class ConcurrentFetcher(MapFetcher):
         return [pair and pair[0] for pair in landed]
 
 
-def _cancel(flights: list[Flight]) -> None:
+def _cancel(flights: list[PendingSample]) -> None:
     for flight in flights:
         flight.cancel()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stoker.fetching.stacking import is_plain
-from stoker.saving.members import attributes
+from stoker.objects.members import attributes
 
 #: A checksum of each leaf, or None for one of an unknown type.
 Leaves = list[int | None]
@@ -18,19 +18,19 @@ Leaves = list[int | None]
 Digest = list[Leaves]
 
 SAMPLES = 16
-_MOST_MEMBERS = 16
-_DEEPEST = 6
+_MAX_MEMBERS = 16
+_MAX_DEPTH = 6
 # How many of a leaf's numbers are read: for a few samples, and for every batch.
-_MOST_OF_A_SAMPLE = 1 << 16
-_MOST_OF_A_BATCH = 256
+_MAX_OF_A_SAMPLE = 1 << 16
+_MAX_OF_A_BATCH = 256
 
 
 def of_sample(sample: Any) -> Leaves:
-    return _leaves(sample, _MOST_OF_A_SAMPLE, _DEEPEST, [])
+    return _leaves(sample, _MAX_OF_A_SAMPLE, _MAX_DEPTH, [])
 
 
 def of_batch(batch: Any) -> Leaves:
-    return _leaves(batch, _MOST_OF_A_BATCH, _DEEPEST, [])
+    return _leaves(batch, _MAX_OF_A_BATCH, _MAX_DEPTH, [])
 
 
 def extended(running: list[int], leaves: Leaves) -> list[int]:
@@ -63,8 +63,8 @@ def _leaves(value: Any, most: int, depth: int, found: Leaves) -> Leaves:
             found.append(0 if value is None else None)
         # The order of keys that came from a set differs between processes.
         value = [fields[key] for key in sorted(itertools.islice(fields, 64), key=str)]
-    if depth and len(found) < _MOST_MEMBERS**2:
-        for member in value[:_MOST_MEMBERS]:
+    if depth and len(found) < _MAX_MEMBERS**2:
+        for member in value[:_MAX_MEMBERS]:
             _leaves(member, most, depth - 1, found)
     return found
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, StackDataset, Subset
 
-from stoker.fetching import blame
+from stoker.fetching import error_context
+from stoker.fetching.call_pool import reads_whole_batches
 from stoker.fetching.collation import Collate, Collator, bind
-from stoker.fetching.reader import Calling, NothingLeft, Reader
-from stoker.fetching.runways import reads_whole_batches
-from stoker.fetching.staging import Stager
+from stoker.fetching.eager_stacker import EagerStacker
+from stoker.fetching.sample_loop import AllSamplesSkipped, FunctionDataset, SampleLoop
+from stoker.objects.datasets import children, stacked_sample
 from stoker.randomness.generators import global_generators
-from stoker.randomness.seeds import Purpose
-from stoker.sampling.cursor import as_torch_gives
-from stoker.saving.wrappers import parts_of, stacked_sample
+from stoker.randomness.seeds import SeedDomain
+from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
 
 #: Turns a ticket's indices into a batch. `StopIteration` means that a stream has ended.
@@ -22,7 +22,7 @@ Fetcher = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FetchSpec:
     """The loader's options that decide what a batch holds."""
 
     dataset: Any
@@ -38,7 +38,7 @@ class Recipe:
 
 
 @dataclass
-class _Made:
+class _GetitemsResult:
     """What a `__getitems__` of the user's returned, for the samples that were not skipped."""
 
     samples: Any
@@ -48,7 +48,7 @@ class _Made:
 class MapFetcher:
     """For one epoch."""
 
-    def __init__(self, recipe: Recipe, pool: Pool, reader: Reader) -> None:
+    def __init__(self, recipe: FetchSpec, pool: Pool, reader: SampleLoop) -> None:
         self._dataset, self._batched = recipe.dataset, recipe.batched
         self._collate = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
         self._pool, self._reader = pool, reader
@@ -56,19 +56,19 @@ class MapFetcher:
         self._unstaged = 0
 
     def fetch(self, indices: Any) -> Any:
-        dataset, indices, reader = self._dataset, as_torch_gives(indices), self._reader
+        dataset, indices, reader = self._dataset, to_user_indices(indices), self._reader
         if not self._batched:
             return self._finish(reader.each(dataset, [indices]))
         if not hasattr(indices, "__len__") and not reads_whole_batches(dataset):
             indices = reader.indices = list(indices)
         found = self._locate(dataset, indices)
-        if type(found) is _Made:
+        if type(found) is _GetitemsResult:
             return reader.collate(self._collate, found.samples)
         collate = self._collate
         if self._unstaged or len(indices) < 2 or not isinstance(collate, Collator):
             self._unstaged = max(self._unstaged - 1, 0)
             return self._finish(reader.each(*found))
-        stager = Stager(len(indices), self._pool)
+        stager = EagerStacker(len(indices), self._pool)
         samples = reader.each(found[0], found[1], stager.take)
         self._unstaged = 0 if stager.columns else 16
         collate.stacker.ready = [(column.batch, column.rows) for column in stager.columns.values()]
@@ -83,11 +83,11 @@ class MapFetcher:
             for place, sample in enumerate(samples):
                 if sample is None and place not in reader.failed:
                     reader.fail(place, TypeError("the dataset returned None"))
-        samples = reader.kept(samples)
+        samples = reader.without_skipped(samples)
         return reader.collate(self._collate, samples if self._batched else samples[0])
 
     def _locate(self, dataset: Any, indices: Any) -> Any:
-        """Something to index and an index for each sample, or else `_Made`.
+        """Something to index and an index for each sample, or else `_GetitemsResult`.
 
         torch's wrappers are looked through, as their `__getitems__` would hide the samples.
         """
@@ -107,8 +107,8 @@ class MapFetcher:
 
     def _locate_stacked(self, stack: StackDataset[Any], indices: Any) -> Any:
         reader, places, columns = self._reader, range(len(indices)), []
-        for member in parts_of(stack):
-            if type(found := self._locate(member, indices)) is _Made:
+        for member in children(stack):
+            if type(found := self._locate(member, indices)) is _GetitemsResult:
                 kept = [place for place in places if place not in found.skipped]
                 if len(found.samples) != len(kept):
                     raise ValueError(
@@ -123,33 +123,33 @@ class MapFetcher:
         def sample(place: int) -> Any:
             return stacked_sample(stack, [source[items[place]] for source, items in columns])
 
-        return Calling(sample), places
+        return FunctionDataset(sample), places
 
-    def _call(self, getitems: Callable[[Any], Any], indices: Any) -> _Made:
+    def _call(self, getitems: Callable[[Any], Any], indices: Any) -> _GetitemsResult:
         reader = self._reader
         if reader.careful and type(indices) is list:
-            with global_generators().kept():
-                reader.each(Calling(lambda index: getitems([index])), indices)
+            with global_generators().preserved():
+                reader.each(FunctionDataset(lambda index: getitems([index])), indices)
         try:
             return self._call_once(getitems, indices)
-        except NothingLeft:
+        except AllSamplesSkipped:
             raise
         except Exception:
             before = len(reader.failed)
             if before < reader.skips and hasattr(indices, "__len__"):
-                reader.each(Calling(lambda index: getitems([index])), indices)
+                reader.each(FunctionDataset(lambda index: getitems([index])), indices)
             if len(reader.failed) == before:
                 raise
         return self._call_once(getitems, indices)
 
-    def _call_once(self, getitems: Callable[[Any], Any], indices: Any) -> _Made:
+    def _call_once(self, getitems: Callable[[Any], Any], indices: Any) -> _GetitemsResult:
         reader = self._reader
-        indices = reader.kept(list(indices)) if reader.failed else indices
-        reader.seed_batch(Purpose.GETITEMS)
+        indices = reader.without_skipped(list(indices)) if reader.failed else indices
+        reader.seed_batch(SeedDomain.GETITEMS)
         try:
-            return _Made(getitems(indices), frozenset(reader.failed))
+            return _GetitemsResult(getitems(indices), frozenset(reader.failed))
         except StopIteration as error:
-            raise blame.stop_iteration_error(self._dataset, error) from error
+            raise error_context.stop_iteration_error(self._dataset, error) from error
         except Exception as error:
             reader.name_batch(error, "__getitems__")
             raise

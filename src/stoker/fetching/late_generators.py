@@ -4,13 +4,13 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from stoker.fetching import marks
-from stoker.fetching.fetchers import Recipe
-from stoker.fetching.marker import EARLY_SEARCHES
-from stoker.fetching.reader import Terms
+from stoker.fetching import worker_state
+from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.sample_loop import TaskOptions
 from stoker.fetching.schedule import Schedule
+from stoker.fetching.state_tracker import EARLY_SEARCHES
+from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import States
-from stoker.randomness.holdings import Holdings
 
 
 class LateRestorer:
@@ -21,7 +21,12 @@ class LateRestorer:
     """
 
     def __init__(
-        self, recipe: Recipe, generators: Holdings, saved: States, *, is_mid_epoch: bool
+        self,
+        recipe: FetchSpec,
+        generators: DiscoveredGenerators,
+        saved: States,
+        *,
+        is_mid_epoch: bool,
     ) -> None:
         """Each state is removed from `saved` once its generator has been seen."""
         self.saved = saved
@@ -37,11 +42,14 @@ class LateRestorer:
             self._missed = None
 
     def fetch(
-        self, fetch: Callable[[Any, Terms | None], Any], indices: Any, terms: Terms | None
+        self,
+        fetch: Callable[[Any, TaskOptions | None], Any],
+        indices: Any,
+        terms: TaskOptions | None,
     ) -> Any:
         generators, dataset = self._generators, self._recipe.dataset
         before, known = generators.read(), generators.cores
-        own_state = {} if self._recipe.is_stream else marks.of_dataset(dataset)
+        own_state = {} if self._recipe.is_stream else worker_state.of_dataset(dataset)
         batch = fetch(indices, terms)
         generators.refresh()
         late = {}
@@ -51,7 +59,7 @@ class LateRestorer:
                 late[name] = state
         if not late:
             return batch
-        marks.load_datasets(dataset, own_state)
+        worker_state.load_datasets(dataset, own_state)
         generators.write(before | late)
         return fetch(indices, terms)
 
@@ -72,7 +80,7 @@ class LateRestorer:
 class UnseededGenerators:
     """Under `seed=`, names a generator that was made after the seeded ones had been found."""
 
-    def __init__(self, recipe: Recipe, seeded: Holdings) -> None:
+    def __init__(self, recipe: FetchSpec, seeded: DiscoveredGenerators) -> None:
         self._is_stream = recipe.is_stream
         self._seeded = seeded
         self._found = seeded.clone()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from stoker import _torch
-from stoker.transport.pool import SMALL, Pool
+from stoker.transport.pool import MIN_POOLED_BYTES, Pool
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -30,10 +30,10 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
 }
 
 # With fewer runs in a sample, torch's cost for each sample outweighs NumPy's for each run.
-_LEAST_RUNS = 512
+_MIN_RUNS = 512
 _SHORT_RUN = 32
 # The bytes of strided tensors from which pooling in the training process repays its checks.
-_LEAST_POOLED = 512 << 10
+_MIN_POOLED = 512 << 10
 
 _CPU = torch.device("cpu")
 _tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
@@ -68,7 +68,7 @@ class Stacker:
         # Elsewhere it promotes dtypes, tracks gradients and keeps a channels-last layout.
         in_worker = self._as_worker or get_worker_info() is not None
         if not in_worker and (
-            first.nbytes * len(batch) < (SMALL if first.is_contiguous() else _LEAST_POOLED)
+            first.nbytes * len(batch) < (MIN_POOLED_BYTES if first.is_contiguous() else _MIN_POOLED)
             or (first.ndim > 3 and not first.is_contiguous())
             or not _all_alike(batch, _tensor_kind)
         ):
@@ -93,7 +93,7 @@ class Stacker:
         if self.ready and (stacked := self._already_stacked(batch)) is not None:
             return stacked
         dtype = TORCH_DTYPES[first.dtype]
-        if self._pool is None or first.nbytes * len(batch) < SMALL:
+        if self._pool is None or first.nbytes * len(batch) < MIN_POOLED_BYTES:
             return copy_to_tensor(np.array(batch, order="C"), dtype)
         out = self._pool.tensor((len(batch), *first.shape), dtype)
         np.stack(batch, out=out.numpy())
@@ -132,16 +132,16 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
 
 def has_short_runs(sample: NDArray[Any]) -> bool:
     """Whether NumPy would copy an array a few elements at a time, which torch does much faster."""
-    if sample.size < _LEAST_RUNS or sample.flags.c_contiguous:
+    if sample.size < _MIN_RUNS or sample.flags.c_contiguous:
         return False
     run: int = next(length for length in reversed(sample.shape) if length > 1)
-    return run < _SHORT_RUN and sample.size >= _LEAST_RUNS * run
+    return run < _SHORT_RUN and sample.size >= _MIN_RUNS * run
 
 
 def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     """An array in torch's own memory, which is aligned and can be resized."""
     tensor = torch.empty(rows.shape, dtype=dtype, device=_CPU)
-    is_large = rows.nbytes >= SMALL and rows.flags.c_contiguous
+    is_large = rows.nbytes >= MIN_POOLED_BYTES and rows.flags.c_contiguous
     ctypes.memmove(tensor.data_ptr(), rows.ctypes.data if is_large else rows.tobytes(), rows.nbytes)
     return tensor
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from stoker import _torch
 from stoker.fetching.datapipes import is_iter_pipe
+from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import Generators
-from stoker.randomness.holdings import Holdings
 from stoker.randomness.seeding import Seeder
-from stoker.randomness.seeds import Purpose, Seeds, derive
+from stoker.randomness.seeds import SeedDomain, Seeds, derive
 
 
 class StreamSeeding:
@@ -20,7 +20,7 @@ class StreamSeeding:
         self, dataset: object, found: Generators, keys: tuple[int, int], *, borrowed: bool
     ) -> None:
         """`keys` are this worker's own, and one that all workers and ranks share."""
-        direct = found.direct if isinstance(found, Holdings) else set()
+        direct = found.direct if isinstance(found, DiscoveredGenerators) else set()
         others = Generators({name: found[name] for name in found if name not in direct})
         #: torch seeds those of a DataPipe.
         self.own = own = Generators({} if is_iter_pipe(dataset) else {n: found[n] for n in direct})
@@ -30,7 +30,7 @@ class StreamSeeding:
         self.is_split: bool | None = None
 
     def begin_pass(self) -> None:
-        self.seeder.take().seed(derive(self._keys[0], Purpose.STREAM))
+        self.seeder.take().seed(derive(self._keys[0], SeedDomain.STREAM))
         self.own.seed(self._keys[1])
 
     def seeds_from(self, position: int) -> Seeds:

@@ -6,11 +6,11 @@ from typing import Any
 
 from stoker.diagnostics.errors import add_note
 from stoker.fetching.collation import bind
-from stoker.fetching.fetchers import Recipe
-from stoker.fetching.reader import WHOLE_BATCH, Reader
+from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.sample_loop import WHOLE_BATCH, SampleLoop
 from stoker.fetching.stream_seeding import StreamSeeding
+from stoker.objects.stateful import clear_loaded_state, set_state
 from stoker.randomness.generators import Generators, States
-from stoker.saving.stateful import spend_loaded_state, tell
 from stoker.transport.pool import Pool
 
 _CANNOT_GO_ON = (
@@ -20,13 +20,13 @@ _CANNOT_GO_ON = (
 
 
 class StreamFetcher:
-    """One worker's copy, for one epoch. `open` or `take_up` comes first."""
+    """One worker's copy, for one epoch. `open` or `resume` comes first."""
 
     def __init__(
         self,
-        recipe: Recipe,
+        recipe: FetchSpec,
         pool: Pool,
-        reader: Reader,
+        reader: SampleLoop,
         generators: Generators,
         seeding: StreamSeeding | None,
     ) -> None:
@@ -66,16 +66,16 @@ class StreamFetcher:
         finally:
             self.seeding.seeder.give_back()
 
-    def take_up(self, mark: dict[str, Any]) -> None:
+    def resume(self, mark: dict[str, Any]) -> None:
         """Go on from `mark`, when the dataset has been given its own state, or has ended."""
         self._skipped = None
         if not mark["ended"]:
             self._generators.write([*mark["origins"], {}][0])
             self.open()
             if "iterator" in mark:
-                tell(self.iterator, mark["iterator"])
+                set_state(self.iterator, mark["iterator"])
             elif self.iterator is self._recipe.dataset and "datasets" in mark:
-                tell(self.iterator, mark["datasets"][0])  # Its `__iter__` may have rewound it.
+                set_state(self.iterator, mark["datasets"][0])  # Its `__iter__` may have rewound it.
         if self.seeding is not None and "own" in mark:
             self.seeding.is_split = mark["own"][0]
             self.seeding.own.write(mark["own"][1])
@@ -110,7 +110,7 @@ class StreamFetcher:
             samples = self._pull(size)
         finally:
             if self._was_told:
-                spend_loaded_state(recipe.dataset)
+                clear_loaded_state(recipe.dataset)
                 self._was_told = False
         reader.indices = range(first, self.samples) if recipe.batched else first
         if self.observer is not None and not self.observer(samples, self.ended):
@@ -118,7 +118,7 @@ class StreamFetcher:
         if self.ended and (recipe.drop_last or not (samples or reader.failed)):
             raise StopIteration
         if reader.failed:
-            reader.kept([None] * (self.samples - first))
+            reader.without_skipped([None] * (self.samples - first))
         return reader.collate(self._collate, samples if recipe.batched else samples[0])
 
     def _pull(self, size: int) -> list[Any]:

@@ -12,13 +12,13 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 
-class Inheritable(Protocol):
-    def disown(self) -> None:
+class ResetAfterFork(Protocol):
+    def reset_after_fork(self) -> None:
         """In a forked child, drop what is the parent's without disturbing the parent."""
 
 
 _forks = 0
-_inheritables: set[weakref.ref[Inheritable]] = set()
+_inheritables: set[weakref.ref[ResetAfterFork]] = set()
 # Held by a forking thread, and passed by our threads before each job.
 _turnstile: Any = threading.RLock()
 # Each thread's lock, which it holds during a job, and whether a fork gives up on that job.
@@ -31,8 +31,8 @@ def fork_count() -> int:
     return _forks
 
 
-def disown_in_children(thing: Inheritable) -> None:
-    _inheritables.add(weakref.ref(thing, _inheritables.discard))
+def register_fork_reset(obj: ResetAfterFork) -> None:
+    _inheritables.add(weakref.ref(obj, _inheritables.discard))
 
 
 def no_fork(*, may_be_stuck: bool = False) -> AbstractContextManager[Any]:
@@ -49,7 +49,7 @@ def no_fork(*, may_be_stuck: bool = False) -> AbstractContextManager[Any]:
     return lock  # type: ignore[no-any-return]
 
 
-def holds_up_forks() -> bool:
+def blocks_forks() -> bool:
     entry = _working.get(threading.get_ident())
     return entry is not None and entry[0]._is_owned()
 
@@ -88,8 +88,8 @@ def _reset_in_child() -> None:
 
 def _disown_in_child() -> None:
     for reference in _inheritables.copy():
-        if (thing := reference()) is not None:
-            thing.disown()
+        if (obj := reference()) is not None:
+            obj.reset_after_fork()
 
 
 if hasattr(os, "register_at_fork"):

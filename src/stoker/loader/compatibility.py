@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stoker.loader.progress import Progress
-from stoker.sampling.cursor import EndlessCursor, as_torch_gives
+from stoker.checkpoint.progress import EpochProgress
+from stoker.sampling.cursor import EndlessCursor, to_user_indices
 
 
 def has_thread_workers(loader: DataLoader[Any]) -> bool:
@@ -23,7 +23,7 @@ def has_thread_workers(loader: DataLoader[Any]) -> bool:
 class TorchIteratorAttributes(abc.ABC):
     """The private attributes of torch's iterator that Ultralytics, MMEngine and scripts use."""
 
-    progress: Progress
+    progress: EpochProgress
 
     @abc.abstractmethod
     def has_workers(self) -> bool: ...
@@ -54,7 +54,7 @@ class TorchIteratorAttributes(abc.ABC):
 
     def _next_index(self) -> Any:
         """Take the next batch of indices that no worker has yet, which is then never read."""
-        indices = as_torch_gives(self.skip_indices())
+        indices = to_user_indices(self.skip_indices())
         is_stream = isinstance(self.progress.cursor, EndlessCursor)
         return [None] * len(indices) if is_stream and indices is not None else indices
 

@@ -10,14 +10,15 @@ import torch
 from torch.utils import data
 from typing_extensions import Self
 
-from stoker.delivery.couriers import parse_device
+from stoker.checkpoint import save_load
+from stoker.delivery.transfer import parse_device
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
-from stoker.execution.protocol import Cluster
-from stoker.loader import checkpoints, frameworks
-from stoker.loader.automatic import Tuned, first_number
+from stoker.execution.protocol import RemoteBackend
+from stoker.loader import frameworks
+from stoker.loader.autotuner import AutoWorkerCount, first_number
 from stoker.loader.engine import Engine
-from stoker.loader.iterator import Alias, Iterator
+from stoker.loader.iterator import Iterator, StaleIterator
 from stoker.loader.options import check_executor, whole_number
 from stoker.planning.cache import parse_size
 from stoker.sampling.orders import draw_seed
@@ -71,7 +72,7 @@ class DataLoader(data.DataLoader[T_co]):
         skip_errors: int = 0,
         concurrency: int = 1,
         device: torch.device | str | None = None,
-        executor: Cluster | None = None,
+        executor: RemoteBackend | None = None,
     ) -> None:
         if not isinstance(optimize, bool):
             raise TypeError(f"optimize should be True or False, but got optimize={optimize!r}")
@@ -88,7 +89,7 @@ class DataLoader(data.DataLoader[T_co]):
             parse_device(device)
         if isinstance(num_workers, str) and num_workers != "auto":
             raise ValueError(f"num_workers should be a number or 'auto', not {num_workers!r}")
-        is_automatic = isinstance(num_workers, str | Tuned)
+        is_automatic = isinstance(num_workers, str | AutoWorkerCount)
         if executor is not None:
             check_executor(executor, "auto" if is_automatic else num_workers, parse_size(cache))
         workers = first_number(dataset) if isinstance(num_workers, str) else num_workers
@@ -121,19 +122,21 @@ class DataLoader(data.DataLoader[T_co]):
         tuned = None
         if is_automatic:
             is_drawn = seed in (None, getattr(num_workers, "drawn_seed", None))
-            tuned = self.num_workers = Tuned.of(workers, self.seed if is_drawn else None)
+            tuned = self.num_workers = AutoWorkerCount.of(workers, self.seed if is_drawn else None)
             self.prefetch_factor = prefetch_factor
         self._engine = Engine(0, tuned)
 
     def __iter__(self) -> Any:
         iterator: Any = super().__iter__()
         return (
-            Alias(iterator) if type(iterator) is Iterator and iterator.was_cut_short else iterator
+            StaleIterator(iterator)
+            if type(iterator) is Iterator and iterator.was_cut_short
+            else iterator
         )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch, as plain data."""
-        return checkpoints.save(self, self._engine.ledger)
+        return save_load.save(self, self._engine.ledger)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state` at the next batch, as the loader that saved it would have.

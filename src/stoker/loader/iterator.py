@@ -14,26 +14,26 @@ from torch.utils.data import DataLoader
 from typing_extensions import Self
 
 from stoker import _torch
+from stoker.checkpoint.progress import Delivery, EpochProgress
+from stoker.checkpoint.state_format import OTHER_SPLIT
 from stoker.diagnostics.errors import StateError
-from stoker.execution import host
+from stoker.execution import os_limits
 from stoker.execution.processes import ProcessExecutor
-from stoker.loader.automatic import Automatic, Feed
+from stoker.loader.autotuner import BatchSource, WorkerAutotuner
 from stoker.loader.compatibility import TorchIteratorAttributes
-from stoker.loader.deferred import Deferred
-from stoker.loader.direct import Direct
 from stoker.loader.options import with_workers
-from stoker.loader.prefetching import Prefetching
-from stoker.loader.progress import Delivery, Progress
-from stoker.loader.state_format import OTHER_SPLIT
-from stoker.loader.strategy import Place
-from stoker.loader.supplies import Supplies
+from stoker.runtime.execution_plan import Placement
+from stoker.runtime.inline_source import InlineSource
+from stoker.runtime.on_demand_source import OnDemandSource
+from stoker.runtime.prefetch_source import PrefetchSource
+from stoker.runtime.resources import LoaderResources
 
 
 class Iterator(TorchIteratorAttributes):
     """One epoch's batches, or every epoch's with persistent workers. Threads may share it."""
 
     def __init__(
-        self, loader: DataLoader[Any], supplies: Supplies, automatic: Automatic | None
+        self, loader: DataLoader[Any], supplies: LoaderResources, automatic: WorkerAutotuner | None
     ) -> None:
         self._supplies, self._ledger, self._automatic = supplies, supplies.ledger, automatic
         self._dataset = loader.dataset
@@ -93,7 +93,7 @@ class Iterator(TorchIteratorAttributes):
 
     def measure_workers(self) -> None:
         """Bring the figures up to date that cost too much to keep so."""
-        if isinstance(self._feed, Prefetching):
+        if isinstance(self._feed, PrefetchSource):
             self._feed.measure_workers()
 
     def close(self) -> None:
@@ -109,7 +109,7 @@ class Iterator(TorchIteratorAttributes):
         self._is_ended = True
 
     def worker_processes(self) -> list[Any]:
-        executor = self._feed.executor if isinstance(self._feed, Prefetching) else None
+        executor = self._feed.executor if isinstance(self._feed, PrefetchSource) else None
         return executor.processes() if isinstance(executor, ProcessExecutor) else []
 
     def skip_indices(self) -> Any:
@@ -151,9 +151,9 @@ class Iterator(TorchIteratorAttributes):
             self._ledger.note_end(progress)
             raise
         finally:
-            tally = progress.tally
-            tally.latest = perf_counter()
-            tally.waiting += tally.latest - start
+            stats = progress.stats
+            stats.latest = perf_counter()
+            stats.waiting += stats.latest - start
         # The staged batch has yet to be counted.
         if self._reported_length is not None and progress.delivered >= self._reported_length:
             self._warn_of_length()
@@ -196,7 +196,7 @@ class Iterator(TorchIteratorAttributes):
         if self._automatic is not None:
             self._loader = weakref.ref(loader)
             loader = self._automatic.begin_epoch(loader)
-        host.check_number(loader.num_workers)
+        os_limits.check_number(loader.num_workers)
         self.was_cut_short = False
         self._feed = self._hire(loader, self._begin(loader))
         self._supplies.traps.note_replay(self.progress, self._dataset)
@@ -213,7 +213,7 @@ class Iterator(TorchIteratorAttributes):
         goes_on &= not last.is_feed_changing
         if self._automatic is not None:
             goes_on &= options.num_workers == feed.workers
-        if isinstance(feed, Direct) or not goes_on:
+        if isinstance(feed, InlineSource) or not goes_on:
             feed.stop("A new epoch has begun.")
             last.close()
             self._start(loader)
@@ -228,32 +228,34 @@ class Iterator(TorchIteratorAttributes):
         self._count_start()
         feed.stopped = None
 
-    def _begin(self, loader: DataLoader[Any], kept: Progress | None = None) -> Progress:
+    def _begin(self, loader: DataLoader[Any], kept: EpochProgress | None = None) -> EpochProgress:
         self._reported_length = _torch.reported_length(loader)
-        self.progress: Progress = self._ledger.begin(loader, kept)
+        self.progress: EpochProgress = self._ledger.begin(loader, kept)
         self._reloading, self._is_new = None, True
         #: Whether `end_early` has been called in this epoch.
         self._is_ended = False
         return self.progress
 
-    def _hire(self, loader: DataLoader[Any], progress: Progress) -> Feed:
+    def _hire(self, loader: DataLoader[Any], progress: EpochProgress) -> BatchSource:
         if loader.num_workers and (loader.prefetch_factor or 0) <= 0:
             raise AssertionError(
                 "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
             )
         strategy = self._supplies.prepare(loader)
-        kind = Prefetching if strategy.place is not Place.INLINE else Deferred
-        return (kind if loader.num_workers else Direct)(loader, self._supplies, strategy, progress)
+        kind = PrefetchSource if strategy.place is not Placement.INLINE else OnDemandSource
+        return (kind if loader.num_workers else InlineSource)(
+            loader, self._supplies, strategy, progress
+        )
 
-    def _change_feed(self, automatic: Automatic) -> None:
+    def _change_feed(self, automatic: WorkerAutotuner) -> None:
         self._feed.stop("The loader's workers could not be changed.")
         options = automatic.change(self._loader(), self.progress)
         self._feed = self._hire(options, self.progress)
 
     def _count_start(self) -> None:
-        tally = self.progress.tally
-        tally.latest = perf_counter()
-        tally.waiting = tally.latest - tally.began
+        stats = self.progress.stats
+        stats.latest = perf_counter()
+        stats.waiting = stats.latest - stats.began
 
     def _prepare(self, caller: object) -> None:
         if self._reloading is not None:
@@ -278,7 +280,7 @@ class Iterator(TorchIteratorAttributes):
         warnings.warn(message, stacklevel=4)
 
 
-class Alias:
+class StaleIterator:
     """Stands for a persistent iterator whose epoch was cut short by a new `iter()`.
 
     If the iterator is then advanced in any other way, the earlier loop is still running.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from stoker.execution.protocol import Cluster
+from stoker.execution.protocol import RemoteBackend
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 
@@ -38,7 +38,7 @@ def _without_finaliser(kind: type) -> type:
 
 
 def check_executor(executor: object, workers: object, cache_bytes: int) -> None:
-    if not isinstance(executor, Cluster):
+    if not isinstance(executor, RemoteBackend):
         raise TypeError(
             "executor should be a stoker.integrations.ray.RayExecutor(), but got "
             f"executor={executor!r}"

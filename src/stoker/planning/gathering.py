@@ -11,8 +11,8 @@ from torch.utils.data import default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
-from stoker.fetching.reader import Reader
+from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.sample_loop import SampleLoop
 from stoker.planning.checks import identical
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import methods_of, recognise
@@ -26,14 +26,14 @@ class GatherPlan:
     level: Level = "full"
     draws = False
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, spec: FetchSpec) -> None:
+        self._spec = spec
         types: dict[type, None] = {}
-        self._source = source = recognise(recipe.dataset, types)
+        self._source = source = recognise(spec.dataset, types)
         self._code = methods_of(kind for kind in types if kind is not np.ndarray)
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
-        if not collation.is_default(recipe.collate_fn):
+        if not collation.is_default(spec.collate_fn):
             raise NoPlan("collate_fn takes the samples one by one")
         if kind := collation.customised_type(kinds(source.layout)):
             raise NoPlan(f"default_collate_fn_map was changed for {kind.__name__}")
@@ -43,7 +43,7 @@ class GatherPlan:
         return self._source.describe(), self._source.layout
 
     def agrees(self) -> bool:
-        dataset, source, pool = self._recipe.dataset, self._source, Pool()
+        dataset, source, pool = self._spec.dataset, self._source, Pool()
         for index in {0, len(dataset) // 2, len(dataset) - 1}:
             planned = assemble(source.layout, iter(source.gather(np.array([index]), pool)))
             if not identical(planned, default_collate([dataset[index]])):
@@ -61,11 +61,13 @@ class GatherPlan:
 
     def bound(self, keep: Keep) -> "GatherPlan":
         dataset = self._source.snapshot(keep)
-        plan = GatherPlan(dataclasses.replace(self._recipe, dataset=dataset, as_worker=True))
+        plan = GatherPlan(dataclasses.replace(self._spec, dataset=dataset, as_worker=True))
         plan._state = WorkerState(plan._code)
         return plan
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
+    def fetcher(
+        self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
+    ) -> Fetcher:
         gather = self._source.gather
         layout = self._source.layout
         table = _torch.collate_fn_map.copy()
@@ -80,7 +82,7 @@ class GatherPlan:
                     return assemble(layout, iter(gather(as_block(indices), pool)))
                 except Exception:
                     pass  # The dataset's own code gives the batch, or the usual error.
-            plain = MapFetcher(self._recipe, pool, reader).fetch
+            plain = MapFetcher(self._spec, pool, sample_loop).fetch
             return plain(indices) if state is None else state.run_as_written(plain, indices)
 
         return fetch

@@ -7,10 +7,10 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset
 from stoker.planning.source import NoPlan
 
 # Every part is planned again for each epoch, before its first batch.
-_MOST_PARTS = 1024
+_MAX_PARTS = 1024
 # Beyond a few parts, each has to have enough samples to repay that.
 _FEW_PARTS = 64
-_LEAST_SAMPLES_A_PART = 256
+_MIN_SAMPLES_A_PART = 256
 
 
 def check_parts(dataset: Any) -> None:
@@ -26,12 +26,12 @@ def check_parts(dataset: Any) -> None:
             waiting += members.values() if isinstance(members, dict) else members
         elif type(dataset) is ConcatDataset and type(dataset.datasets) is list:
             parts += len(dataset.datasets)
-            if parts > _MOST_PARTS:
+            if parts > _MAX_PARTS:
                 raise NoPlan(
-                    f"ConcatDataset has over {_MOST_PARTS:,} parts, "
+                    f"ConcatDataset has over {_MAX_PARTS:,} parts, "
                     "and planning each would delay every epoch"
                 )
             samples = max([samples, *dataset.cumulative_sizes[-1:]])
             waiting += dataset.datasets
-    if parts > _FEW_PARTS and samples < parts * _LEAST_SAMPLES_A_PART:
+    if parts > _FEW_PARTS and samples < parts * _MIN_SAMPLES_A_PART:
         raise NoPlan(f"ConcatDataset's {parts:,} parts are too small to repay planning each")

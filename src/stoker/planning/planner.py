@@ -9,8 +9,8 @@ import torch
 from stoker import _torch
 from stoker.diagnostics.errors import DataWarning
 from stoker.diagnostics.explanation import Level, Step
-from stoker.fetching.fetchers import Fetcher, Recipe
-from stoker.fetching.reader import Reader
+from stoker.fetching.fetchers import Fetcher, FetchSpec
+from stoker.fetching.sample_loop import SampleLoop
 from stoker.planning.cache import Cache, new_cache
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
@@ -53,7 +53,9 @@ class Plan(Protocol):
     def bound(self, keep: Keep) -> "Plan":
         """This plan on the dataset as it is now, which is what a worker would see."""
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
+    def fetcher(
+        self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
+    ) -> Fetcher:
         """A bound plan is given its worker's generator.
 
         Without one the fetcher draws from torch's, and notices changes between batches.
@@ -67,20 +69,20 @@ class Planner:
         self._verdicts: dict[Hashable, bool] = {}
         self.cache: Cache | None = None
 
-    def plan(self, recipe: Recipe, cache_bytes: int) -> Plan | str:
+    def plan(self, spec: FetchSpec, cache_bytes: int) -> Plan | str:
         """A plan, or the reason why there is none."""
         try:
-            plan = self._make(recipe, cache_bytes)
+            plan = self._make(spec, cache_bytes)
             if (key := plan.key()) not in self._verdicts:
                 self._verdicts[key] = _check(plan)
         except NoPlan as reason:
             return str(reason)
         return plan if self._verdicts[key] else "its plan gave other values"
 
-    def _make(self, recipe: Recipe, cache_bytes: int) -> Plan:
-        if recipe.is_stream:
+    def _make(self, spec: FetchSpec, cache_bytes: int) -> Plan:
+        if spec.is_stream:
             raise NoPlan("a stream is read in its own order")
-        if not recipe.batched:
+        if not spec.batched:
             raise NoPlan("batch_size=None leaves batching to the dataset")
         if _torch.function_modes():
             raise NoPlan("a default device or another torch function mode is active")
@@ -92,18 +94,18 @@ class Planner:
                 self.cache = kept if fits else new_cache(cache_bytes, files)
             return self.cache
 
-        check_parts(recipe.dataset)
-        kind = type(next(innermost(recipe.dataset), None))
+        check_parts(spec.dataset)
+        kind = type(next(innermost(spec.dataset), None))
         if kind.__module__.startswith("torchvision."):
             require_vision()
             from stoker.planning.vision.plan import ImagePlan, count_files
 
-            return ImagePlan(recipe, cache_for(count_files(recipe.dataset)))
+            return ImagePlan(spec, cache_for(count_files(spec.dataset)))
         if kind.__module__ == "builtins":
             raise NoPlan(f"{kind.__name__} is not a known dataset")
         if is_gathered(kind):
-            return GatherPlan(recipe)
-        return ProgramPlan(recipe, cache_for)
+            return GatherPlan(spec)
+        return ProgramPlan(spec, cache_for)
 
 
 def _check(plan: Plan) -> bool:

@@ -11,10 +11,10 @@ from stoker.planning.layout import Layout, Leaf, sample_bytes
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import GiveWay, NoPlan, within
 from stoker.sampling.orders import Block
-from stoker.transport.pool import SMALL, Pool
+from stoker.transport.pool import MIN_POOLED_BYTES, Pool
 
 # Below this, malloc reuses memory by itself, and sooner than the pool.
-_LEAST_POOLED = 128 << 10
+_MIN_POOLED = 128 << 10
 
 
 class TensorRows:
@@ -48,7 +48,7 @@ def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
     size, shape, out = tensor.nbytes, tensor.shape, None
-    if len(indices) * size >= _LEAST_POOLED * shape[0]:
+    if len(indices) * size >= _MIN_POOLED * shape[0]:
         out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
     if size:  # torch checks no index for empty rows.
         try:
@@ -75,7 +75,7 @@ class ArrayRows:
         array, leaf = self._array, self._leaf
         if (array.shape, array.strides, array.dtype) != self._form:
             raise GiveWay
-        if 0 < len(indices) * self._row_bytes < SMALL:
+        if 0 < len(indices) * self._row_bytes < MIN_POOLED_BYTES:
             rows = array.take(indices, 0) if self._takes else array[indices]
             return [copy_to_tensor(rows, leaf.dtype)]
         indices = within(indices, len(array))

@@ -21,7 +21,7 @@ from stoker.transport.pool import Pool, memory_of
 Recognise = Callable[[Any], Source]
 
 # With fewer rows from each part than this, the dataset's own code is as quick.
-_LEAST_ROWS_A_PART = 4
+_MIN_ROWS_A_PART = 4
 
 
 class _Wrapper:
@@ -127,7 +127,7 @@ class Concatenation(_Wrapper):
         parts = np.flatnonzero(np.bincount(owners)).tolist()
         if len(parts) == 1:
             return self._gather_part(parts[0], local, pool)
-        if len(indices) < len(parts) * _LEAST_ROWS_A_PART:
+        if len(indices) < len(parts) * _MIN_ROWS_A_PART:
             raise GiveWay
         columns = [pool.tensor((len(indices), *leaf.shape), leaf.dtype) for leaf in self._leaves]
         for part in parts:

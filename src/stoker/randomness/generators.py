@@ -12,9 +12,9 @@ import numpy as np
 import numpy.random  # NumPy would import it lazily, in each worker anew.
 import torch
 
-from stoker.randomness import twisters
+from stoker.objects.serialization import from_plain, to_plain
+from stoker.randomness import mt19937
 from stoker.randomness.seeds import Words, derive, scramble
-from stoker.saving.plain import from_plain, to_plain
 
 States = dict[str, Any]
 
@@ -23,14 +23,14 @@ _PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _NUMPYS: Any = np.random.normal.__self__  # type: ignore[attr-defined]
 
 
-class Readable(Protocol):
+class HasState(Protocol):
     def read(self) -> Any:
         """The state, as plain data."""
 
     def write(self, state: Any) -> None: ...
 
 
-class Generator(Readable, Protocol):
+class Generator(HasState, Protocol):
     def seeder(self, seeds: Words) -> Callable[[int], object]:
         """A function that seeds this from the seed at a place."""
 
@@ -115,10 +115,10 @@ class _Legacy(_Bits):
 
 
 _NUMPY_KINDS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-KINDS = (torch.Generator, random.Random, *_NUMPY_KINDS)
+GENERATOR_TYPES = (torch.Generator, random.Random, *_NUMPY_KINDS)
 
 
-def core_of(generator: Any) -> Any:
+def state_owner(generator: Any) -> Any:
     """The object that has the state. None if that is a global one, or cannot be seeded."""
     if isinstance(generator, np.random.Generator):
         generator = generator.bit_generator
@@ -136,15 +136,15 @@ def adapt(core: Any) -> Generator:
     if isinstance(core, torch.Generator):
         return _Torch(core)
     if isinstance(core, random.Random):
-        return twisters.of_python(core)
+        return mt19937.of_python(core)
     if isinstance(core, np.random.RandomState):
         is_twister = type(core._bit_generator) is np.random.MT19937
-        return twisters.of_numpy(core) if is_twister else _Legacy(core)
+        return mt19937.of_numpy(core) if is_twister else _Legacy(core)
     return _Bits(core)
 
 
 class Generators(dict[str, Any]):
-    """`Generator`s by name. Anything else that is `Readable` can be saved along with them."""
+    """`Generator`s by name. Anything else that is `HasState` can be saved along with them."""
 
     def read(self) -> States:
         return {name: generator.read() for name, generator in self.items()}
@@ -155,7 +155,7 @@ class Generators(dict[str, Any]):
                 generator.write(states[name])
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
+    def preserved(self) -> Iterator[None]:
         """Undo every draw that the block takes."""
         states = self.read()
         try:

@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from stoker.objects.datasets import forwards_index, locate
+from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import Generators
-from stoker.randomness.holdings import Holdings
 from stoker.randomness.search import Search
-from stoker.saving.wrappers import inside, passes_index_on
 
 
 class PartGenerators:
     """Divides a dataset's generators among the parts of its `ConcatDataset`s."""
 
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, holdings: DiscoveredGenerators) -> None:
         self._holdings = holdings
         self._dataset = holdings.roots["dataset"]
         self._names = {id(core): name for name, core in holdings.cores.items()}
@@ -24,14 +24,14 @@ class PartGenerators:
         """The generators of the part that `index` leads to."""
         part = self._dataset
         try:
-            while passes_index_on(part):
-                part, index = inside(part, index)
+            while forwards_index(part):
+                part, index = locate(part, index)
         except Exception:  # The dataset itself reports a bad index.
             return self._holdings
         if id(part) not in self._by_part:
             self._by_part[id(part)] = self._held_by(part)
         return self._by_part[id(part)]
 
-    def _held_by(self, thing: Any) -> Generators:
-        names = [self._names[key] for key in Search([thing]).generators if key in self._names]
+    def _held_by(self, obj: Any) -> Generators:
+        names = [self._names[key] for key in Search([obj]).generators if key in self._names]
         return Generators({name: self._holdings[name] for name in names})

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
-from stoker.randomness.generators import KINDS, core_of
-from stoker.saving import members, references
+from stoker.objects import members, references
+from stoker.randomness.generators import GENERATOR_TYPES, state_owner
 
 #: A step in a path, such as `.rng` or `[0]`, and the object that it leads to.
 Member = tuple[str, Any]
@@ -26,12 +26,12 @@ SHORT = 32
 HEAD = 2
 
 # Beyond this many objects, only datasets, transforms and their containers are entered.
-_MOST_OBJECTS = 50_000
+_MAX_OBJECTS = 50_000
 _OBJECTS_FOR_EACH_PART = 16
 # A longer list of callable or indexable objects is taken for records.
-_MOST_TRANSFORMS = 1000
+_MAX_TRANSFORMS = 1000
 # How many modules deep a dotted name is followed.
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _LEAVES = members.ATOMS | {torch.Tensor, np.ndarray}
 _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 
@@ -49,7 +49,7 @@ class Search:
         self.whole: set[int] = set()
         #: How many objects had been met after each level.
         self.widths: list[int] = []
-        self._limit = _MOST_OBJECTS
+        self._limit = _MAX_OBJECTS
         level = list(roots)
         while not _are_leaves(level):
             level = self._next_level(level)
@@ -57,37 +57,35 @@ class Search:
     def _next_level(self, level: list[Any]) -> list[Any]:
         seen, apart = self.seen, self._apart
         by_kind = defaultdict(list)
-        for thing in level:
-            if type(thing) not in _LEAVES and id(thing) not in seen and id(thing) not in apart:
-                seen.add(id(thing))
-                by_kind[type(thing)].append(thing)
+        for obj in level:
+            if type(obj) not in _LEAVES and id(obj) not in seen and id(obj) not in apart:
+                seen.add(id(obj))
+                by_kind[type(obj)].append(obj)
         self.widths.append(len(seen))
         following: list[Any] = []
-        for kind, things in by_kind.items():
-            if issubclass(kind, KINDS):
-                cores = [core for core in map(core_of, things) if core is not None]
+        for kind, objects in by_kind.items():
+            if issubclass(kind, GENERATOR_TYPES):
+                cores = [core for core in map(state_owner, objects) if core is not None]
                 self.generators |= {id(core): core for core in cores}
                 continue
-            if len(seen) > self._limit and not _is_code(things[0]):
-                things = [thing for thing in things if _begins_with_code(thing)]
-            if things and kind not in (list, tuple, dict):
-                following += self._attributes(kind, things)
+            if len(seen) > self._limit and not _is_code(objects[0]):
+                objects = [obj for obj in objects if _begins_with_code(obj)]
+            if objects and kind not in (list, tuple, dict):
+                following += self._attributes(kind, objects)
             if issubclass(kind, list | tuple | dict):
-                following += self._items(kind, things)
+                following += self._items(kind, objects)
         return following
 
-    def _attributes(self, kind: type, things: list[Any]) -> list[Any]:
+    def _attributes(self, kind: type, objects: list[Any]) -> list[Any]:
         if kind in _FUNCTIONS:
-            pairs = [pair for thing in things for pair in (*held_by(thing), *read_by(thing))]
+            pairs = [pair for obj in objects for pair in (*held_by(obj), *read_by(obj))]
             return [member for _, member in pairs]
         if issubclass(kind, ConcatDataset):
-            self.whole |= {id(vars(thing).get("datasets")) for thing in things}
-        found = [member for _, member in (*_held_by_class(kind), *read_by(things[0]))]
+            self.whole |= {id(vars(obj).get("datasets")) for obj in objects}
+        found = [member for _, member in (*_held_by_class(kind), *read_by(objects[0]))]
         if issubclass(kind, torch.nn.Module):
-            return found + [
-                member for thing in things for _, member in members.own_attributes(thing)
-            ]
-        return found + members.attribute_values(kind, things)
+            return found + [member for obj in objects for _, member in members.own_attributes(obj)]
+        return found + members.attribute_values(kind, objects)
 
     def _items(self, kind: type, containers: list[Any]) -> list[Any]:
         base: Any = dict if issubclass(kind, dict) else list if issubclass(kind, list) else tuple
@@ -117,46 +115,48 @@ class Search:
         return found
 
 
-def held_by(thing: Any) -> list[Member]:
+def held_by(obj: Any) -> list[Member]:
     """A function's or an instance's members. Their order decides the names in saved states."""
-    kind = type(thing)
+    kind = type(obj)
     if kind is types.FunctionType:
-        return _held_by_function(thing)
+        return _held_by_function(obj)
     if kind in (types.MethodType, types.BuiltinMethodType):
-        return [(".__self__", thing.__self__)]
+        return [(".__self__", obj.__self__)]
     if kind is functools.partial:
-        return [(".func", thing.func), (".args", thing.args), (".keywords", thing.keywords)]
-    return [] if kind in (list, tuple, dict) else _attributes_of(thing) + _held_by_class(kind)
+        return [(".func", obj.func), (".args", obj.args), (".keywords", obj.keywords)]
+    return [] if kind in (list, tuple, dict) else _attributes_of(obj) + _held_by_class(kind)
 
 
-def read_by(thing: Any) -> list[Member]:
+def read_by(obj: Any) -> list[Member]:
     """The globals that an object's code reads, apart from installed packages' code."""
-    if type(thing) is types.MethodType:
-        thing = thing.__func__
-    home = thing.__module__ if type(thing) is types.FunctionType else type(thing).__module__
+    if type(obj) is types.MethodType:
+        obj = obj.__func__
+    home = obj.__module__ if type(obj) is types.FunctionType else type(obj).__module__
     is_users = references.is_users_module(home)
-    found = [(f".{name}", held) for name, held in references.globals_read(thing)]
+    found = [(f".{name}", held) for name, held in references.globals_read(obj)]
     followed = []
     for step, held in found:  # It grows.
         kind = type(held)
         if kind is types.ModuleType:
             if (
                 is_users
-                and step.count(".") < _DEEPEST
+                and step.count(".") < _MAX_DEPTH
                 and references.is_users_module(held.__name__)
             ):
-                names = sorted(references.names_used(thing) & vars(held).keys())
+                names = sorted(references.names_used(obj) & vars(held).keys())
                 found += [(f"{step}.{name}", vars(held)[name]) for name in names]
         elif kind is types.FunctionType:
             if held.__module__ == home or references.is_users_module(held.__module__):
                 followed.append((step, held))
-        elif not issubclass(kind, type) and (is_users or callable(held) or issubclass(kind, KINDS)):
+        elif not issubclass(kind, type) and (
+            is_users or callable(held) or issubclass(kind, GENERATOR_TYPES)
+        ):
             followed.append((step, held))
     return followed
 
 
-def _attributes_of(thing: Any) -> list[Member]:
-    return [(f".{name}", held) for name, held in members.own_attributes(thing)]
+def _attributes_of(obj: Any) -> list[Member]:
+    return [(f".{name}", held) for name, held in members.own_attributes(obj)]
 
 
 def _held_by_class(kind: type) -> list[Member]:
@@ -167,40 +167,40 @@ def _held_by_class(kind: type) -> list[Member]:
             if type(held) is types.FunctionType:
                 if name in references.ENTRY_METHODS:
                     pairs = _held_by_function(held)
-                    found += [pair for pair in pairs if issubclass(type(pair[1]), KINDS)]
-            elif issubclass(type(held), KINDS):
+                    found += [pair for pair in pairs if issubclass(type(pair[1]), GENERATOR_TYPES)]
+            elif issubclass(type(held), GENERATOR_TYPES):
                 found.append((f".{name}", held))
     return found
 
 
 def _held_by_function(function: types.FunctionType) -> list[Member]:
     named = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
-    generators = [pair for pair in named if issubclass(type(pair[1]), KINDS)]
+    generators = [pair for pair in named if issubclass(type(pair[1]), GENERATOR_TYPES)]
     return [(f".{name}", held) for name, held in generators + references.enclosed(function)]
 
 
-def _are_leaves(things: Iterable[Any]) -> bool:
-    return _LEAVES.issuperset(map(type, things))
+def _are_leaves(objects: Iterable[Any]) -> bool:
+    return _LEAVES.issuperset(map(type, objects))
 
 
-def _is_flat(thing: Any) -> bool:
-    """Whether `thing` is a leaf, or a small tuple, list or dict of leaves."""
-    if (kind := type(thing)) in (tuple, list, dict):
-        return len(thing) <= SHORT and _are_leaves(thing.values() if kind is dict else thing)
+def _is_flat(obj: Any) -> bool:
+    """Whether `obj` is a leaf, or a small tuple, list or dict of leaves."""
+    if (kind := type(obj)) in (tuple, list, dict):
+        return len(obj) <= SHORT and _are_leaves(obj.values() if kind is dict else obj)
     return kind in _LEAVES
 
 
-def _is_code(thing: Any) -> bool:
-    return callable(thing) or issubclass(type(thing), (Dataset, *KINDS))
+def _is_code(obj: Any) -> bool:
+    return callable(obj) or issubclass(type(obj), (Dataset, *GENERATOR_TYPES))
 
 
-def _begins_with_code(thing: Any) -> bool:
-    return members.is_container(thing) and any(_is_code(m) for _, m in members.items(thing, HEAD))
+def _begins_with_code(obj: Any) -> bool:
+    return members.is_container(obj) and any(_is_code(m) for _, m in members.items(obj, HEAD))
 
 
 def _is_configuration(mapping: dict[Any, Any], size: int) -> bool:
     """Whether a dict holds things of several types, not all of them leaves, and so no records."""
-    kinds = set(map(type, dict.values(mapping))) if size <= _MOST_TRANSFORMS else set()
+    kinds = set(map(type, dict.values(mapping))) if size <= _MAX_TRANSFORMS else set()
     return len(kinds) > 1 and not kinds <= _LEAVES
 
 
@@ -212,4 +212,4 @@ def _is_part(first: Any, size: int) -> bool:
     is_indexed = type(getattr(kind, "__getitem__", None)) is types.FunctionType
     is_record = issubclass(kind, Mapping)
     is_step = callable(first) or (kind is tuple and any(map(callable, first[:SHORT])))
-    return size <= _MOST_TRANSFORMS and (is_step or is_indexed) and not is_record
+    return size <= _MAX_TRANSFORMS and (is_step or is_indexed) and not is_record

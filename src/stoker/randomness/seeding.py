@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from stoker.objects.datasets import forwards_index
+from stoker.randomness.discovered import MAX_CHEAP_GENERATORS, DiscoveredGenerators
 from stoker.randomness.generators import Generators, States
-from stoker.randomness.holdings import FEW, Holdings
 from stoker.randomness.parts import PartGenerators
-from stoker.randomness.seeds import Purpose, Seeds
-from stoker.saving.wrappers import passes_index_on
+from stoker.randomness.seeds import SeedDomain, Seeds
 
 # Seeds are prepared for this many samples at once, which keeps their tables in the cache.
 _CHUNK = 64
@@ -33,8 +33,8 @@ class Seeder:
     def _parts(self) -> PartGenerators | None:
         """Set if each sample is to seed only its own part's generators."""
         found = self._generators
-        if type(found) is Holdings and len(found.cores) > FEW:
-            return PartGenerators(found) if passes_index_on(found.roots["dataset"]) else None
+        if type(found) is DiscoveredGenerators and len(found.cores) > MAX_CHEAP_GENERATORS:
+            return PartGenerators(found) if forwards_index(found.roots["dataset"]) else None
         return None
 
     def take(self, generators: Generators | None = None) -> Generators:
@@ -51,8 +51,8 @@ class Seeder:
                 self._generators[name].write(state)
             self._before = {}
 
-    def seed_batch(self, seeds: Seeds, purpose: Purpose) -> None:
-        parts = self._parts if purpose is Purpose.COLLATE else None
+    def seed_batch(self, seeds: Seeds, purpose: SeedDomain) -> None:
+        parts = self._parts if purpose is SeedDomain.COLLATE else None
         self.take(None if parts is None else parts.common).seed(seeds.of_batch(purpose))
 
     def for_samples(

@@ -15,7 +15,7 @@ _FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _u = np.uint64
 
 
-class Purpose(enum.IntEnum):
+class SeedDomain(enum.IntEnum):
     """Keeps apart the seeds that come from one key."""
 
     ORDER = 1
@@ -66,5 +66,5 @@ class Seeds(NamedTuple):
             low ^= low >> np.uint32(15)
         return high | low
 
-    def of_batch(self, purpose: Purpose) -> int:
+    def of_batch(self, purpose: SeedDomain) -> int:
         return derive(self.key, self.first, purpose)

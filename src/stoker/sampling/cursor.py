@@ -22,12 +22,12 @@ class IndexArray:
         return len(self.array)
 
 
-def as_torch_gives(indices: Any) -> Any:
+def to_user_indices(indices: Any) -> Any:
     """What user code may see of a ticket's indices."""
     return indices.array.tolist() if type(indices) is IndexArray else indices
 
 
-class Ticket(NamedTuple):
+class IndexBatch(NamedTuple):
     """One batch of indices, with the numbers of batches and of samples that came before it."""
 
     number: int
@@ -42,7 +42,7 @@ class Cursor(abc.ABC):
     #: The position over all ranks of the first sample. Only `seed=` can begin later.
     start = 0
     #: Whether it runs none of the user's code.
-    is_stock = True
+    is_builtin = True
 
     def __init__(self, generators: Generators) -> None:
         #: What the order depends on, which may include the sampler's epoch.
@@ -59,7 +59,7 @@ class Cursor(abc.ABC):
         self.origins = [self.generators.read()]
         self._open()
 
-    def pull(self, pending: dict[int, Ticket] | None = None) -> Ticket:
+    def pull(self, pending: dict[int, IndexBatch] | None = None) -> IndexBatch:
         """The next ticket. It is counted and added to `pending` in one step, or not at all."""
         states = self.generators.read()
         self.before_pull = vars(self).copy(), states
@@ -71,13 +71,13 @@ class Cursor(abc.ABC):
             self.ended |= type(error) is StopIteration
             self.before_pull = None
             raise
-        ticket = tuple.__new__(Ticket, (self.batches, self.samples, size, indices))
+        index_batch = tuple.__new__(IndexBatch, (self.batches, self.samples, size, indices))
         if pending is not None:
-            pending[self.batches] = ticket
+            pending[self.batches] = index_batch
         self.batches += 1
         self.samples += size
         self.before_pull = None
-        return ticket
+        return index_batch
 
     def with_attributes(self, attributes: dict[str, Any]) -> "Cursor":
         """A cursor as this one was when `attributes` were copied from it."""
@@ -92,20 +92,20 @@ class Cursor(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the user's iterator. `save` still works."""
 
-    def save(self, pending: Sequence[Ticket]) -> Saved:
+    def save(self, pending: Sequence[IndexBatch]) -> Saved:
         """`pending` have been pulled, and not delivered."""
         return {
             "batches": self.batches,
             "samples": self.samples,
             "ended": self.ended,
             "origins": self.origins,
-            "pending": [ticket[:3] for ticket in pending],
+            "pending": [index_batch[:3] for index_batch in pending],
         }
 
-    def restore(self, saved: Saved) -> list[Ticket]:
+    def restore(self, saved: Saved) -> list[IndexBatch]:
         """In place of `open`. Returns the pending tickets, and leaves no trace in a generator."""
         first, *second = saved["origins"]
-        with self.generators.kept():
+        with self.generators.preserved():
             self.generators.write(first)
             self.open()
             if not second:
@@ -114,10 +114,10 @@ class Cursor(abc.ABC):
             self.origins = [*self.origins, self.generators.read()]
             return self._replay(saved)
 
-    def imitate(self, saved: Saved) -> list[Ticket]:
+    def restore_other_rank(self, saved: Saved) -> list[IndexBatch]:
         """Like `restore`, for another rank's cursor: pass over as many batches as it delivered."""
         epoch = {name: state for name, state in saved["origins"][-1].items() if name == "epoch"}
-        with self.generators.kept():
+        with self.generators.preserved():
             self.generators.write(epoch)
             self.open()
             try:
@@ -135,7 +135,7 @@ class Cursor(abc.ABC):
         """Indices, and how many samples they are."""
 
     @abc.abstractmethod
-    def _replay(self, saved: Saved) -> list[Ticket]:
+    def _replay(self, saved: Saved) -> list[IndexBatch]:
         """Go on to where `saved` had got."""
 
 
@@ -146,7 +146,7 @@ class EndlessCursor(Cursor):
         super().__init__(Generators())
         self._batcher = batcher
 
-    def save(self, pending: Sequence[Ticket]) -> Saved:
+    def save(self, pending: Sequence[IndexBatch]) -> Saved:
         return {"batches": 0, "origins": [{}], "pending": []}
 
     def _open(self) -> None:
@@ -157,5 +157,5 @@ class EndlessCursor(Cursor):
             return None, 1
         return range(self._batcher.batch_size), self._batcher.batch_size
 
-    def _replay(self, saved: Saved) -> list[Ticket]:
+    def _replay(self, saved: Saved) -> list[IndexBatch]:
         return []

@@ -11,7 +11,7 @@ from stoker.randomness.seeds import GAMMA, Words, derive, scramble
 from stoker.sampling.orders import Block
 
 # A Feistel network reaches few of a small set's orders, so those are sorted by hash instead.
-_MOST_SORTED = 4096
+_MAX_SORTED = 4096
 _ROUNDS = 6
 _u = np.uint64
 
@@ -20,7 +20,7 @@ class Permutation:
     def __init__(self, size: int, key: int) -> None:
         self._size = size
         self._sorted: Block | None = None
-        if size <= _MOST_SORTED:
+        if size <= _MAX_SORTED:
             hashes = scramble(np.arange(size, dtype=np.uint64) * _u(GAMMA) + _u(key))
             self._sorted = hashes.argsort()
         # The places form a grid that is less than one row too large.

@@ -7,7 +7,7 @@ message, which costs more than the rest of it.
 from typing import NamedTuple
 
 
-class Offer(NamedTuple):
+class NewSegment(NamedTuple):
     """A new segment. Without a name, its descriptor follows on the channel."""
 
     key: int
@@ -19,7 +19,7 @@ class Offer(NamedTuple):
 Span = tuple[int, int, int]
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """One pickled value, with its large buffers beside it."""
 
     label: int
@@ -30,4 +30,4 @@ class Parcel(NamedTuple):
 
 
 #: The receiver's word on segments it was lent: those returned, and those the user keeps for good.
-Settlement = tuple[list[int], list[int]]
+SegmentReturns = tuple[list[int], list[int]]

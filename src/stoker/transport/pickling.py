@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from stoker import _torch
-from stoker.saving import members
-from stoker.transport.definitions import reduce_definition
-from stoker.transport.pool import SMALL, tensor_over
+from stoker.objects import members
+from stoker.transport.local_classes import reduce_definition
+from stoker.transport.pool import MIN_POOLED_BYTES, tensor_over
 from stoker.transport.segments import Bytes, View
 
 _PROTOCOL = 5
-_DEEPEST = 16
+_MAX_DEPTH = 16
 # ForkingPickler's reducers, which it would copy for every message.
 _REDUCERS = ChainMap(vars(ForkingPickler)["_extra_reducers"], copyreg.dispatch_table)
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -46,7 +46,7 @@ def unsendable_field(batch: Any) -> str:
         if members.is_container(batch):
             parts += [(f"[{key!r}]", part) for key, part in members.items(batch)]
         failing = (pair for pair in parts if id(pair[1]) not in seen and not _can_pickle(pair[1]))
-        if len(seen) > _DEEPEST or (found := next(failing, None)) is None:
+        if len(seen) > _MAX_DEPTH or (found := next(failing, None)) is None:
             what = f"a {type(batch).__name__}"
             return f"its field {path} is {what}" if path else f"it is {what}"
         path, batch = path + found[0], found[1]
@@ -111,7 +111,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def _memory(address: int, size: int, owner: object) -> bytes | pickle.PickleBuffer:
-    if size < SMALL:
+    if size < MIN_POOLED_BYTES:
         return ctypes.string_at(address, size)
     return pickle.PickleBuffer(View(address, size, owner).bytes().data)
 

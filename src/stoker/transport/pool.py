@@ -13,18 +13,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from stoker.forking.hooks import disown_in_children, fork_count
+from stoker.forking.hooks import fork_count, register_fork_reset
 from stoker.transport import idle
 from stoker.transport.segments import Bytes, Segment, View, private_segment
 
 #: Smaller leaves are left to the allocator, and copied between processes.
-SMALL = 32 << 10
+MIN_POOLED_BYTES = 32 << 10
 #: Batches after which an idle segment is freed, and a held one is the user's for good.
-PATIENCE = 8
+MAX_IDLE_BATCHES = 8
 
 _SIZES_PER_DOUBLING = 8
 # Bytes of smaller idle segments that stay when a pool grows, as they may be for other leaves.
-_MOST_OUTGROWN = 16 << 20
+_MAX_OUTGROWN = 16 << 20
 _NUMPY_DTYPES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8", torch.uint8: "u1"}
 
 
@@ -58,13 +58,13 @@ class Pool:
         self._counted = counted
         self._leased: set[weakref.ref[Lease]] = set()
         self._batches = 0
-        self.patience = PATIENCE
-        disown_in_children(self)
+        self.max_idle_batches = MAX_IDLE_BATCHES
+        register_fork_reset(self)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised contiguous tensor."""
         size = math.prod(shape) * dtype.itemsize
-        if size < SMALL or (lease := self.lease(size)) is None:
+        if size < MIN_POOLED_BYTES or (lease := self.lease(size)) is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return tensor_over(lease.bytes()[:size], dtype, shape)
 
@@ -85,16 +85,16 @@ class Pool:
 
     def count_batch(self) -> None:
         self._batches += 1
-        if self._batches % PATIENCE == 0 and self._idle.is_used():
+        if self._batches % MAX_IDLE_BATCHES == 0 and self._idle.is_used():
             for segment in self._idle.listed():
-                if self._batches - segment.idle_since > self.patience:
+                if self._batches - segment.idle_since > self.max_idle_batches:
                     self._idle.free(segment)
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self._idle.clear()
 
     def _take_back(self, segment: Segment, since: int) -> None:
-        if self._batches - since <= self.patience:
+        if self._batches - since <= self.max_idle_batches:
             self.add(segment)
             if self._counted and idle.is_over_limit():
                 idle.enforce_limit(leased_bytes(self._leased))
@@ -110,7 +110,7 @@ class Pool:
     def _free_outgrown(self, size: int) -> None:
         """Before the pool grows, free idle segments that are too small for `size`."""
         smaller = [(self._idle, segment) for segment in self._idle.listed() if segment.size < size]
-        idle.free_oldest(smaller, _MOST_OUTGROWN)
+        idle.free_oldest(smaller, _MAX_OUTGROWN)
 
     def _create(self, size: int) -> Segment | None:
         return private_segment(size)

@@ -8,23 +8,23 @@ import weakref
 from collections import deque
 from typing import Any
 
-from stoker.forking.hooks import disown_in_children
+from stoker.forking.hooks import register_fork_reset
 from stoker.transport import idle, segments
 from stoker.transport.channel import Channel
-from stoker.transport.messages import Offer, Parcel, Settlement, Span
-from stoker.transport.pool import PATIENCE, Lease, leased_bytes
+from stoker.transport.messages import NewSegment, Payload, SegmentReturns, Span
+from stoker.transport.pool import MAX_IDLE_BATCHES, Lease, leased_bytes
 from stoker.transport.segments import Bytes, Segment
 
 # Linux allows a process 65,530 mappings. A user who keeps more batches than this gets copies.
-_MOST_MAPPINGS = 16_384
+_MAX_MAPPINGS = 16_384
 
 
-class Reserve:
+class SpareSegments:
     """Segments that one epoch's workers leave for the next one's to inherit by fork."""
 
     def __init__(self) -> None:
         self._idle: dict[int, idle.IdleSegments] = {}
-        disown_in_children(self)
+        register_fork_reset(self)
 
     def put(self, worker: int, unused: list[Segment]) -> None:
         store = self._idle.setdefault(worker, idle.IdleSegments())
@@ -39,11 +39,11 @@ class Reserve:
             segment.key = key
         return taken
 
-    def disown(self) -> None:
+    def reset_after_fork(self) -> None:
         self._idle = {}
 
 
-class Headroom:
+class SpareDescriptors:
     """Two descriptors held back, so that a segment can be mapped when the user has all the rest."""
 
     def __init__(self) -> None:
@@ -80,11 +80,15 @@ class _Returned(idle.IdleSegments):
 
 class Receiver:
     def __init__(
-        self, channel: Channel, inherited: list[Segment], headroom: Headroom, prefetch: int
+        self,
+        channel: Channel,
+        inherited: list[Segment],
+        spare_descriptors: SpareDescriptors,
+        prefetch: int,
     ) -> None:
         self._channel = channel
-        self._headroom = headroom
-        self._patience = PATIENCE + prefetch
+        self._spare_descriptors = spare_descriptors
+        self._max_idle_batches = MAX_IDLE_BATCHES + prefetch
         #: The segments that the worker has.
         self._segments = {segment.key: segment for segment in inherited}
         self._untouched = set(self._segments)
@@ -92,37 +96,37 @@ class Receiver:
         self._held: dict[int, int] = {}
         self._returned = _Returned()
         self._leased: set[weakref.ref[Lease]] = set()
-        self._parcels = 0
+        self._payloads = 0
         #: How many tasks the worker has yet to answer.
         self.expected = 0
-        headroom.hold()
+        spare_descriptors.hold()
 
-    def receive(self) -> Parcel | None:
+    def receive(self) -> Payload | None:
         """The next parcel, or None if none has begun to arrive."""
         while (raw := self._channel.receive()) is not None:
             message = pickle.loads(raw)
-            if not isinstance(message, Offer):
-                parcel = Parcel(*message)
-                for key in parcel.dropped:
+            if not isinstance(message, NewSegment):
+                payload = Payload(*message)
+                for key in payload.dropped:
                     self._segments.pop(key, None)
                 self.expected -= 1
-                return parcel
+                return payload
             try:
-                self._headroom.close()
+                self._spare_descriptors.close()
                 self._accept(message)
             finally:
-                self._headroom.hold()
+                self._spare_descriptors.hold()
         return None
 
-    def open(self, parcel: Parcel) -> Any:
-        pickled, buffers = self.contents(parcel)
+    def open(self, payload: Payload) -> Any:
+        pickled, buffers = self.contents(payload)
         return pickle.loads(pickled, buffers=buffers)
 
-    def contents(self, parcel: Parcel) -> tuple[Any, list[Any]]:
+    def contents(self, payload: Payload) -> tuple[Any, list[Any]]:
         """A pickle and its buffers, which keep their segments on lease."""
-        self._parcels += 1
-        if not parcel.buffers and isinstance(parcel.pickled, bytes):
-            return parcel.pickled, []
+        self._payloads += 1
+        if not payload.buffers and isinstance(payload.pickled, bytes):
+            return payload.pickled, []
         leased: dict[int, Bytes] = {}
 
         def resolve(span: Span) -> Bytes:
@@ -131,14 +135,14 @@ class Receiver:
                 leased[key] = self._lease(key).bytes()
             return leased[key][start : start + size]
 
-        copy = segments.mapped_count() > _MOST_MAPPINGS
-        buffers: list[Any] = [resolve(b) if isinstance(b, tuple) else b for b in parcel.buffers]
-        pickled: Any = parcel.pickled
+        copy = segments.mapped_count() > _MAX_MAPPINGS
+        buffers: list[Any] = [resolve(b) if isinstance(b, tuple) else b for b in payload.buffers]
+        pickled: Any = payload.pickled
         if isinstance(pickled, tuple):
             pickled = resolve(pickled)
         return pickled, list(map(bytearray, buffers)) if copy else buffers
 
-    def settle(self) -> Settlement | None:
+    def settle(self) -> SegmentReturns | None:
         """What the sender has yet to be told."""
         if not self._held:
             return None
@@ -147,10 +151,10 @@ class Receiver:
             if self._held.pop(segment.key, None) is not None:
                 self._segments[segment.key] = segment
                 returned.append(segment.key)
-        oldest = self._parcels - self._patience
+        oldest = self._payloads - self._max_idle_batches
         freed = self._returned.freed
         gone = {freed.popleft() for _ in range(len(freed))} if freed else ()
-        kept = [key for key, parcel in self._held.items() if parcel < oldest or key in gone]
+        kept = [key for key, payload in self._held.items() if payload < oldest or key in gone]
         for key in kept:
             del self._held[key]
         return returned, kept
@@ -167,7 +171,7 @@ class Receiver:
         self._held = {}
         return unused + self._returned.take_all()
 
-    def _accept(self, offer: Offer) -> None:
+    def _accept(self, offer: NewSegment) -> None:
         if offer.name is not None:
             segment = segments.attach_named(offer.name, offer.size)
         elif (descriptor := self._channel.receive_descriptor()) is None:
@@ -181,7 +185,7 @@ class Receiver:
         self._segments[offer.key] = segment
 
     def _lease(self, key: int) -> Lease:
-        self._held[key] = self._parcels
+        self._held[key] = self._payloads
         self._untouched.discard(key)
         lease = Lease(self._segments.pop(key), functools.partial(_give_back, weakref.ref(self)))
         self._leased.add(weakref.ref(lease, self._leased.discard))

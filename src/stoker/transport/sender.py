@@ -15,17 +15,17 @@ import torch
 
 from stoker.transport import segments
 from stoker.transport.channel import Channel
-from stoker.transport.messages import Offer, Parcel, Settlement, Span
+from stoker.transport.messages import NewSegment, Payload, SegmentReturns, Span
 from stoker.transport.pickling import dumps
-from stoker.transport.pool import SMALL, Lease, Pool
+from stoker.transport.pool import MIN_POOLED_BYTES, Lease, Pool
 from stoker.transport.segments import Bytes, Segment
 
 # A batch's leaves beyond this many travel inside its pickle, which takes one segment.
-_MOST_LEASES = 96
+_MAX_LEASES = 96
 
 
 @dataclass(slots=True)
-class _Loan:
+class _PendingLease:
     """A segment on its way out, with what is needed to call that off."""
 
     segment: Segment
@@ -34,10 +34,10 @@ class _Loan:
 
 
 @dataclass(slots=True)
-class Packed:
+class OutgoingPayload:
     pickled: bytes
     spans: list[Span]
-    loans: dict[int, _Loan]
+    loans: dict[int, _PendingLease]
 
 
 class Sender(Pool):
@@ -60,14 +60,14 @@ class Sender(Pool):
         while inherited:
             self.add(self._watch(inherited.pop()))
 
-    def pack(self, value: object) -> Packed:
+    def pack(self, value: object) -> OutgoingPayload:
         """Pickle `value`. Drop every reference to it before `send`, or it has to be copied."""
         spans: list[Span] = []
         leases: dict[int, Lease] = {}
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if raw.nbytes < SMALL:
+            if raw.nbytes < MIN_POOLED_BYTES:
                 return True
             memory = np.frombuffer(raw, np.uint8)
             if (placed := self._find(memory) or self._copy(memory)) is None:
@@ -80,11 +80,11 @@ class Sender(Pool):
         pickled = dumps(value, in_band)
         loans = {}
         for key, lease in leases.items():
-            loans[key] = _Loan(lease.segment, weakref.ref(lease), lease.give_back)
+            loans[key] = _PendingLease(lease.segment, weakref.ref(lease), lease.give_back)
             lease.give_back = None
-        return Packed(pickled, spans, loans)
+        return OutgoingPayload(pickled, spans, loans)
 
-    def send(self, label: int, packed: Packed) -> None:
+    def send(self, label: int, packed: OutgoingPayload) -> None:
         still_used = {}
         for key, loan in packed.loans.items():
             if (lease := loan.lease()) is None:
@@ -99,14 +99,14 @@ class Sender(Pool):
                 memory = still_used[key][start : start + size]
                 buffers[place] = self._lend_copy(memory) or bytearray(memory.data)
         pickled: bytes | Span = packed.pickled
-        if len(packed.pickled) >= SMALL:
+        if len(packed.pickled) >= MIN_POOLED_BYTES:
             pickled = self._lend_copy(np.frombuffer(packed.pickled, np.uint8)) or pickled
         self.count_batch()
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         with self._writing:
-            self._channel.send(pickle.dumps((*Parcel(label, pickled, buffers, dropped),)))
+            self._channel.send(pickle.dumps((*Payload(label, pickled, buffers, dropped),)))
 
-    def settle(self, settlement: Settlement) -> None:
+    def settle(self, settlement: SegmentReturns) -> None:
         returned, kept = settlement
         for key in returned:
             self.add(self._lent.pop(key))
@@ -117,7 +117,7 @@ class Sender(Pool):
         return self.tensor((size,), torch.uint8).untyped_storage()
 
     def lease(self, size: int) -> Lease | None:
-        return self._lease(size) if len(self._leases) < _MOST_LEASES else None
+        return self._lease(size) if len(self._leases) < _MAX_LEASES else None
 
     def close(self) -> None:
         """Remove the names that the receiver has not come for."""
@@ -170,11 +170,11 @@ class Sender(Pool):
         if self._named:
             segment, block = segments.create_named(size)
             self._names = [*self._names[-4096:], block]
-            self._channel.send(pickle.dumps(Offer(key, size, block.name)))
+            self._channel.send(pickle.dumps(NewSegment(key, size, block.name)))
             return segment
         segment, descriptor = segments.create_anonymous(size)
         try:
-            self._channel.send(pickle.dumps(Offer(key, size, None)))
+            self._channel.send(pickle.dumps(NewSegment(key, size, None)))
             return segment if self._channel.send_descriptor(descriptor) else None
         finally:
             os.close(descriptor)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.loader.deferred import Deferred
 from stoker.planning.programs import conversions, indexing
 from stoker.planning.programs.evaluator import Evaluator
+from stoker.runtime.on_demand_source import OnDemandSource
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
 pytestmark = pytest.mark.parity
@@ -43,7 +43,7 @@ def test_int_of_an_arrays_numbers_is_taken_at_once(largest, at_once, monkeypatch
 
 
 def test_small_batches_for_workers_are_made_when_they_are_wanted(monkeypatch):
-    fetches = watch(monkeypatch, Deferred, "_fetch")
+    fetches = watch(monkeypatch, OnDemandSource, "_fetch")
     assert_compiled(define("return self.x[i]", x=torch.arange(SIZE)), 2, shuffle=True)
     assert len(fetches) == 2
 

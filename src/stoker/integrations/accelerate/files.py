@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from stoker.diagnostics.errors import DataWarning, StateError
-from stoker.integrations import bookmarks
+from stoker.integrations import resume_points
 
 
 def write(folder: str | os.PathLike[str], accelerator: Any, content: dict[str, Any]) -> None:
     path = _path(folder, accelerator.process_index)
     path.parent.mkdir(parents=True, exist_ok=True)
-    envelope = {"format_version": bookmarks.VERSION, "ranks": accelerator.num_processes}
+    envelope = {"format_version": resume_points.VERSION, "ranks": accelerator.num_processes}
     torch.save(content | envelope, unfinished := path.with_suffix(".part"))
     unfinished.replace(path)
 
@@ -39,7 +39,7 @@ def read(folder: str | os.PathLike[str], accelerator: Any) -> dict[str, Any] | N
         content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise StateError(f"{path} cannot be read: {error}") from error
-    bookmarks.check(content)
+    resume_points.check(content)
     if content["ranks"] != accelerator.num_processes:
         raise StateError(
             f"{folder} was saved on {content['ranks']} ranks, and this run has "

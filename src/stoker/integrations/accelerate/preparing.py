@@ -10,7 +10,7 @@ from stoker.diagnostics.errors import StateError
 from stoker.integrations import versions
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.wrappers import Resumable, adopt
-from stoker.integrations.bookmarks import warn_inexact
+from stoker.integrations.resume_points import warn_inexact
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import fitting, installed_options
 from stoker.loader.options import DEFAULTS

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stoker.integrations import bookmarks
+from stoker.checkpoint.state_format import State
+from stoker.integrations import resume_points
 from stoker.loader.dataloader import DataLoader
-from stoker.loader.state_format import State
 
 
 class ReadAhead(DataLoader[Any]):
@@ -25,7 +25,7 @@ class ReadAhead(DataLoader[Any]):
     _resumed: tuple[Iterator[Any], deque[Any]] | None = None
 
     def __iter__(self) -> Any:
-        if self._is_loaded:  # By `bookmarks.reopen`.
+        if self._is_loaded:  # By `resume_points.reopen`.
             return super().__iter__()
         resumed, self._resumed = self._resumed, None
         self.given = 0
@@ -36,25 +36,25 @@ class ReadAhead(DataLoader[Any]):
     def save(self, device: torch.device | None, *, is_ahead: bool) -> State:
         behind = self._behind if is_ahead or self._is_loaded else None
         return {
-            "bookmark": bookmarks.usable(behind or bookmarks.take(self)),
+            "bookmark": resume_points.usable(behind or resume_points.take(self)),
             "reads": self._reads if behind else 0,
-            "generators": bookmarks.generators([self], device).read(),
+            "generators": resume_points.generators([self], device).read(),
         }
 
     def load(self, saved: State, device: torch.device | None) -> None:
         """Workers start only in `catch_up`, so that they see what the loop does to the dataset."""
-        bookmarks.load(self, saved["bookmark"])
+        resume_points.load(self, saved["bookmark"])
         self._behind, self._reads, self._is_loaded = saved["bookmark"], saved["reads"], True
         self._resumed = None
-        bookmarks.generators([self], device).write(saved["generators"])
+        resume_points.generators([self], device).write(saved["generators"])
 
     def catch_up(self, *, goes_on: bool) -> None:
         """If a state was loaded, become what its loader was. The next pass `goes_on`, or is new."""
         if not self._is_loaded:
             return
-        with bookmarks.generators([self], None).kept():
+        with resume_points.generators([self], None).preserved():
             try:
-                iterator = bookmarks.reopen(self)
+                iterator = resume_points.reopen(self)
             finally:
                 self._is_loaded = False
             held = deque(itertools.islice(iterator, self._reads))
@@ -66,7 +66,7 @@ class ReadAhead(DataLoader[Any]):
             yield held.popleft()
         while True:
             if self._reads % self.stride == 0:
-                self._behind, self._reads = bookmarks.take(self), 0
+                self._behind, self._reads = resume_points.take(self), 0
             self._reads += 1
             try:
                 held.append(next(iterator))

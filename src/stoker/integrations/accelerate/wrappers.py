@@ -13,10 +13,10 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
-from stoker.integrations import bookmarks, versions
+from stoker.checkpoint.state_format import State
+from stoker.integrations import resume_points, versions
 from stoker.integrations.accelerate.read_ahead import ReadAhead
-from stoker.loader.state_format import State
-from stoker.randomness.seeds import Purpose, derive
+from stoker.randomness.seeds import SeedDomain, derive
 
 OLDEST = "1.2"
 
@@ -44,7 +44,7 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
     vars(object)["__class__"].__set__(wrapper, kind)
 
 
-class Pass(enum.Enum):
+class IterationState(enum.Enum):
     """How the latest pass over a loader stands."""
 
     OVER = "over"
@@ -71,7 +71,7 @@ class Resumable:
     _model_device: torch.device
     #: The loaders that were prepared with this one.
     _company: Sequence[Any] = ()
-    _pass = Pass.OVER
+    _pass = IterationState.OVER
     #: Whether the latest pass is a loaded one, and the next is the rest of it.
     _goes_on = False
     #: Whether the next `set_epoch` is the one with which Accelerate begins each pass.
@@ -81,7 +81,7 @@ class Resumable:
 
     @property
     def is_open(self) -> bool:
-        return self._pass is not Pass.OVER
+        return self._pass is not IterationState.OVER
 
     def __iter__(self) -> Iterator[Any]:
         goes_on = self._goes_on
@@ -92,25 +92,25 @@ class Resumable:
             self.iteration += 1
             return
         # Loaders that were left together, as under `zip`, go on together.
-        spares_company = goes_on and self._pass is Pass.LEFT
-        self._pass, self._is_beginning = Pass.RUNNING, True
+        spares_company = goes_on and self._pass is IterationState.LEFT
+        self._pass, self._is_beginning = IterationState.RUNNING, True
         self._passes = number = self._passes + 1
-        ending, held, is_first = Pass.LEFT, [], True
+        ending, held, is_first = IterationState.LEFT, [], True
         try:
             for batch in self._batches(goes_on=goes_on):
                 if is_first:
                     self._check_read_ahead()
                     is_first = False
                 for other in () if spares_company else self._company:
-                    if isinstance(other, Resumable) and other._pass is Pass.LEFT:
+                    if isinstance(other, Resumable) and other._pass is IterationState.LEFT:
                         other._end_pass()
                 held.append(batch)
                 spares_company = False
                 del batch  # With no name for it here, its memory is free when the user's is.
                 yield held.pop()
-            ending = Pass.OVER
+            ending = IterationState.OVER
         finally:
-            if number == self._passes and self._pass is Pass.RUNNING:
+            if number == self._passes and self._pass is IterationState.RUNNING:
                 self._pass = ending
 
     def _check_read_ahead(self) -> None:
@@ -122,7 +122,7 @@ class Resumable:
             raise versions.unsupported(accelerate, reason)
 
     def _end_pass(self) -> None:
-        self._pass, self._goes_on = Pass.OVER, False
+        self._pass, self._goes_on = IterationState.OVER, False
 
     def set_epoch(self, epoch: int) -> None:
         is_chosen, self._is_beginning = not self._is_beginning, False
@@ -133,26 +133,26 @@ class Resumable:
         self.base_dataloader.catch_up(goes_on=False)
         if is_chosen:
             self._end_pass()
-            bookmarks.choose_epoch(self.base_dataloader, epoch)
+            resume_points.choose_epoch(self.base_dataloader, epoch)
         super().set_epoch(epoch)  # type: ignore[misc]
 
     def state_dict(self) -> State:
         is_ahead = self.is_open and not self.end_of_dataloader
         return self.base_dataloader.save(self._model_device, is_ahead=is_ahead) | {
-            "format_version": bookmarks.VERSION,
+            "format_version": resume_points.VERSION,
             "iteration": self.iteration,
             "pass": self._pass.value,
             "is_ahead": is_ahead,
         }
 
     def load_state_dict(self, state: State) -> None:
-        bookmarks.check(state)
-        stood = Pass(state["pass"])
-        if stood is not Pass.OVER:
+        resume_points.check(state)
+        stood = IterationState(state["pass"])
+        if stood is not IterationState.OVER:
             super().set_epoch(state["iteration"])  # type: ignore[misc]
         self.base_dataloader.load(state, self._model_device)
         self.iteration, self.end_of_dataloader = state["iteration"], not state["is_ahead"]
-        self._pass, self._goes_on = stood, stood is not Pass.OVER
+        self._pass, self._goes_on = stood, stood is not IterationState.OVER
         self._passes += 1
 
     def __getattr__(self, name: str) -> Any:
@@ -193,7 +193,9 @@ class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
             finally:
                 self.rng_types = types
         elif base.seed is not None and self._shuffler is not None:
-            self._shuffler.manual_seed(derive(base.seed, bookmarks.next_epoch(base), Purpose.ORDER))
+            self._shuffler.manual_seed(
+                derive(base.seed, resume_points.next_epoch(base), SeedDomain.ORDER)
+            )
         return batches
 
 

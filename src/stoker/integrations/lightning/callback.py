@@ -6,10 +6,10 @@ from typing import Any
 import torch.distributed as dist
 
 from stoker.diagnostics.errors import StateError, add_note
-from stoker.integrations import bookmarks
+from stoker.integrations import resume_points
 from stoker.integrations.lightning import internals, logs, loops
-from stoker.integrations.lightning.feeding import Feeding
-from stoker.integrations.lightning.rehearsal import rehearse
+from stoker.integrations.lightning.hook_replay import replay_epoch_start
+from stoker.integrations.lightning.loader_tracker import LoaderTracker
 
 _KEY = "stoker"
 _BASES = internals.callback_classes()
@@ -24,7 +24,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
     __module__ = "stoker.integrations.lightning"
 
     def __init__(self) -> None:
-        self._feeding: Feeding | None = None
+        self._feeding: LoaderTracker | None = None
         self._has_validated = False
         #: This rank's part as `fit` ended, after which Lightning drops what it is made from.
         self._last: dict[str, Any] | Exception | None = None
@@ -37,7 +37,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         internals.check_fetcher(trainer)
-        self._feeding, self._last = Feeding(trainer), None
+        self._feeding, self._last = LoaderTracker(trainer), None
         loops.watch(trainer, self._feeding)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -70,17 +70,17 @@ class ExactResume(*_BASES):  # type: ignore[misc]
         if dist.is_available() and dist.is_initialized():
             own, parts = parts[0], [None] * dist.get_world_size()
             dist.all_gather_object(parts, own)
-        checkpoint[_KEY] = {"format_version": bookmarks.VERSION, "ranks": parts}
+        checkpoint[_KEY] = {"format_version": resume_points.VERSION, "ranks": parts}
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
         if _KEY in checkpoint:
-            bookmarks.check(checkpoint[_KEY])
+            resume_points.check(checkpoint[_KEY])
         parts = checkpoint[_KEY]["ranks"] if _KEY in checkpoint else [None]
         if (part := parts[trainer.global_rank % len(parts)]) is None:
             if checkpoint["global_step"]:
-                bookmarks.warn_inexact("The checkpoint was saved without ExactResume")
+                resume_points.warn_inexact("The checkpoint was saved without ExactResume")
             return
         place, is_own = part["place"], len(parts) == trainer.world_size
         if loops.is_in_epoch(place) and not is_own:
@@ -90,7 +90,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
                 "ranks, or a checkpoint from an epoch's end."
             )
         if place["doubt"] is not None:
-            bookmarks.warn_inexact(f"The checkpoint was saved {place['doubt']}")
+            resume_points.warn_inexact(f"The checkpoint was saved {place['doubt']}")
         restore = functools.partial(self._restore, trainer, part, is_own=is_own)
         loops.take_over(trainer, checkpoint["loops"]["fit_loop"], place, restore)
 
@@ -112,7 +112,7 @@ class ExactResume(*_BASES):  # type: ignore[misc]
         is_in_epoch, self._loading = loops.is_in_epoch(part["place"]), part
         trainer.callback_metrics.update(part["logs"]["latest"])
         try:
-            hooks = functools.partial(rehearse, trainer) if is_in_epoch else None
+            hooks = functools.partial(replay_epoch_start, trainer) if is_in_epoch else None
             self._feeding.restore(part["feeding"], hooks, is_own=is_own)
         except StateError as error:
             add_note(error, "To go on inexactly, resume once without ExactResume.")

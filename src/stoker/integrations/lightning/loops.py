@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from stoker.integrations import bookmarks, versions
+from stoker.integrations import resume_points, versions
 from stoker.integrations.lightning import internals
 
 #: The stages, by what comes next. In the first four, an epoch is running.
@@ -173,7 +173,7 @@ def _run_the_rest_of_the_epoch(fit: Any) -> None:
 
 def _pass_over_the_epoch_s_end(fit: Any, error: Exception) -> None:
     """As Lightning always does after a checkpoint on the last batch."""
-    bookmarks.warn_inexact(
+    resume_points.warn_inexact(
         "The checkpoint is from an epoch's last batch, and that epoch's end failed without the "
         f"outputs of its steps ({type(error).__name__}: {error}). The rest of it is passed over"
     )

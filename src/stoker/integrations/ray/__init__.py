@@ -20,6 +20,6 @@ except ModuleNotFoundError as error:
         name="ray",
     ) from None
 
-from stoker.integrations.ray.cluster import RayExecutor
+from stoker.integrations.ray.executor import RayExecutor
 
 __all__ = ["RayExecutor"]

@@ -13,14 +13,14 @@ from typing import Any
 import ray
 
 from stoker.diagnostics.errors import WorkerError, add_note
-from stoker.execution.inbox import for_order
-from stoker.execution.protocol import Death, Failure, Result, Sighting, Task
+from stoker.execution.protocol import Failure, Result, Task, WorkerExit, WorkerStatus
+from stoker.execution.task_queue import encode_indices
 from stoker.execution.worker import read_result
-from stoker.forking.lane import GRACE, Lane
-from stoker.integrations.ray import hiring, scripts
-from stoker.integrations.ray.cargo import Packing, Papers
-from stoker.integrations.ray.hiring import Actor
-from stoker.integrations.ray.relay import Sealed
+from stoker.forking.fork_safe_thread import GRACE_SECONDS, ForkSafeThread
+from stoker.integrations.ray import actors, main_module
+from stoker.integrations.ray.actors import Actor
+from stoker.integrations.ray.serialized_job import SerializedJob, WorkerEnvironment
+from stoker.integrations.ray.worker_proxy import RawResult
 from stoker.transport.pool import Pool
 from stoker.transport.segments import Bytes
 
@@ -29,16 +29,16 @@ _keys = itertools.count()
 
 
 @dataclass
-class _Owed:
+class _PendingTask:
     number: int
-    answer: Sealed | Death | BaseException | None = None
+    answer: RawResult | WorkerExit | BaseException | None = None
 
 
 class _Worker:
     def __init__(self, number: int, actor: Actor) -> None:
         self.number, self.actor, self.key = number, actor, next(_keys)
         #: Answers may arrive in any order, and are reported in this one.
-        self.owed: deque[_Owed] = deque()
+        self.owed: deque[_PendingTask] = deque()
         self.is_dead = False
         self._turn = 0
         actor.guests += 1
@@ -52,26 +52,26 @@ class _Worker:
     def ask(self, method: str) -> Any:
         return getattr(self.actor.handle, method).remote(self.key)
 
-    def out_of_sight(self) -> Sighting:
+    def out_of_sight(self) -> WorkerStatus:
         greeting, task = self.actor.greeting, self.owed[0].number if self.owed else None
-        return Sighting(self.number, greeting.pid, task, None, "", greeting.where)
+        return WorkerStatus(self.number, greeting.pid, task, None, "", greeting.where)
 
 
 class RemoteWorkers:
     def __init__(
         self,
         job: Any,
-        packing: Packing,
+        packing: SerializedJob,
         places: list[Actor],
         find_place: Callable[[], Actor],
         pool: Pool,
     ) -> None:
         self._packing, self._find_place, self._pool = packing, find_place, pool
-        self._session, papers = hiring.session(), packing.papers(job)
+        self._session, papers = actors.session(), packing.papers(job)
         self._workers = list(itertools.starmap(_Worker, enumerate(places)))
         self._landed: deque[_Worker] = deque()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lane, self._closed = Lane("stoker-ray"), False
+        self._lane, self._closed = ForkSafeThread("stoker-ray"), False
         self._starts: list[concurrent.futures.Future[None]] = []
         try:
             for worker in self._workers:
@@ -84,8 +84,8 @@ class RemoteWorkers:
         self._check_session()
         if (worker := self._workers[task.worker]).is_dead:
             return
-        indices = for_order(task.indices, scripts.dumps)
-        worker.owed.append(owed := _Owed(task.number))
+        indices = encode_indices(task.indices, main_module.dumps)
+        worker.owed.append(owed := _PendingTask(task.number))
         # Ray brings a future's value to this node as soon as it exists.
         future = worker.tell("fetch", task.number, indices, task.terms).future()
         future.add_done_callback(functools.partial(self._on_arrival, worker, owed))
@@ -120,31 +120,31 @@ class RemoteWorkers:
                 if not (timeout and self._starts):
                     return False
                 # An actor's imports and unpickling are no part of `timeout=`.
-                return not concurrent.futures.wait(self._starts, hiring.SECONDS_TO_START).not_done
+                return not concurrent.futures.wait(self._starts, actors.SECONDS_TO_START).not_done
         return True
 
-    def collect(self) -> list[Result | Death]:
-        news: list[Result | Death] = []
+    def collect(self) -> list[Result | WorkerExit]:
+        events: list[Result | WorkerExit] = []
         while self._landed:
             worker = self._landed.popleft()
             while worker.owed and worker.owed[0].answer is not None:
-                news.append(event := _read(worker))
+                events.append(event := _read(worker))
                 worker.owed.popleft()
-                if isinstance(event, Death):
+                if isinstance(event, WorkerExit):
                     worker.is_dead = True
                     worker.owed.clear()
-        return news
+        return events
 
-    def look(self, worker: int) -> Sighting:
+    def look(self, worker: int) -> WorkerStatus:
         asked = self._workers[worker]
-        seen: Sighting = (
+        seen: WorkerStatus = (
             _answers([asked.ask("look")], _SECONDS_TO_ANSWER)[0] or asked.out_of_sight()
         )
         seen.where = asked.actor.greeting.where
         return seen
 
     def memory(self) -> list[int]:
-        if self._session != hiring.session():
+        if self._session != actors.session():
             return []
         asked = [worker.ask("memory") for worker in self._workers if not worker.is_dead]
         return [size or 0 for size in _answers(asked, _SECONDS_TO_ANSWER)]
@@ -155,10 +155,10 @@ class RemoteWorkers:
         self._bell.put(None)
         self._landed.clear()
         workers, self._workers = self._workers, []
-        if self._session == hiring.session():
-            _answers([reply for reply in map(self._stop, workers) if reply], GRACE + 1)
+        if self._session == actors.session():
+            _answers([reply for reply in map(self._stop, workers) if reply], GRACE_SECONDS + 1)
 
-    def _start(self, worker: _Worker, papers: Papers) -> None:
+    def _start(self, worker: _Worker, papers: WorkerEnvironment) -> None:
         reply = worker.tell("start", worker.number, self._packing.cargo, papers)
         self._starts.append(reply.future())
 
@@ -168,18 +168,18 @@ class RemoteWorkers:
         return None if worker.actor.is_lost else worker.tell("stop")
 
     def _check_session(self) -> None:
-        if self._session != hiring.session():
+        if self._session != actors.session():
             raise WorkerError(
                 "Ray was shut down while this loader's workers were running on it. After the "
                 "loader's close(), the next epoch starts new ones."
             )
 
-    def _on_arrival(self, worker: _Worker, owed: _Owed, future: Any) -> None:
+    def _on_arrival(self, worker: _Worker, owed: _PendingTask, future: Any) -> None:
         """On a thread of Ray's, which must not be held up."""
         if not self._closed:
             self._lane.submit(functools.partial(self._land, worker, owed, future))
 
-    def _land(self, worker: _Worker, owed: _Owed, future: Any) -> None:
+    def _land(self, worker: _Worker, owed: _PendingTask, future: Any) -> None:
         try:
             answer = future.result()
             if type(answer) is tuple:
@@ -199,15 +199,15 @@ class RemoteWorkers:
         return copy
 
 
-def _read(worker: _Worker) -> Result | Death:
+def _read(worker: _Worker) -> Result | WorkerExit:
     owed, where = worker.owed[0], worker.actor.greeting.where
     if isinstance(answer := owed.answer, ray.exceptions.RayError):
         worker.actor.is_lost = True
-        return Death(worker.out_of_sight(), None, loss=type(answer).__name__)
+        return WorkerExit(worker.out_of_sight(), None, loss=type(answer).__name__)
     if isinstance(answer, BaseException):
         raise answer
-    if isinstance(answer, Death):
-        answer.last_seen.where = where
+    if isinstance(answer, WorkerExit):
+        answer.status.where = where
         return answer
     assert answer is not None
     result = read_result(owed.number, worker.number, _unpickle, answer)
@@ -219,7 +219,7 @@ def _read(worker: _Worker) -> Result | Death:
     return result
 
 
-def _unpickle(sealed: Sealed) -> Any:
+def _unpickle(sealed: RawResult) -> Any:
     return pickle.loads(sealed[0], buffers=sealed[1])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 
 from stoker.diagnostics.errors import StateError
-from stoker.integrations import bookmarks, versions
+from stoker.integrations import resume_points, versions
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.preparing import options_of
 from stoker.integrations.accelerate.wrappers import adopt
@@ -117,7 +117,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         if saved.get("accumulating"):
             why = f"{folder} was saved between two optimiser steps, without the gradients so far"
-            bookmarks.warn_inexact(why)
+            resume_points.warn_inexact(why)
         return saved
 
     def _save_rng_state(self, output_dir: str) -> None:

@@ -11,15 +11,15 @@ from stoker.planning.programs.conversions import stacked, to_torch
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.values import ATOMS, Arrays, Ints, Local, Objects, Tensors, each
 from stoker.planning.source import NoPlan
-from stoker.transport.pool import SMALL
+from stoker.transport.pool import MIN_POOLED_BYTES
 
 _CONTAINERS = {tuple, list, dict}
-_DEEPEST = 6
+_MAX_DEPTH = 6
 
 
 def _check_plain(items: list[Any]) -> None:
     """Collating any other type, at any depth, could run the user's code."""
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         kinds = set(map(type, items))
         if strangers := kinds - ATOMS - _CONTAINERS - {torch.Tensor, np.ndarray}:
             raise NoPlan(f"it returns a {strangers.pop().__name__}")
@@ -64,7 +64,7 @@ class Assembly:
             return value
         if kind in (Ints, Arrays):
             made = to_torch(value.array if kind is Ints else value.stack)
-            return made if made.nbytes < SMALL else self._own(made)
+            return made if made.nbytes < MIN_POOLED_BYTES else self._own(made)
         if kind is Tensors:
             return self._own(value.stack)
         items = each(value, self._count)

@@ -22,7 +22,7 @@ from stoker.planning.programs.values import (
     refusal,
 )
 from stoker.planning.source import NoPlan
-from stoker.transport.pool import SMALL
+from stoker.transport.pool import MIN_POOLED_BYTES
 
 _REAL = {*TORCH_DTYPES.values(), torch.bfloat16} - {torch.complex64, torch.complex128}
 _PLAIN_FLOATS = (torch.float32, torch.float64)
@@ -51,7 +51,7 @@ def to_torch(stack: np.typing.NDArray[Any]) -> torch.Tensor:
         raise NoPlan(f"an array of {stack.dtype} is not converted")
     # torch aligns its memory further, which shows only in how BLAS rounds floats.
     if (
-        stack.nbytes >= SMALL
+        stack.nbytes >= MIN_POOLED_BYTES
         and stack.dtype.kind in "iub"
         and stack.flags.owndata
         and stack.flags.carray

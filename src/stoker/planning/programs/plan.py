@@ -14,8 +14,8 @@ from torch.utils.data import Subset, default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
-from stoker.fetching.reader import Calling, Reader
+from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.checks import identical, require_vision
 from stoker.planning.patches import combined
 from stoker.planning.programs.assembly import Assembly
@@ -25,7 +25,7 @@ from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan, as_block
 from stoker.planning.worker_state import WorkerState
 from stoker.planning.wrappers import check_indices, select
-from stoker.sampling.cursor import IndexArray, as_torch_gives
+from stoker.sampling.cursor import IndexArray, to_user_indices
 from stoker.transport.pool import Pool
 
 if TYPE_CHECKING:
@@ -34,18 +34,18 @@ if TYPE_CHECKING:
     from stoker.planning.vision.painter import Painter
 
 # For fewer samples than this, the dataset's own code is as quick.
-_LEAST_BATCH = 8
+_MIN_BATCH = 8
 # Batches in a row that are left to the dataset's own code before the rest of the epoch is.
-_MOST_MISSES = 4
+_MAX_MISSES = 4
 # Beyond this, a step over the whole batch no longer fits in the cache, and costs more than calls.
-_MOST_SAMPLE_BYTES = 48 << 10
+_MAX_SAMPLE_BYTES = 48 << 10
 
 
 class ProgramPlan:
-    def __init__(self, recipe: Recipe, caches: "CacheSource") -> None:
-        self._recipe, self._caches = recipe, caches
+    def __init__(self, spec: FetchSpec, caches: "CacheSource") -> None:
+        self._spec, self._caches = spec, caches
         self._subsets: list[Any] = []
-        dataset = recipe.dataset
+        dataset = spec.dataset
         while type(dataset) is Subset:
             check_methods(dataset)
             check_indices(dataset)
@@ -63,7 +63,7 @@ class ProgramPlan:
             raise
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
-        if not collation.is_default(recipe.collate_fn) or collation.has_additions():
+        if not collation.is_default(spec.collate_fn) or collation.has_additions():
             raise NoPlan("collate_fn or default_collate_fn_map takes the samples one by one")
         self._painter = self._painter_for(first.pictures[0]) if first.pictures else None
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
@@ -73,7 +73,7 @@ class ProgramPlan:
         size = _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._painter is None else 1 << 20
-        if self._painter is None and size > _MOST_SAMPLE_BYTES:
+        if self._painter is None and size > _MAX_SAMPLE_BYTES:
             raise NoPlan("samples this large are made as quickly one by one")
 
     @property
@@ -90,7 +90,7 @@ class ProgramPlan:
     def agrees(self) -> bool:
         if self._painter is not None:
             return True  # Its stages are probed, and calling the dataset would draw.
-        dataset = self._recipe.dataset
+        dataset = self._spec.dataset
         for index in range(3):
             try:
                 planned = self._evaluate([index], Pool(), default_collate).batch
@@ -125,28 +125,30 @@ class ProgramPlan:
             twin.indices = keep(subset.indices)
             plan._subsets.insert(0, twin)
             dataset = twin
-        plan._recipe = dataclasses.replace(self._recipe, dataset=dataset, as_worker=True)
+        plan._spec = dataclasses.replace(self._spec, dataset=dataset, as_worker=True)
         return plan
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
+    def fetcher(
+        self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
+    ) -> Fetcher:
         stream = generator or torch.default_generator
         if self._state is not None:
-            own_code = self._as_bound(self._state, pool, stream, reader)
-            return self._state.applied_to(self._batched(pool, stream, reader, own_code))
-        plain = MapFetcher(self._recipe, pool, reader).fetch
+            own_code = self._as_bound(self._state, pool, stream, sample_loop)
+            return self._state.applied_to(self._batched(pool, stream, sample_loop, own_code))
+        plain = MapFetcher(self._spec, pool, sample_loop).fetch
         if self._painter is not None and self._painter.calls_user_code:
-            return self._in_turn(self._painter, pool, reader, plain)
-        return self._batched(pool, stream, reader, plain)
+            return self._in_turn(self._painter, pool, sample_loop, plain)
+        return self._batched(pool, stream, sample_loop, plain)
 
     def _batched(
-        self, pool: Pool, generator: torch.Generator, reader: Reader, own_code: Fetcher
+        self, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop, own_code: Fetcher
     ) -> Fetcher:
         """Runs the method on a batch at a time, and leaves what it refuses to `own_code`."""
-        default = collation.Collator(pool, as_worker=self._recipe.as_worker)
+        default = collation.Collator(pool, as_worker=self._spec.as_worker)
         table = _torch.collate_fn_map.copy()
         state = self._state
         misses = 0
-        least = _LEAST_BATCH if self._painter is None else 1
+        least = _MIN_BATCH if self._painter is None else 1
 
         def start(indices: Any, collate: collation.Collate) -> Assembly | None:
             nonlocal misses
@@ -154,7 +156,7 @@ class ProgramPlan:
                 return None
             try:
                 size = len(indices.array if type(indices) is IndexArray else indices)
-                is_quicker = size >= least and misses < _MOST_MISSES
+                is_quicker = size >= least and misses < _MAX_MISSES
                 # The dataset's own code would see a setting that was changed after binding.
                 if is_quicker or (state is not None and not state.is_current()):
                     misses += 1
@@ -172,14 +174,20 @@ class ProgramPlan:
                 return own_code(indices)
             if self._painter is None:
                 return assembly.batch
-            images = self._painter.paint(assembly.pictures[0], pool, generator, reader, collate)
-            if reader.failed:
-                assembly = self._evaluate(reader.kept([*as_torch_gives(indices)]), pool, collate)
+            images = self._painter.paint(
+                assembly.pictures[0], pool, generator, sample_loop, collate
+            )
+            if sample_loop.failed:
+                assembly = self._evaluate(
+                    sample_loop.without_skipped([*to_user_indices(indices)]), pool, collate
+                )
             return assembly.fill(images)
 
         return fetch
 
-    def _in_turn(self, painter: "Painter", pool: Pool, reader: Reader, plain: Fetcher) -> Fetcher:
+    def _in_turn(
+        self, painter: "Painter", pool: Pool, sample_loop: SampleLoop, plain: Fetcher
+    ) -> Fetcher:
         """Runs the method as written, for each sample, with only its transform compiled."""
         hooked = self._program.one_sample(painter.hook(torch.default_generator, live=True))
         dataset = self._program.dataset
@@ -189,18 +197,18 @@ class ProgramPlan:
 
         def fetch(indices: Any) -> Any:
             if self._is_unchanged() and painter.has_same_circumstances():
-                return self._plain_with(sample, pool, reader)(indices)
+                return self._plain_with(sample, pool, sample_loop)(indices)
             return plain(indices)
 
         return fetch
 
     def _as_bound(
-        self, state: WorkerState, pool: Pool, generator: torch.Generator, reader: Reader
+        self, state: WorkerState, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop
     ) -> Fetcher:
         """The dataset's own code, with the method, globals and transform that were bound."""
         painter = self._painter
         sample = self._program.one_sample(painter and painter.hook(generator, live=False))
-        plain = self._plain_with(sample, pool, reader)
+        plain = self._plain_with(sample, pool, sample_loop)
 
         def fetch(indices: Any) -> Any:
             if painter is None:
@@ -210,13 +218,15 @@ class ProgramPlan:
 
         return functools.partial(state.run_as_written, fetch)
 
-    def _plain_with(self, sample: Callable[[Any], Any], pool: Pool, reader: Reader) -> Fetcher:
+    def _plain_with(
+        self, sample: Callable[[Any], Any], pool: Pool, sample_loop: SampleLoop
+    ) -> Fetcher:
         """The plain fetcher, with `sample` in the place of the dataset's method."""
-        dataset: Any = Calling(sample)
+        dataset: Any = FunctionDataset(sample)
         for subset in reversed(self._subsets):
             dataset = Subset(dataset, subset.indices)
-        recipe = dataclasses.replace(self._recipe, dataset=dataset)
-        return MapFetcher(recipe, pool, reader).fetch
+        spec = dataclasses.replace(self._spec, dataset=dataset)
+        return MapFetcher(spec, pool, sample_loop).fetch
 
     def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly:
         for subset in self._subsets:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.objects.references import globals_read, is_users_module, users_classes
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs import frames, libraries
 from stoker.planning.programs.evaluator import Evaluator, Refused
@@ -24,7 +25,6 @@ from stoker.planning.programs.rewriting import with_hook
 from stoker.planning.programs.values import DEFAULT_DTYPE, Ints
 from stoker.planning.source import NoPlan
 from stoker.sampling.orders import Block
-from stoker.saving.references import globals_read, is_users_module, users_classes
 from stoker.transport.pool import Pool
 
 _PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")

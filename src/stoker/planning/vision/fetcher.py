@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from stoker.fetching.collation import Collate, bind
-from stoker.fetching.fetchers import Recipe
-from stoker.fetching.reader import Calling, Reader
+from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.source import GiveWay, as_block, within
 from stoker.planning.vision.dice import Dice, OneAtATime, SeededBatch, WholeBatch
 from stoker.planning.vision.images import Images
@@ -17,11 +17,11 @@ from stoker.planning.vision.nodes import Chosen, Leaf, Node
 from stoker.planning.vision.runner import Rows
 from stoker.planning.vision.steps import Fused, Pending, for_user
 from stoker.planning.worker_state import WorkerState
-from stoker.sampling.cursor import as_torch_gives
+from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
 
 # Larger images go one at a time, so that what lies between two stages stays in the cache.
-_MOST_PIXELS_FOR_BATCHES = 96 * 96
+_MAX_PIXELS_FOR_BATCHES = 96 * 96
 
 
 class ImageFetcher:
@@ -29,11 +29,11 @@ class ImageFetcher:
 
     def __init__(
         self,
-        recipe: Recipe,
+        spec: FetchSpec,
         root: Node,
         pool: Pool,
         generator: torch.Generator,
-        reader: Reader,
+        sample_loop: SampleLoop,
         *,
         collated: bool,
         checks_samples: bool,
@@ -42,9 +42,9 @@ class ImageFetcher:
     ) -> None:
         self._checks_samples = checks_samples
         self._state = state
-        self._recipe, self._root, self._pool, self._collated = recipe, root, pool, collated
-        self._collate_fn = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
-        self._dice, self._baton, self._reader = OneAtATime(generator), baton, reader
+        self._spec, self._root, self._pool, self._collated = spec, root, pool, collated
+        self._collate_fn = bind(spec.collate_fn, pool, as_worker=spec.as_worker)
+        self._dice, self._baton, self._sample_loop = OneAtATime(generator), baton, sample_loop
         self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
 
     @property
@@ -54,7 +54,7 @@ class ImageFetcher:
     def fetch(self, indices: Any) -> Any:
         with self._baton:
             started = self._at_once(indices)
-        return self._in_turn(as_torch_gives(indices)) if started is None else started()
+        return self._in_turn(to_user_indices(indices)) if started is None else started()
 
     def _at_once(self, indices: Any) -> Callable[[], Any] | None:
         """Do all but the last step, and return that. None if the samples must go in turn."""
@@ -69,9 +69,9 @@ class ImageFetcher:
         assert isinstance(pending, Pending)
         if not self._collated:
             samples = list(zip(pending.lookup.samples(images), labels, strict=True))
-            return lambda: self._reader.collate(self._collate, samples)
+            return lambda: self._sample_loop.collate(self._collate, samples)
         shape = images.count, images.channels, images.height, images.width
-        collated = self._reader.collate(self._collate, tuple(labels))
+        collated = self._sample_loop.collate(self._collate, tuple(labels))
         batch = [self._pool.tensor(shape, pending.lookup.dtype), collated]
         write = pending.lookup.writer(images, batch[0])
 
@@ -82,7 +82,7 @@ class ImageFetcher:
         return finish
 
     def _dice_for(self, count: int, draws: int) -> Dice:
-        if (seeds := self._reader.seeds) is None or not draws:
+        if (seeds := self._sample_loop.seeds) is None or not draws:
             return WholeBatch(self._dice.generator, count, draws)
         if not SeededBatch.can_take(draws):
             raise GiveWay
@@ -105,9 +105,9 @@ class ImageFetcher:
         return not self._checks_samples or node.is_unchanged()
 
     def _in_turn(self, indices: Any) -> Any:
-        reader, node = self._reader, self._root
-        indices = reader.indices = list(indices)
-        if not reader.skips:
+        sample_loop, node = self._sample_loop, self._root
+        indices = sample_loop.indices = list(indices)
+        if not sample_loop.skips:
             while isinstance(node, Chosen) and isinstance(node.inner, Chosen) and self._has(node):
                 # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
                 indices, node = [node.dataset.indices[index] for index in indices], node.inner
@@ -117,9 +117,12 @@ class ImageFetcher:
         def sample(index: Any) -> Any:
             return node.sample(index, self._dice, finish, self._checks_samples)
 
-        samples = reader.kept(reader.each(Calling(sample), indices))
-        if rows.is_full and not reader.failed:
-            return [rows.batch, reader.collate(self._collate, tuple(label for _, label in samples))]
+        samples = sample_loop.without_skipped(sample_loop.each(FunctionDataset(sample), indices))
+        if rows.is_full and not sample_loop.failed:
+            return [
+                rows.batch,
+                sample_loop.collate(self._collate, tuple(label for _, label in samples)),
+            ]
         # A dataset that has replaced a planned one may give samples of any form.
         samples = [
             (rows.image(sample[0]), sample[1])
@@ -127,7 +130,7 @@ class ImageFetcher:
             else sample
             for sample in samples
         ]
-        return reader.collate(self._collate, samples)
+        return sample_loop.collate(self._collate, samples)
 
 
 def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:
@@ -140,6 +143,6 @@ def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | No
     images, dice = Images.of_array(pixels), OneAtATime(torch.Generator())
     for stage, _ in steps[0].stages:
         stage.apply(images, dice)
-        if stage.computes and images.height * images.width > _MOST_PIXELS_FOR_BATCHES:
+        if stage.computes and images.height * images.width > _MAX_PIXELS_FOR_BATCHES:
             return None
     return dice.taken

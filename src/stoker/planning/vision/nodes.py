@@ -20,7 +20,7 @@ from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.orders import Block
 
 # With more nodes than this, it is quicker to check those that a sample reaches than all of them.
-_MOST_NODES_CHECKED = 16
+_MAX_NODES_CHECKED = 16
 
 
 class _Node:
@@ -147,7 +147,7 @@ class Tree:
         codes += [code for leaf in self.leaves for code in (leaf.source.code, leaf.runner.code)]
         #: The library code that it bypasses.
         self.code = combined(*dict.fromkeys(codes))
-        is_large = ConcatDataset in kinds and len(self._nodes) > _MOST_NODES_CHECKED
+        is_large = ConcatDataset in kinds and len(self._nodes) > _MAX_NODES_CHECKED
         watches = [pipeline.watch for pipeline in self._pipelines.values()]
         self._watched: list[Any] = [] if is_large else [*self._nodes.values(), *watches]
         #: Whether each sample needs a check too. The user's code can change anything between two.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from stoker.diagnostics.explanation import Step
-from stoker.fetching.reader import Calling, Reader
+from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.cache import Cache
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
@@ -62,13 +62,13 @@ class Painter:
         pictures: Pictures,
         pool: Pool,
         generator: torch.Generator,
-        reader: Reader,
+        sample_loop: SampleLoop,
         collate: Callable[[Any], Any],
     ) -> Any:
         rows, dice = Rows(len(pictures.sources), pool), OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
-        paint = Calling(lambda source: run(source, dice, rows.write))
-        images = reader.kept(reader.each(paint, pictures.sources))
-        if rows.is_full and not reader.failed:
+        paint = FunctionDataset(lambda source: run(source, dice, rows.write))
+        images = sample_loop.without_skipped(sample_loop.each(paint, pictures.sources))
+        if rows.is_full and not sample_loop.failed:
             return rows.batch
-        return reader.collate(collate, [*map(rows.image, images)])
+        return sample_loop.collate(collate, [*map(rows.image, images)])

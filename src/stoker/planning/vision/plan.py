@@ -12,8 +12,8 @@ from torchvision import tv_tensors
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, MapFetcher, Recipe
-from stoker.fetching.reader import Reader
+from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.sample_loop import SampleLoop
 from stoker.planning.cache import Cache
 from stoker.planning.recognisers import innermost
 from stoker.planning.shared_memory import Keep
@@ -30,7 +30,7 @@ from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
 
 # A pipeline that changes more often in an epoch would spend longer on probes than it gains.
-_MOST_REPLANS = 2
+_MAX_REPLANS = 2
 
 
 def count_files(dataset: Any) -> int:
@@ -43,13 +43,13 @@ class ImagePlan:
     sample_bytes = 1 << 20
     draws = True
 
-    def __init__(self, recipe: Recipe, cache: Cache | None) -> None:
+    def __init__(self, spec: FetchSpec, cache: Cache | None) -> None:
         self._circumstances = circumstances()
         check_circumstances()
-        self._recipe, self._cache = recipe, cache
+        self._spec, self._cache = spec, cache
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
-        self._collated = collation.is_default(recipe.collate_fn) and is_stock
-        self._tree = Tree(recipe.dataset, cache, collated=self._collated)
+        self._collated = collation.is_default(spec.collate_fn) and is_stock
+        self._tree = Tree(spec.dataset, cache, collated=self._collated)
         self._leaves = self._tree.leaves
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
@@ -96,7 +96,7 @@ class ImagePlan:
         groups = dict.fromkeys(tuple(self._describe(leaf)) for leaf in self._leaves)
         steps = [step for group in groups for step in group]
         if not self._collated:
-            return [*steps, Step(name_of(self._recipe.collate_fn), "as written")]
+            return [*steps, Step(name_of(self._spec.collate_fn), "as written")]
         if len(groups) == 1 and steps[-1].how == "fused":
             return [*steps[:-1], Step(f"{steps[-1].what} + collate", "fused")]
         return [*steps, Step("collate", "into pooled memory")]
@@ -106,39 +106,39 @@ class ImagePlan:
 
     def bound(self, keep: Keep) -> "ImagePlan":
         """The stages are copies already, so only the datasets need binding."""
-        recipe = dataclasses.replace(
-            self._recipe, dataset=self._tree.snapshot(keep), as_worker=True
-        )
-        plan = ImagePlan(recipe, self._cache)
+        spec = dataclasses.replace(self._spec, dataset=self._tree.snapshot(keep), as_worker=True)
+        plan = ImagePlan(spec, self._cache)
         plan._state = WorkerState(plan._tree.code)
         return plan
 
-    def fetcher(self, pool: Pool, generator: torch.Generator | None, reader: Reader) -> Fetcher:
+    def fetcher(
+        self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
+    ) -> Fetcher:
         if generator is not None:
-            return self._fetcher(pool, generator, reader)
+            return self._fetcher(pool, generator, sample_loop)
         plan: ImagePlan | None = self
-        fetch, replans = self._fetcher(pool, torch.default_generator, reader), 0
+        fetch, replans = self._fetcher(pool, torch.default_generator, sample_loop), 0
 
         def guarded(indices: Any) -> Any:
             nonlocal plan, fetch, replans
             if plan is not None and not plan._is_current():
-                plan, fetch = None, MapFetcher(self._recipe, pool, reader).fetch
+                plan, fetch = None, MapFetcher(self._spec, pool, sample_loop).fetch
                 replans += 1
-                if replans <= _MOST_REPLANS and not _torch.function_modes():
+                if replans <= _MAX_REPLANS and not _torch.function_modes():
                     with contextlib.suppress(NoPlan):
-                        plan = ImagePlan(self._recipe, self._cache)
-                        fetch = plan._fetcher(pool, torch.default_generator, reader)
+                        plan = ImagePlan(self._spec, self._cache)
+                        fetch = plan._fetcher(pool, torch.default_generator, sample_loop)
             return fetch(indices)
 
         return guarded
 
-    def _fetcher(self, pool: Pool, generator: torch.Generator, reader: Reader) -> Fetcher:
+    def _fetcher(self, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop) -> Fetcher:
         return ImageFetcher(
-            self._recipe,
+            self._spec,
             self._tree.root,
             pool,
             generator,
-            reader,
+            sample_loop,
             collated=self._collated,
             checks_samples=self._state is None and self._tree.checks_samples,
             baton=self._baton,

@@ -1,0 +1,155 @@
+"""`RayExecutor`: a set of actors, kept from one epoch to the next."""
+
+import contextlib
+import functools
+import numbers
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from typing_extensions import Self
+
+from stoker.diagnostics.errors import WorkerError
+from stoker.execution.protocol import Executor, RemoteBackend
+from stoker.forking.hooks import register_fork_reset
+from stoker.integrations.ray import actors
+from stoker.integrations.ray.actors import Actor, Session
+from stoker.integrations.ray.serialized_job import DatasetPayload, SerializedJob
+from stoker.integrations.ray.workers import RemoteWorkers
+from stoker.randomness.generators import global_generators
+from stoker.transport.pool import Pool
+
+_inherited: list[object] = []
+
+
+class RayExecutor(RemoteBackend):
+    """Runs a loader's workers on Ray: the one that this process has joined, or else `ray.init()`'s.
+
+    The actors start with the first epoch and stay until `close()`. Loaders that are given the same
+    executor share them.
+
+    Args:
+        num_cpus: What Ray reserves for each worker. It may be a fraction.
+        resources: Ray's custom resources for each worker, to keep them to some of the nodes.
+        wait: Seconds to wait for a cluster that is too small to grow.
+    """
+
+    __module__ = "stoker.integrations.ray"
+    _name = "Ray"
+
+    def __init__(
+        self, *, num_cpus: float = 1, resources: Mapping[str, float] | None = None, wait: float = 0
+    ) -> None:
+        self._needs = {**(resources or {}), "CPU": num_cpus}
+        amounts = {f"resources[{name!r}]": v for name, v in (resources or {}).items()}
+        for name, amount in (amounts | {"num_cpus": num_cpus, "wait": wait or 1}).items():
+            if not isinstance(amount, numbers.Real) or not 0 < float(amount) < float("inf"):
+                raise ValueError(f"{name} should be a positive number, but got {name}={amount!r}")
+        self._wait, self._staff = wait, _ActorPool()
+        weakref.finalize(self, self._staff.dismiss)
+
+    def close(self) -> None:
+        """End the actors, and any workers on them. Another epoch would start new ones."""
+        self._staff.dismiss()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+        return f"RayExecutor({options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self._options()), ()
+
+    def _options(self) -> dict[str, Any]:
+        resources = self._needs.copy()
+        return {"num_cpus": resources.pop("CPU"), "resources": resources, "wait": self._wait}
+
+    def _start(self, job: Any, workers: int, pool: Pool) -> Executor:
+        with global_generators().preserved():  # Ray draws from `random`.
+            if not ray.is_initialized():
+                actors.start_ray()
+            self._staff.check_session()
+            packing = SerializedJob(job, self._staff.cargo)
+            self._hire(workers)
+        running = self._staff.actors
+        places = [running[worker % len(running)] for worker in range(workers)]
+        return RemoteWorkers(
+            job, packing, places, functools.partial(self._find_place, workers), pool
+        )
+
+    def _rest(self) -> None:
+        if not any(actor.guests for actor in self._staff.actors):
+            self.close()
+
+    def _hire(self, workers: int) -> None:
+        """Once nodes have been lost, fewer actors will do."""
+        staff = self._staff
+        staff.drop_the_lost()
+        if (missing := workers - len(staff.actors)) <= 0:
+            return
+        if workers > staff.most:
+            staff.actors += actors.start(missing, self._needs, self._wait)
+            staff.most = workers
+            return
+        missing = min(missing, actors.room(self._needs, ray.available_resources()))
+        if not staff.actors:
+            try:
+                staff.actors += actors.start(max(missing, 1), self._needs, self._wait)
+            except WorkerError as error:
+                raise WorkerError(
+                    "Every Ray actor that the workers ran on was lost, perhaps with its node, and "
+                    f"no other can take over: {error}"
+                ) from None
+        elif missing:
+            with contextlib.suppress(WorkerError):
+                staff.actors += actors.start(missing, self._needs, 0)
+
+    def _find_place(self, workers: int) -> Actor:
+        """For one of `workers`, whose actor is lost."""
+        with global_generators().preserved():
+            self._staff.check_session()
+            self._hire(workers)
+        return min(self._staff.actors, key=lambda actor: actor.guests)
+
+
+class _ActorPool:
+    """What an executor holds of one Ray session."""
+
+    actors: list[Actor]
+    cargo: dict[int, DatasetPayload]
+    #: The most actors that there have been at once. Up to that, a loader makes do with fewer.
+    most: int
+    _session: Session | None
+
+    def __init__(self) -> None:
+        self._forget()
+        register_fork_reset(self)
+
+    def check_session(self) -> None:
+        if self._session != (current := actors.session()):
+            self._forget()
+            self._session = current
+
+    def drop_the_lost(self) -> None:
+        actors.mark_lost([actor for actor in self.actors if not actor.is_lost])
+        actors.stop([actor for actor in self.actors if actor.is_lost])
+        self.actors = [actor for actor in self.actors if not actor.is_lost]
+
+    def dismiss(self) -> None:
+        if self.actors and self._session == actors.session():
+            actors.stop(self.actors)
+        self._forget()
+
+    def reset_after_fork(self) -> None:
+        # To drop Ray's handles in a forked child would write to the parent's connections.
+        _inherited.append((self.actors, self.cargo))
+        self._forget()
+
+    def _forget(self) -> None:
+        self.actors, self.cargo, self.most, self._session = [], {}, 0, None

@@ -1,0 +1,106 @@
+"""What the user's code reads apart from its arguments: closures, defaults and module globals."""
+
+import contextlib
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+#: The methods through which a loader enters a dataset, a sampler or a transform.
+ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+
+_LIBRARIES = ("builtins", "torch", "torchvision", "typing")
+
+
+def users_classes(kind: type) -> list[type]:
+    """The class and its bases, less those of Python, torch and torchvision."""
+    return [
+        base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _LIBRARIES
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_module(name: str | None) -> bool:
+    """Whether a module is the user's own: neither Python's, nor Stoker's, nor installed."""
+    package = str(name).partition(".")[0]
+    if package in sys.stdlib_module_names or package in (*_LIBRARIES, "stoker"):
+        return False
+    file = str(vars(sys.modules[name]).get("__file__")) if name in sys.modules else ""
+    return "site-packages" not in file and "dist-packages" not in file
+
+
+def enclosed(function: types.FunctionType) -> list[tuple[str, Any]]:
+    """A function's closure variables and default arguments, by name."""
+    found = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            found.append((name, cell.cell_contents))
+    if function.__defaults__:
+        found.append(("__defaults__", function.__defaults__))
+    return found
+
+
+def globals_read(obj: Any) -> list[tuple[str, Any]]:
+    """The globals that a function reads, or an object's entry methods and the methods they name."""
+    is_function = type(obj) is types.FunctionType
+    functions = [obj] if is_function else _reached_methods(type(obj))  # type: ignore[arg-type]
+    return [
+        (name, function.__globals__[name])
+        for function in functions
+        for name in _global_names(function.__code__)
+        if name in function.__globals__
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def attributes_assigned(kind: type) -> frozenset[str]:
+    """The attributes that a class's entry methods, and the methods that they name, assign to."""
+    codes = [code for method in _reached_methods(kind) for code in _nested(method.__code__)]
+    instructions = (each for code in codes for each in dis.get_instructions(code))
+    return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
+
+
+def names_used(obj: Any) -> frozenset[str]:
+    """The attributes that the code of a function, a method or an object's entry methods names."""
+    if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
+        kind: Any = type(obj.__self__)
+        functions = [obj.__func__, *_reached_methods(kind, (obj.__func__.__name__,))]
+    else:
+        is_function = type(obj) is types.FunctionType
+        functions = [obj] if is_function else _reached_methods(type(obj))  # type: ignore[arg-type]
+    codes = [code for function in functions for code in _nested(function.__code__)]
+    return frozenset(name for code in codes for name in code.co_names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _reached_methods(
+    kind: type, entries: tuple[str, ...] = ENTRY_METHODS
+) -> list[types.FunctionType]:
+    classes = users_classes(kind)
+    names = list(entries)
+    methods = []
+    for name in names:  # It grows.
+        for base in classes:
+            if type(method := vars(base).get(name)) in (staticmethod, classmethod):
+                method = method.__func__  # type: ignore[union-attr]
+            if type(method) is types.FunctionType:
+                methods.append(method)
+                named = [name for code in _nested(method.__code__) for name in code.co_names]
+                names += [name for name in dict.fromkeys(named) if name not in names]
+    return methods
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    instructions = (each for nested in _nested(code) for each in dis.get_instructions(nested))
+    return list(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of its comprehensions and inner functions."""
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _nested(constant)

@@ -1,0 +1,67 @@
+"""A checksum of which samples a dataset's `Subset`s choose, to tell one split from another."""
+
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from stoker.objects import members
+from stoker.objects.datasets import WRAPPERS, children
+
+# A longer container is taken for records.
+_MAX_PARTS = 32
+
+
+def selection_checksum(dataset: Any) -> int:
+    """Of the indices of every `Subset` and the sizes of every `ConcatDataset`, also in wrappers.
+
+    It covers the rows that a Hugging Face dataset selects too, and is 0 if there are none of these.
+    """
+    running = 0
+    seen = {id(dataset)}
+    datasets = [dataset]
+    for each in datasets:  # It grows.
+        if isinstance(each, Subset):
+            running = _with_numbers(running, each.indices)
+        elif isinstance(each, ConcatDataset):
+            running = _with_numbers(running, each.cumulative_sizes)
+        elif (rows := _hugging_face_rows(each)) is not None:
+            running = _with_numbers(running, rows)
+            continue
+        inner = list(children(each)) if isinstance(each, WRAPPERS) else _held_datasets(each)
+        datasets += [part for part in inner if id(part) not in seen]
+        seen.update(map(id, inner))
+    return running
+
+
+def _held_datasets(wrapper: Any) -> list[Any]:
+    """The indexable objects in a wrapper's attributes, and in its short lists, tuples and dicts."""
+    held = [value for _, value in members.attributes(wrapper)]
+    for container in [each for each in held if type(each) in (list, tuple, dict)]:
+        if len(container) <= _MAX_PARTS:
+            held += [value for _, value in members.items(container)]
+    return [each for each in held if type(_getitem_of(type(each))) is types.FunctionType]
+
+
+def _getitem_of(kind: type) -> Any:
+    return getattr(kind, "__getitem__", None)
+
+
+def _hugging_face_rows(dataset: Any) -> Any:
+    """What `select`, `shuffle` or `train_test_split` has chosen, if it is such a dataset."""
+    if getattr(_getitem_of(type(dataset)), "__module__", None) != "datasets.arrow_dataset":
+        return None
+    table = vars(dataset).get("_indices")
+    return () if table is None else table.column(0).to_numpy()
+
+
+def _with_numbers(running: int, numbers: Any) -> int:
+    if type(numbers) is range and len(numbers) > 1 << 24:
+        return zlib.crc32(repr(numbers).encode(), running)
+    try:
+        return zlib.crc32(np.ascontiguousarray(numbers, "<i8").data, running)
+    except (TypeError, ValueError, OverflowError):  # Keys, or indices on a device.
+        keys = [key for key in numbers if type(key) is str] if type(numbers) is list else []
+        return zlib.crc32(ascii(keys).encode(), running)
