@@ -1,6 +1,7 @@
 """A drop-in PyTorch DataLoader: the same batches, bit for bit, sooner.
 
-The names listed here are the public interface. Every submodule is private.
+The names in `__all__` and the adapters in `stoker.integrations` are the public interface. Every
+other submodule is private. `docs/design.md` says how the packages fit together.
 """
 
 from torch.utils.data import (
@@ -16,7 +17,8 @@ from torch.utils.data import (
     random_split,
 )
 
-from stoker.diagnostics.errors import DataWarning, StateError, WorkerError
+from stoker.diagnostics.data_warnings import DataWarning
+from stoker.diagnostics.errors import StateError, WorkerError
 from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
 from stoker.fetching.collation import default_collate, default_convert

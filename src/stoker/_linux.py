@@ -20,12 +20,12 @@ _MFD_CLOEXEC = 1
 
 
 def memfd_create(name: str) -> int:
-    """The descriptor of a new file in memory. Raises `OSError` if the system has no such call."""
+    """Creates a file in memory and returns its descriptor, or raises `OSError`."""
     return _call(_MEMFD_CREATE.get(platform.machine()), name.encode(), ctypes.c_long(_MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
-    """A descriptor for a process. Raises `OSError` if the system has no such call."""
+    """Returns a descriptor that refers to a process, or raises `OSError`."""
     number = _PIDFD_OPEN if platform.machine() in _MEMFD_CREATE else None
     return _call(number, ctypes.c_long(pid), ctypes.c_long(0))
 

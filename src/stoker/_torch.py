@@ -14,6 +14,10 @@ from torch.utils.data._utils import pin_memory as _pin_memory
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data.datapipes.datapipe import _DataPipeSerializationWrapper
 
+from stoker._types import AnyLoader, Reduction, UserDataset, UserObject
+
+IteratorFactory = Callable[[AnyLoader], Any]
+
 #: The installed torch's major and minor numbers.
 VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
@@ -41,42 +45,38 @@ profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 
 
-def index_sampler(loader: DataLoader[Any]) -> Iterable[Any]:
-    """The sampler that makes the loader's tasks. Subclasses override it."""
+def index_sampler(loader: AnyLoader) -> Iterable[Any]:
+    """Returns the sampler that gives one item for each batch. Subclasses may override it."""
     sampler: Iterable[Any] = loader._index_sampler
     return sampler
 
 
-def replace_iterator_factory(factory: Callable[[Any], Any]) -> Any:
-    """For every loader whose class has none of its own. Returns the one that was there."""
+def replace_iterator_factory(factory: IteratorFactory) -> IteratorFactory:
+    """Replaces `DataLoader._get_iterator`, and returns the method that was there."""
     replaced = DataLoader._get_iterator
     DataLoader._get_iterator = factory  # type: ignore[method-assign, assignment]
     return replaced
 
 
-def is_batched(loader: DataLoader[Any]) -> bool:
+def is_batched(loader: AnyLoader) -> bool:
+    """Returns whether the loader batches samples, which it does unless `batch_size=None`."""
     return bool(loader._auto_collation)
 
 
-def is_in_order(loader: DataLoader[Any]) -> bool:
-    """The loader's `in_order`, which torch's own has only since 2.6."""
-    return bool(getattr(loader, "in_order", True))
-
-
-def reported_length(loader: DataLoader[Any]) -> int | None:
-    """What a stream answered when `len(loader)` was last called."""
+def reported_length(loader: AnyLoader) -> int | None:
+    """Returns the length of the loader's stream, as of the last `len(loader)`."""
     return loader._IterableDataset_len_called
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor, array, storage object or process can reach `tensor`'s memory."""
+    """Returns whether nothing else, in this process or another, can reach `tensor`'s memory."""
     storage = tensor.untyped_storage()
     # Memory that came from NumPy, a file or shared memory, or went to NumPy, is not resizable.
     return storage.resizable() and _holders(tensor, storage) == _LONE_HOLDERS
 
 
 def _read_use_count(address: int) -> int:
-    """For a torch before 2.8. Its storage object begins with a vtable pointer and that count."""
+    """Reads a storage's use count before torch 2.8. It follows the vtable pointer."""
     return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
@@ -88,7 +88,7 @@ def _holders(tensor: Any, storage: torch.UntypedStorage) -> tuple[int, ...]:
 
 
 def _lone_holders() -> tuple[int, ...] | None:
-    """What `_holders` gives for a lone tensor. None if it would not notice a second one."""
+    """Returns `_holders` of an unshared tensor, or None if sharing would not change it."""
     tensor = torch.empty(1, device="cpu")
     storage = tensor.untyped_storage()
     alone = _holders(tensor, storage)
@@ -99,26 +99,26 @@ def _lone_holders() -> tuple[int, ...] | None:
 _LONE_HOLDERS = _lone_holders()
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """Grows with each change in place."""
+def version_counter(tensor: torch.Tensor) -> int:
+    """Returns a number that grows with each in-place change to the tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def keeps_tv_tensors() -> bool:
-    """Whether `tv_tensors.set_return_type` has made operations keep torchvision's subclasses."""
+    """Returns whether `tv_tensors.set_return_type` makes operations keep their subclasses."""
     helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
     return bool(helpers._must_return_subclass())
 
 
 def kernels_of(function: Callable[..., Any]) -> dict[type, Any] | None:
-    """The live table by which one of torchvision's v2 functions dispatches on its input's type."""
+    """Returns the live table by which a torchvision v2 function dispatches on its input."""
     utilities = sys.modules.get("torchvision.transforms.v2.functional._utils")
     return None if utilities is None else utilities._KERNEL_REGISTRY.get(function)
 
 
 @contextlib.contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Leave this thread's modes, such as a default device, for a while."""
+    """Leaves this thread's modes, such as a default device, for a while."""
     with contextlib.ExitStack() as undo:
         while function_modes():
             undo.enter_context(torch.overrides._pop_mode_temporarily())
@@ -126,7 +126,7 @@ def without_function_modes() -> Iterator[None]:
 
 
 class WorkerInfo(_worker.WorkerInfo):
-    """Notices whether this process has asked which worker it is."""
+    """A `get_worker_info()` result that records whether the dataset has read it."""
 
     consulted = False
 
@@ -136,19 +136,22 @@ class WorkerInfo(_worker.WorkerInfo):
         return super().__getattribute__(name)
 
 
-def set_worker_info(worker: int, workers: int, seed: int, dataset: Any, *, watched: bool) -> None:
+def set_worker_info(
+    worker: int, workers: int, seed: int, dataset: UserDataset, *, watched: bool
+) -> None:
+    """Sets what `get_worker_info()` returns. With `watched`, reading it is recorded."""
     kind = WorkerInfo if watched else _worker.WorkerInfo
     _worker._worker_info = kind(id=worker, num_workers=workers, seed=seed, dataset=dataset)
 
 
-def replace_worker_info(info: Any) -> None:
-    """Set what `get_worker_info()` returns in this process."""
+def replace_worker_info(info: _worker.WorkerInfo | None) -> None:
+    """Sets what `get_worker_info()` returns in this process."""
     _worker._worker_info = info
 
 
 def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> None:
-    """Replace the `/dev/shm` allocation that torch's and PyG's collation make in a worker."""
-    original: Any = torch.UntypedStorage._new_shared
+    """Replaces the `/dev/shm` allocation that torch's and PyG's collation make in a worker."""
+    original: UserObject = torch.UntypedStorage._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         if torch.device(device).type == "cpu":
@@ -159,14 +162,14 @@ def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage]) -> 
 
 
 def reduce_datapipe_wrapper(obj: object) -> tuple[Any, ...] | None:
-    """Reduce the loader's DataPipe wrapper, which would pickle its pipe with a plain pickler."""
+    """Reduces the loader's DataPipe wrapper, which would pickle its pipe with a plain pickler."""
     if isinstance(obj, _DataPipeSerializationWrapper):
         return type(obj), (vars(obj)["_datapipe"],)
     return None
 
 
-def reduce_tensor_subclass(tensor: torch.Tensor, protocol: int) -> Any:
-    """Reduce a subclass to a plain tensor and its state, not to the whole storage it views."""
+def reduce_tensor_subclass(tensor: torch.Tensor, protocol: int) -> Reduction:
+    """Reduces a subclass to a plain tensor and its state, without the rest of its storage."""
     reduced = tensor.__reduce_ex__(protocol)
     if reduced[0] is not torch._tensor._rebuild_from_type_v2 or tensor.requires_grad:
         return reduced

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import stoker
 from stoker.delivery import nesting
+from stoker.loader.options import read_config
 from tests.delivery.pretend_cuda import PretendCuda
 from tests.helpers import Computed, assert_same, image
 
@@ -154,7 +155,7 @@ def test_copies_run_ahead_but_not_far(cuda):
         batches = iter(loader)
         next(batches), next(batches)
         # The copier takes batches in order, so this one follows all that it was given.
-        loader._engine._supplies.courier_for(loader).deliver([])
+        loader._engine._resources.transfer_for(read_config(loader)).deliver([])
     assert len(cuda.tensors) == 4
 
 

@@ -1,4 +1,4 @@
-"""Workers among other processes: they end with the trainer, and leave it its signals and files."""
+"""Workers end with the main process, and leave it its signals and files."""
 
 import multiprocessing
 import os
@@ -25,10 +25,10 @@ from tests.helpers import Computed, run_script
         ("os.kill(os.getpid(), signal.SIGSTOP)", "os._exit(0)"),
     ],
 )
-def test_workers_end_with_the_trainer_whatever_they_are_doing(stuck, ending):
+def test_workers_end_with_the_main_process_whatever_they_are_doing(stuck, ending):
     program = f"""if True:
         import ctypes, multiprocessing, os, signal, sys, stoker
-        stoker.execution.processes.GRACE = 0.1
+        stoker.execution.processes.GRACE_SECONDS = 0.1
         ready = multiprocessing.Semaphore(0)
         stuck = lambda samples: ready.release() or {stuck}
         batches = iter(stoker.DataLoader(range(9), num_workers=2, collate_fn=stuck))
@@ -38,15 +38,15 @@ def test_workers_end_with_the_trainer_whatever_they_are_doing(stuck, ending):
         {ending}
     """
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as trainer:
-        pids = [int(pid) for pid in trainer.stdout.readline().split()]
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as main:
+        pids = [int(pid) for pid in main.stdout.readline().split()]
         workers = list(map(_linux.pidfd_open, pids))
-        os.write(trainer.stdin.fileno(), b"\n")
-        trainer.wait(60)
+        os.write(main.stdin.fileno(), b"\n")
+        main.wait(60)
         alive = [worker for worker in workers if not select.select([worker], [], [], 2)[0]]
         for worker in alive:
             os.kill(pids[workers.index(worker)], signal.SIGKILL)
-        assert (len(workers), alive, trainer.stderr.read()) == (2, [], b"")
+        assert (len(workers), alive, main.stderr.read()) == (2, [], b"")
     for worker in workers:
         os.close(worker)
 
@@ -59,7 +59,7 @@ def test_workers_outlive_the_thread_that_started_them():
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_signals_to_the_whole_job_are_the_trainers(tmp_path, method):
+def test_signals_to_the_whole_job_are_the_main_process_s(tmp_path, method):
     source = f"""
         import os, signal, stoker
         if __name__ == "__main__":
@@ -85,9 +85,9 @@ def train(results):
 
 def test_a_daemonic_process_can_train():
     ours, theirs = multiprocessing.Pipe()
-    (trainer := multiprocessing.Process(target=train, args=(theirs,), daemon=True)).start()
-    trainer.join(30)
-    assert (trainer.exitcode, ours.recv()) == (0, list(range(9)))
+    (main := multiprocessing.Process(target=train, args=(theirs,), daemon=True)).start()
+    main.join(30)
+    assert (main.exitcode, ours.recv()) == (0, list(range(9)))
 
 
 def test_what_workers_print_is_not_lost(tmp_path):
@@ -123,7 +123,7 @@ def test_each_worker_has_its_own_offset_in_a_file(tmp_path):
         assert (seen, file.tell()) == ([100, 101, *range(2, 8)], 100)
 
 
-def test_a_buffered_archive_that_the_trainer_reads_too(tmp_path):
+def test_a_buffered_archive_that_the_main_process_reads_too(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "samples.zip", "w") as archive:
         for index in range(400):
             archive.writestr(str(index), str(index).ljust(3000))

@@ -107,7 +107,7 @@ def test_an_interrupt_while_waiting_loses_nothing():
 
 @pytest.mark.parametrize("persistent", [False, True])
 def test_dropping_the_loader_ends_even_stuck_workers(persistent, monkeypatch):
-    monkeypatch.setattr(processes, "GRACE", 0.1)
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 0.1)
     dataset = Computed(8, lambda index: index and signal.pause())
     loader = stoker.DataLoader(dataset, None, num_workers=2, persistent_workers=persistent)
     batches = iter(loader)

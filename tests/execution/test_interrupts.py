@@ -32,17 +32,17 @@ _NOT_UNDER_TEST = __file__, contextlib.__file__
 
 
 class Echo:
-    """A job, and its shift."""
+    """A worker's spec, and its producer."""
 
-    looks_ahead = False
+    reads_ahead = False
 
-    def set_up(self, worker, pool, board):
+    def set_up(self, worker, pool, status):
         pass
 
-    def shift(self, briefing):
+    def begin_epoch(self, epoch_config):
         return self
 
-    def fetch(self, indices, terms):
+    def fetch(self, indices, options):
         return indices
 
     def report(self):
@@ -76,10 +76,10 @@ def places(action, *events):
 
 @contextlib.contextmanager
 def profiled(visit):
-    trainer = os.getpid()
+    main_pid = os.getpid()
 
     def profile(frame, event, argument):
-        if os.getpid() == trainer and frame.f_code.co_filename not in _NOT_UNDER_TEST:
+        if os.getpid() == main_pid and frame.f_code.co_filename not in _NOT_UNDER_TEST:
             visit((event, frame.f_code, frame.f_lasti), frame)
 
     sys.setprofile(profile)
@@ -114,8 +114,8 @@ def resources():
         "children": multiprocessing.active_children(),
         "mask": signal.pthread_sigmask(signal.SIG_BLOCK, ()),
         "handler": signal.getsignal(signal.SIGINT),
+        "fork lock": hooks._fork_lock._is_owned(),
         "logging lock": logging._lock._is_owned(),
-        "turnstile": hooks._turnstile._is_owned(),
     }
 
 
@@ -176,9 +176,9 @@ def test_an_interrupted_wait_loses_no_result(make):
         def exchange(run):
             executor.submit(Task(number := next(numbers), 0, [number]))
             seen = run(lambda: executor.wait(30))
-            while not (news := executor.collect()):
+            while not (events := executor.collect()):
                 assert executor.wait(30)
-            assert [result.outcome.value for result in news] == [[number]]
+            assert [result.outcome.batch for result in events] == [[number]]
             return seen
 
         for target in exchange(places):
@@ -211,11 +211,11 @@ def test_dropping_is_enough_to_end_threads_and_processes(make):
 @pytest.mark.parametrize("dataset", [range(2), Asynchronous()])
 def test_an_interrupted_read_leaves_no_thread(dataset):
     def read():
-        runway = new_call_pool(dataset, 2)
-        flights = [runway.launch(dataset, index) for index in range(2)]
+        call_pool = new_call_pool(dataset, 2)
+        flights = [call_pool.submit(dataset, index) for index in range(2)]
         flights[1].cancel()
         assert flights[0].result()[0] == 0
-        return runway
+        return call_pool
 
     read()
     before = system_resources()
@@ -229,10 +229,10 @@ def test_an_interrupted_read_leaves_no_thread(dataset):
 
 def test_an_interrupted_wait_does_not_block_a_promise():
     def wait(promise):
-        lane.submit(lambda: promise.set_result(1))
+        thread.submit(lambda: promise.set_result(1))
         return promise.result()
 
-    with contextlib.closing(ForkSafeThread("stoker-test")) as lane:
+    with contextlib.closing(ForkSafeThread("stoker-test")) as thread:
         for target in places(lambda: wait(Promise())):
             interrupt(lambda: wait(Promise()), target)
             assert wait(Promise()) == 1
@@ -249,10 +249,10 @@ def test_an_interrupted_fork_or_no_fork_holds_no_lock(monkeypatch):
             os._exit(0)
         os.waitpid(child, 0)
 
-    with contextlib.closing(ForkSafeThread("stoker-test")) as lane:
+    with contextlib.closing(ForkSafeThread("stoker-test")) as thread:
 
         def run_job():
-            lane.submit((done := threading.Event()).set)
+            thread.submit((done := threading.Event()).set)
             return done.wait(30)
 
         assert run_job()

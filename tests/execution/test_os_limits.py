@@ -47,7 +47,7 @@ def test_kept_batches_hold_no_descriptors(any_transport):
         assert_images(list(stoker.DataLoader(Computed(300, image), num_workers=2)), 300)
 
 
-def test_a_trainer_with_no_descriptor_left(any_transport):
+def test_a_main_process_with_no_descriptor_left(any_transport):
     with spare_descriptors(30):
         batches = iter(stoker.DataLoader(Computed(30, image), num_workers=2))
         hoard = hoard_descriptors()

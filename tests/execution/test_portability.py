@@ -57,7 +57,7 @@ UNGUARDED = """
 import stoker
 from stoker.execution import os_limits, worker_handle
 
-# As on Windows, where the trainer keeps a socket open until its worker has fetched it.
+# As on Windows, where the main process keeps a socket open until its worker has fetched it.
 os_limits.exit_descriptor = lambda pid: None
 start, kept = worker_handle.WorkerHandle.start, []
 

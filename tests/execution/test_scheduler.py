@@ -82,7 +82,9 @@ def test_a_dead_workers_tasks_are_known_at_any_moment(workers, prefetch, tasks, 
     run = Simulation([MANY] * workers, prefetch, True, tasks, turn=1)
 
     def check():
-        assert [run.scheduler.owed_by(w) for w in range(workers)] == list(map(list, run.queues))
+        assert [run.scheduler.unanswered_by(w) for w in range(workers)] == list(
+            map(list, run.queues)
+        )
 
     run.run(data.draw, check)
     assert [worker for worker, _, _ in run.delivered] == [(k + 1) % workers for k in range(tasks)]
@@ -91,7 +93,7 @@ def test_a_dead_workers_tasks_are_known_at_any_moment(workers, prefetch, tasks, 
 @settings(max_examples=300)
 @given(WORKERS, PREFETCH, TASKS, st.booleans(), st.data())
 def test_no_task_waits_while_a_free_worker_is_idle(workers, prefetch, tasks, in_order, data):
-    run = Simulation([MANY] * workers, prefetch, in_order, tasks, free=True)
+    run = Simulation([MANY] * workers, prefetch, in_order, tasks, any_worker=True)
 
     def rebalance():
         while pair := run.scheduler.imbalance():

@@ -140,13 +140,13 @@ def test_a_timeout_shows_the_stack_of_a_plans_thread(monkeypatch):
 
 
 def test_a_stall_is_reported_once_and_waited_out(monkeypatch):
-    def warn(warner, kind, message, original=stoker.diagnostics.errors.WarnOnce.warn):
+    def warn(warner, kind, message, original=stoker.diagnostics.data_warnings.WarnOnce.warn):
         original(warner, kind, message)
         threading.Timer(1.1, release.set).start()
 
     release = multiprocessing.Event()
-    monkeypatch.setattr(worker_pool, "STALL", 0.5)
-    monkeypatch.setattr(stoker.diagnostics.errors.WarnOnce, "warn", warn)
+    monkeypatch.setattr(worker_pool, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(stoker.diagnostics.data_warnings.WarnOnce, "warn", warn)
     with pytest.warns(stoker.DataWarning, match=STUCK) as given:
         assert len(list(stuck_until(release))) == 3
     assert len(given) == 1

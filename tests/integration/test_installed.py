@@ -112,16 +112,15 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_the_numbers_are_those_of_a_plain_run(name, tmp_path, monkeypatch):
     seed_everything(0)
-    expected, tallies = RUNS[name](tmp_path), []
-    listen = staticmethod(lambda loader, engine: setattr(engine.ledger, "tallies", tallies))
-    monkeypatch.setattr(Engine, "on_first_use", listen)
+    expected, totals = RUNS[name](tmp_path), []
+    monkeypatch.setattr(Engine, "on_first_use", lambda explanation: totals)
     seed_everything(0)
     stoker.install()
     try:
         assert_same(RUNS[name](tmp_path), expected)
     finally:
         stoker.uninstall()
-    assert sum(tally.batches for tally in tallies) >= len(expected) > 0
+    assert sum(each.batches for each in totals) >= len(expected) > 0
 
 
 def test_lightning_resumes_our_loader_from_the_last_batch_of_an_epoch(tmp_path):

@@ -14,7 +14,8 @@ print("untouched:", signal.getsignal(signal.SIGTERM) is handler, random.getstate
 """
 
 
-def test_the_example(quiet_ray):
+def test_the_example(quiet_ray, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")  # Other tests' clusters may be running.
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     assert "in 2 worker processes on Ray" in done.stdout

@@ -53,7 +53,7 @@ def cluster(quiet_ray):
 def executor(cluster):
     """One actor on each node, kept for all tests, as starting them takes seconds."""
     with RayExecutor(num_cpus=1.1) as executor, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(executor, "_rest", lambda: None)
+        patch.setattr(executor, "_release", lambda: None)
         yield executor
 
 
@@ -118,7 +118,7 @@ def test_a_plan_runs_on_the_nodes(executor, tmp_path):
     assert_parity(lambda: arguments, level="full", executor=executor)
 
     def break_the_original(worker):
-        transforms.functional.resized_crop = None
+        sys.modules["stoker.fetching.fetchers"].MapFetcher._finish = None
 
     assert len([*on(executor, photos, 4, worker_init_fn=break_the_original)]) == 2
     with pytest.raises(TypeError, match="not callable"):
@@ -181,7 +181,7 @@ def test_the_script_of_a_spawned_rank(executor, monkeypatch):
     assert type(index) is script.Index
 
 
-def test_the_trainer_s_folders_come_before_installed_packages(executor, monkeypatch, tmp_path):
+def test_the_main_process_s_folders_come_before_installed_packages(executor, monkeypatch, tmp_path):
     (tmp_path / "this.py").write_text("mine = True")
     monkeypatch.syspath_prepend(tmp_path)
     assert [*on(executor, Computed(1, lambda _: __import__("this").mine), None)] == [True]
@@ -319,7 +319,7 @@ def test_an_actor_where_it_is_asked_for_is_given_back_and_must_be_alike(executor
         iter(loader)
 
 
-def test_a_trainer_that_is_killed_gives_its_cpus_back():
+def test_a_main_process_that_is_killed_gives_its_cpus_back():
     @ray.remote(num_cpus=0)
     class Trainer:
         def train(self):
@@ -339,11 +339,11 @@ def test_an_actor_that_is_lost_between_epochs_is_not_used(executor):
     stream = Stream(lambda worker: [(worker, os.getppid())])
     with on(own := RayExecutor(num_cpus=0.5), stream, None, num_workers=1) as loader:
         [(_, pid)] = loader
-        ray.kill(own._staff.actors[0].handle)
+        ray.kill(own._actor_pool.actors[0].handle)
         await_end(pid)
         [(_, other)] = loader
         assert (other != pid, loader.stats().restarts) == (True, 0)
-        ray.kill(own._staff.actors[0].handle)
+        ray.kill(own._actor_pool.actors[0].handle)
         await_end(other)
         own._needs["gone"] = 1
         with pytest.raises(stoker.WorkerError, match=r"Every Ray actor .* was lost.* 0 gone"):

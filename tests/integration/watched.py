@@ -13,7 +13,7 @@ import stoker
 from stoker.loader.engine import Engine
 
 last, sys.argv = int(sys.argv[1]), sys.argv[2:]
-seen, tallies = {"steps": 0, "skip_errors": set()}, []
+seen, totals = {"steps": 0, "skip_errors": set()}, []
 
 
 def on_step(optimiser, arguments, keywords):
@@ -23,14 +23,15 @@ def on_step(optimiser, arguments, keywords):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def on_first_use(loader, engine):
-    engine.ledger.tallies = tallies
+def iterate(engine, loader, original=Engine.iterate):
     seen["skip_errors"].add(loader.skip_errors)
+    return original(engine, loader)
 
 
 register_optimizer_step_post_hook(on_step)
-Engine.on_first_use = staticmethod(on_first_use)
+Engine.iterate = iterate
+Engine.on_first_use = lambda explanation: totals
 warnings.simplefilter("error", stoker.DataWarning)
 runpy.run_path(sys.argv[0], run_name="__main__")
-seen["batches"] = sum(tally.batches for tally in tallies)
+seen["batches"] = sum(each.batches for each in totals)
 torch.save(seen, f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")

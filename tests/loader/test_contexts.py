@@ -127,7 +127,7 @@ def test_joblibs_processes_run_a_script_that_they_do_not_import(tmp_path):
                 time.sleep(1000 * (index == 2))
                 return index
 
-        stoker.execution.processes.GRACE = 0
+        stoker.execution.processes.GRACE_SECONDS = 0
         context = get_context("loky")
         with stoker.DataLoader(Stuck(), num_workers=1, multiprocessing_context=context) as loader:
             batches = iter(loader)

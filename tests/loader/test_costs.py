@@ -97,7 +97,7 @@ def no_collector():
 def test_a_dropped_loader_frees_its_dataset_and_batches_without_the_collector(path, run):
     for taken in (1, None):
         loader = stoker.DataLoader(batch_size=2, **PATHS[path]() | RUNS[run])
-        things = [loader, loader.dataset, loader._engine._supplies.pool]
+        things = [loader, loader.dataset, loader._engine._resources.pool]
         with contextlib.suppress(ZeroDivisionError):
             for batch in itertools.islice(loader, taken):
                 things.append(batch[0] if isinstance(batch, list) else batch)

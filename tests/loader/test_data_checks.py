@@ -1,4 +1,4 @@
-"""Each silent trap gets one warning. Correct code gets none, as any would be an error here."""
+"""Each silent mistake gets one warning. Correct code gets none, as any is an error here."""
 
 import collections
 import contextlib

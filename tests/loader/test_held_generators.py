@@ -250,8 +250,10 @@ def test_what_is_too_costly_to_read_for_each_batch_is_redone(kind, persistent):
         list(itertools.islice(batches := iter(loader), 3))
         state = loader.state_dict()
         expected = [list(batches), list(loader)]
-    (mark,) = state["state"][1]["marks"]
-    assert mark["batches"] > mark["snapshot"]["batches"] if kind == "stream" else mark["steps"]
+    (worker,) = state["state"][1]["marks"]
+    assert (
+        worker["batches"] > worker["snapshot"]["batches"] if kind == "stream" else worker["steps"]
+    )
     with make() as resumed:
         resumed.load_state_dict(state)
         assert_same([list(resumed), list(resumed)], expected)

@@ -152,7 +152,8 @@ def test_after_an_interrupt_anywhere_in_iter_the_same_epoch_begins(name, persist
         expected = list((survey := Interrupter())(iter, loader))
     # Forks are slow, and tests/execution goes through all that starts a process.
     home = os.path.dirname(stoker.__file__)
-    home = os.path.join(home, "loader") if name == "processes" else home
+    if name == "processes":
+        home = tuple(os.path.join(home, each) for each in ("loader", "runtime", "checkpoint"))
     points = [point for point in survey.points if point[0].co_filename.startswith(home)]
     assert len(points) > 15
     threads = threading.active_count()

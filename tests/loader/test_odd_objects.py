@@ -1,4 +1,4 @@
-"""Looking into datasets and samplers, for states and traps, breaks nothing that torch accepts."""
+"""Looking into datasets and samplers, for states and checks, breaks nothing that torch accepts."""
 
 import time
 

@@ -389,7 +389,7 @@ def test_a_state_saved_before_a_later_epochs_first_batch():
         assert list(resumed) == list(batches) == list(range(7))
 
 
-def test_the_trainers_own_copy_of_the_dataset_is_restored():
+def test_the_main_process_s_own_copy_of_the_dataset_is_restored():
     (loader := stoker.DataLoader(Counting(), 2, num_workers=2)).dataset.calls += 100
     next(batches := iter(loader))
     (resumed := stoker.DataLoader(Counting(), 2, num_workers=2)).load_state_dict(

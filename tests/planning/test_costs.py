@@ -13,7 +13,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.config import FetchSpec
 from stoker.fetching.sample_loop import SampleLoop
 from stoker.planning.planner import Planner
 from stoker.planning.shared_memory import as_forked
@@ -66,7 +66,7 @@ def references_after_a_batch(dataset, bound):
         reader.begin([*range(8)], None)
         fetch = plan.fetcher(Pool(), torch.Generator() if is_bound else None, reader)
         made += tensors_in(fetch([*range(8)]))
-        made += [plan, plan._recipe.dataset]
+        made += [plan, plan._spec.dataset]
     return list(map(weakref.ref, made))
 
 

@@ -77,7 +77,7 @@ def test_batches_above_the_limit_are_reused_only_within_their_epoch(path, monkey
         assert alive(seen) == 0
 
 
-def test_a_persistent_worker_loses_the_pages_that_the_trainer_frees(monkeypatch):
+def test_a_persistent_worker_loses_the_pages_that_the_main_process_frees(monkeypatch):
     monkeypatch.setattr(idle, "LIMIT", 0)
     with stoker.DataLoader(batch_size=4, **PATHS["persistent"]) as loader:
         *_, segment = map(segment_of, loader)

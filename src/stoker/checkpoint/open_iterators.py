@@ -1,9 +1,9 @@
-"""Which epoch a state describes, when a loader has had several iterators at once."""
+"""`OpenIterators`, which decides whose epoch is saved when a loader has several iterators."""
 
 import math
 
 from stoker.checkpoint.progress import EpochProgress
-from stoker.diagnostics.errors import WarnOnce
+from stoker.diagnostics.data_warnings import WarnOnce
 
 
 class OpenIterators:
@@ -19,20 +19,22 @@ class OpenIterators:
         self._last_pass = -math.inf
 
     def add(self, progress: EpochProgress) -> None:
+        """Records a new iterator's epoch."""
         self._last_pass = self._start_of_last_pass(None)
         self._epochs = [*filter(_is_open, self._epochs), progress]
 
     def clear(self) -> None:
+        """Forgets all iterators, when a state has been loaded."""
         self._epochs = []
 
     def to_save(self, latest: EpochProgress | None) -> EpochProgress | None:
-        """The training loop's epoch. `latest` is that of the iterator that was used last."""
+        """Returns the training loop's epoch. `latest` is that of the iterator used last."""
         others = [each for each in self._epochs if each is not latest and _is_open(each)]
         other = max(others, key=lambda each: each.delivered, default=None)
         if latest is None or other is None or not other.delivered:
             return latest
         looked_once = other.delivered == 1
-        if _is_open(latest) or other.stats.latest < self._start_of_last_pass(latest):
+        if _is_open(latest) or other.stats.latest_time < self._start_of_last_pass(latest):
             chosen = latest
             is_clear = looked_once
         elif _is_pass(latest):
@@ -44,7 +46,7 @@ class OpenIterators:
         if not is_clear:
             which = "earlier" if chosen is other else "latest"
             self._warner.warn(
-                "iterators",
+                "several-iterators",
                 f"This loader has an earlier iterator that is open after {other.delivered} "
                 f"batches, and its latest one gave {latest.delivered}. The state follows the "
                 f"{which} one, and is wrong if the other is the training loop's. Evaluate through "
@@ -52,14 +54,14 @@ class OpenIterators:
             )
         return chosen
 
-    def _start_of_last_pass(self, apart: EpochProgress | None) -> float:
-        """When the latest pass that is over began. An iterator idle since then is left behind."""
-        over = [each for each in self._epochs if each is not apart and not _is_open(each)]
-        return max([self._last_pass, *(each.stats.began for each in over if _is_pass(each))])
+    def _start_of_last_pass(self, excluded: EpochProgress | None) -> float:
+        """Returns when the latest finished pass began. An iterator idle since then is unused."""
+        over = [each for each in self._epochs if each is not excluded and not _is_open(each)]
+        return max([self._last_pass, *(each.stats.start_time for each in over if _is_pass(each))])
 
 
 def _is_pass(progress: EpochProgress) -> bool:
-    """Whether an iterator was used for more than a peek."""
+    """Returns whether an iterator was used for more than a peek."""
     return progress.finished or progress.delivered > 1
 
 

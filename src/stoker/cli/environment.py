@@ -3,23 +3,20 @@
 import contextlib
 import importlib.metadata
 import platform
-from typing import Any
 
-from torch.utils.data import DataLoader
-
-from stoker.loader.compatibility import has_thread_workers
-from stoker.runtime.execution_plan import start_method
-from stoker.transport.segments import has_memfd
+from stoker._types import AnyLoader
+from stoker.loader.extension import has_memfd, read_config
 
 _PACKAGES = ("stoker", "torch", "numpy", "torchvision", "pillow", "numba", "simplejpeg", "pandas")
 
 
-def describe(loader: DataLoader[Any]) -> dict[str, str]:
-    """The versions, and how `loader` would start its workers and receive their batches."""
+def describe(loader: AnyLoader) -> dict[str, str]:
+    """Returns the versions, and how `loader` would start its workers and receive their batches."""
     found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
-    found["start method"] = "threads" if has_thread_workers(loader) else start_method(loader)
+    config = read_config(loader)
+    found["start method"] = "threads" if config.has_thread_context else config.start_method
     found["transport"] = "memfd" if has_memfd() else "shared_memory"
     return found

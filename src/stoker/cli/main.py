@@ -17,6 +17,7 @@ from stoker.cli.targets import TargetError, find_loader, one_line
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command with these arguments, or those of the process, and returns its exit code."""
     parser = argparse.ArgumentParser(prog="stoker", description="Tools for PyTorch data loaders.")
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser(
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     try:
         with _printing_to_stderr():
-            findings = _examine(options)
+            result = _examine(options)
     except TargetError as error:
         print(f"stoker doctor: {error}", file=sys.stderr)
         return 2
@@ -68,19 +69,17 @@ def _doctor(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
     if options.json:
-        print(json.dumps(dataclasses.asdict(findings), indent=2))
+        print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        Console(highlight=False).print(report.render(findings), crop=False)
+        Console(highlight=False).print(report.render(result), crop=False)
     return 0
 
 
 def _examine(options: argparse.Namespace) -> DoctorReport:
     loader = find_loader(options.target, options.batch_size)
-    examination, console = (
-        Doctor(loader, options.seconds, options.workers),
-        Console(stderr=True),
-    )
-    steps = examination.steps()
+    doctor = Doctor(loader, options.seconds, options.workers)
+    console = Console(stderr=True)
+    steps = doctor.steps()
     # It is redrawn between steps only: a thread would take time, and hold locks at a fork.
     with Progress(
         BarColumn(),
@@ -96,12 +95,12 @@ def _examine(options: argparse.Namespace) -> DoctorReport:
         for done, (description, step) in enumerate(steps):
             progress.update(task, description=description, completed=done, refresh=True)
             step()
-    return examination.findings
+    return doctor.report
 
 
 @contextlib.contextmanager
 def _printing_to_stderr() -> Iterator[None]:
-    """What the target prints, from any process, must not get into the report."""
+    """Keeps what the target prints, from any process, out of the report."""
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)

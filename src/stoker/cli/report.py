@@ -1,4 +1,4 @@
-"""The doctor's findings, for a terminal."""
+"""Rendering the doctor's report for a terminal."""
 
 from rich.bar import Bar
 from rich.console import Group, RenderableType
@@ -7,24 +7,25 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.cli.doctor import DoctorReport
-from stoker.diagnostics.stats import duration
+from stoker.diagnostics.stats import format_duration
 
 _BAR = 32
 
 
-def render(findings: DoctorReport) -> Group:
+def render(report: DoctorReport) -> Group:
+    """Returns the report as something that `rich` can print."""
     sections: dict[str, RenderableType] = {
-        "Environment": _environment(findings),
-        "Plan": Text(findings.plan),
-        "Where a sample's time goes, run as written": _breakdown(findings),
-        "Samples a second": _speeds(findings),
-        "Checks": _checks(findings),
+        "Environment": _environment(report),
+        "Plan": Text(report.plan),
+        "Where a sample's time goes, run as written": _breakdown(report),
+        "Samples a second": _speeds(report),
+        "Checks": _checks(report),
     }
     parts: list[RenderableType] = []
     for title, body in sections.items():
         parts += [Text(title, "bold"), Padding(body, (0, 0, 1, 2), expand=False)]
     # Not wrapped, so that it is pasted as one line.
-    line = Text(f"  {findings.line}", "cyan", no_wrap=True, overflow="ignore")
+    line = Text(f"  {report.line}", "cyan", no_wrap=True, overflow="ignore")
     return Group(*parts, Text("Use", "bold"), line)
 
 
@@ -35,25 +36,29 @@ def _grid(*justified: str) -> Table:
     return table
 
 
-def _environment(findings: DoctorReport) -> Text:
-    return Text(", ".join(f"{name} {value}" for name, value in findings.environment.items()))
+def _environment(report: DoctorReport) -> Text:
+    return Text(", ".join(f"{name} {value}" for name, value in report.environment.items()))
 
 
-def _breakdown(findings: DoctorReport) -> Table:
+def _breakdown(report: DoctorReport) -> Table:
     table = _grid("left", "right", "right", "left")
-    times = [step["microseconds"] for step in findings.breakdown]
-    for step, time in zip(findings.breakdown, times, strict=True):
+    times = [step["microseconds"] for step in report.breakdown]
+    for step, time in zip(report.breakdown, times, strict=True):
         bar = Bar(max(times), 0, time, width=_BAR, color="yellow")
-        table.add_row(Text(step["step"]), duration(time / 1e6), f"{time / sum(times):.0%}", bar)
+        table.add_row(
+            Text(step["step"]), format_duration(time / 1e6), f"{time / sum(times):.0%}", bar
+        )
     return table
 
 
-def _speeds(findings: DoctorReport) -> Table:
+def _speeds(report: DoctorReport) -> Table:
     table = _grid("left", "left", "left", "right", "right")
-    top = max(speed[name] or 0 for speed in findings.speeds for name in ("torch", "stoker"))
-    for speed in findings.speeds:
-        workers, theirs, ours = speed["workers"], speed["torch"], speed["stoker"]
-        label = f"{workers} worker{'s' * (workers != 1)}"
+    top = max(max(speed["torch"] or 0, speed["stoker"]) for speed in report.speeds)
+    for speed in report.speeds:
+        workers = speed["workers"]
+        theirs = speed["torch"]
+        ours = speed["stoker"]
+        label = "1 worker" if workers == 1 else f"{workers} workers"
         bar = Bar(top, 0, theirs or 0, width=_BAR, color="bright_black")
         table.add_row(label, "torch", bar, "fails" if theirs is None else f"{theirs:,.0f}")
         ratio = "" if theirs is None else f"{ours / theirs:,.1f}×"
@@ -63,19 +68,20 @@ def _speeds(findings: DoctorReport) -> Table:
     return table
 
 
-def _checks(findings: DoctorReport) -> Table:
+def _checks(report: DoctorReport) -> Table:
     table = _grid("left", "left")
-    marks = {True: Text("✓", "green"), False: Text("✗", "red"), None: Text("?", "yellow")}
+    symbols = {True: Text("✓", "green"), False: Text("✗", "red"), None: Text("?", "yellow")}
     same = {True: "are identical to", False: "differ from", None: "cannot be compared with"}
-    identical, exact = findings.identical, findings.resume_exact
+    identical = report.identical
+    exact = report.resume_exact
     table.add_row(
-        marks[identical], Text(f"Batches {same[identical]} torch's: {findings.identical_note}")
+        symbols[identical], Text(f"Batches {same[identical]} torch's: {report.identical_note}")
     )
     table.add_row(
-        marks[exact], Text(f"Resume is {'' if exact else 'not '}exact: {findings.resume_note}")
+        symbols[exact], Text(f"Resume is {'' if exact else 'not '}exact: {report.resume_note}")
     )
-    for trap in findings.traps:
+    for trap in report.traps:
         table.add_row(Text("!", "yellow"), Text(trap))
-    if not findings.traps:
-        table.add_row(marks[True], "No traps found")
+    if not report.traps:
+        table.add_row(symbols[True], "No traps found")
     return table

@@ -4,26 +4,23 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
 
-from torch.utils.data import DataLoader
-
-from stoker.diagnostics.stats import StatsAccumulator, duration
-from stoker.loader.engine import Engine
-from stoker.loader.installation import install
+from stoker import Explanation, install
+from stoker.diagnostics.stats import StatsAccumulator, format_duration
+from stoker.loader import extension
 
 
 def run(command: list[str], *, is_module: bool) -> None:
-    """Raises what the script raises, `SystemExit` included."""
+    """Runs a script or a module, and prints its loaders' figures. The script's errors pass on."""
     # By the first line of their plans, since frameworks rebuild a loader for each epoch or stage.
     loaders: dict[str, list[StatsAccumulator]] = {}
 
-    def meet(loader: DataLoader[Any], engine: Engine) -> None:
-        plan = str(engine.explain(loader)).partition("\n")[0]
-        engine.ledger.all_stats = loaders.setdefault(plan, [])
+    def totals_for(explanation: Explanation) -> list[StatsAccumulator]:
+        return loaders.setdefault(str(explanation).splitlines()[0], [])
 
     install()
-    Engine.on_first_use, pid = staticmethod(meet), os.getpid()
+    extension.on_first_use(totals_for)
+    pid = os.getpid()
     sys.argv = command
     sys.path[0] = os.getcwd() if is_module else str(Path(command[0]).resolve().parent)
     try:
@@ -40,8 +37,10 @@ def _summary(loaders: dict[str, list[StatsAccumulator]]) -> str:
     name = f"stoker, rank {os.environ['RANK']}" if "RANK" in os.environ else "stoker"
     lines = []
     for plan, all_stats in loaders.items():
-        waited, samples = sum(t.waiting for t in all_stats), sum(t.samples for t in all_stats)
-        wall = sum(stats.latest - stats.began for stats in all_stats)
-        share = f"{duration(waited)} of {duration(wall)} ({waited / wall if wall else 0:.0%})"
+        waited = sum(each.wait_seconds for each in all_stats)
+        samples = sum(each.samples for each in all_stats)
+        wall = sum(stats.latest_time - stats.start_time for stats in all_stats)
+        fraction = waited / wall if wall else 0
+        share = f"{format_duration(waited)} of {format_duration(wall)} ({fraction:.0%})"
         lines += [plan, f"  waited {share} for {samples:,} samples"]
     return "".join(f"{name}: {line}\n" for line in lines or ["no DataLoader was used"])

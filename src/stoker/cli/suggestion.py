@@ -1,18 +1,18 @@
-"""The line to paste."""
+"""The line of code that the doctor suggests."""
 
 from typing import Any
 
 from torch.utils import data
 
-from stoker.loader.options import DEFAULTS, option
-from stoker.sampling.cursor_factory import is_one_pass
+from stoker._types import AnyLoader
+from stoker.loader.extension import DEFAULTS, is_one_pass, own_options
 
 _PLAIN = {"pin_memory": False, "in_order": True}
 _FOR_WORKERS = {"persistent_workers": False, "prefetch_factor": 2, "timeout": 0}
 
 
-def line_for(loader: data.DataLoader[Any], workers: int, own: dict[str, Any]) -> str:
-    """The loader's arguments, with `workers` and Stoker's `own`. Objects stand as their names."""
+def line_for(loader: AnyLoader, workers: int, own: dict[str, Any]) -> str:
+    """Returns code that builds this loader with `workers` and Stoker's `own` options."""
     objects = {"generator": loader.generator, "worker_init_fn": workers and loader.worker_init_fn}
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         objects["collate_fn"] = loader.collate_fn
@@ -23,20 +23,21 @@ def line_for(loader: data.DataLoader[Any], workers: int, own: dict[str, Any]) ->
     if workers and loader.multiprocessing_context is not None:
         values["multiprocessing_context"] = loader.multiprocessing_context.get_start_method()
     values |= {name: value for name, value in own.items() if value != DEFAULTS[name]}
-    if own and (device := option(loader, "device")) is not None:
+    if own and (device := own_options(loader)["device"]) is not None:
         values["device"] = str(device)
     parts = ["dataset", *_order(loader), *(f"{name}={name}" for name in objects if objects[name])]
     parts += [f"{name}={value!r}" for name, value in values.items()]
     return f"loader = stoker.DataLoader({', '.join(parts)})"
 
 
-def _order(loader: data.DataLoader[Any]) -> list[str]:
+def _order(loader: AnyLoader) -> list[str]:
     if loader.batch_size is None and loader.batch_sampler is not None:
         return ["batch_sampler=batch_sampler"]
-    parts, sampler = [f"batch_size={loader.batch_size}"], loader.sampler
+    parts = [f"batch_size={loader.batch_size}"]
+    sampler = loader.sampler
     is_stream = isinstance(loader.dataset, data.IterableDataset)
     if type(sampler) is data.RandomSampler and is_one_pass(sampler):
         parts.append("shuffle=True")
     elif type(sampler) is not data.SequentialSampler and not is_stream:
         parts.append("sampler=sampler")
-    return parts + ["drop_last=True"] * loader.drop_last
+    return [*parts, "drop_last=True"] if loader.drop_last else parts

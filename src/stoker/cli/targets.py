@@ -1,4 +1,4 @@
-"""From `train.py:make_loader` to a loader."""
+"""Finding the loader that a target such as `train.py:make_loader` names."""
 
 import difflib
 import importlib
@@ -7,24 +7,29 @@ import inspect
 import sys
 import traceback
 import types
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from torch.utils import data
 
+from stoker._types import AnyLoader, UserObject
+
 
 class TargetError(Exception):
-    """Its text is one line."""
+    """A target cannot be found, or gives no usable loader. The message is one line."""
 
 
-def find_loader(target: str, batch_size: int) -> data.DataLoader[Any]:
-    place, colon, name = target.rpartition(":")
-    if not (place and colon and name):
+def find_loader(target: str, batch_size: int) -> AnyLoader:
+    """Returns the target's loader. A dataset is given one with `batch_size`."""
+    location, colon, name = target.rpartition(":")
+    if not (location and colon and name):
         raise TargetError(f"{target!r} should be FILE.py:NAME, such as train.py:make_loader")
-    module = _import(place)
+    module = _import(location)
     if not hasattr(module, name):
         similar = difflib.get_close_matches(name, vars(module), 1)
-        raise TargetError(f"{place} has no {name!r}" + "".join(f"; it has {s!r}" for s in similar))
+        raise TargetError(
+            f"{location} has no {name!r}" + "".join(f"; it has {s!r}" for s in similar)
+        )
     found = getattr(module, name)
     if callable(found) and (isinstance(found, type) or not _is_dataset(found)):
         found = _call(found, target)
@@ -41,6 +46,7 @@ def find_loader(target: str, batch_size: int) -> data.DataLoader[Any]:
 
 
 def one_line(error: BaseException) -> str:
+    """Returns an error's type, text and notes on one line, with the user's line that raised it."""
     notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
     text = " ".join(f"{type(error).__name__}: {error} {' '.join(notes)}".split())
     frames = traceback.extract_tb(error.__traceback__)
@@ -53,7 +59,7 @@ def one_line(error: BaseException) -> str:
     return text + (f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
 
 
-def _is_dataset(obj: Any) -> bool:
+def _is_dataset(obj: UserObject) -> bool:
     is_indexed = hasattr(type(obj), "__getitem__") and hasattr(type(obj), "__len__")
     is_text = isinstance(obj, str | bytes | dict)
     is_several = isinstance(obj, tuple | list) and any(
@@ -62,7 +68,7 @@ def _is_dataset(obj: Any) -> bool:
     return isinstance(obj, data.IterableDataset) or (is_indexed and not is_text and not is_several)
 
 
-def _call(function: Any, target: str) -> Any:
+def _call(function: Callable[[], UserObject], target: str) -> UserObject:
     try:
         inspect.signature(function).bind()
     except TypeError as error:
@@ -75,18 +81,19 @@ def _call(function: Any, target: str) -> Any:
         raise TargetError(f"{target} raised {one_line(error)}") from error
 
 
-def _import(place: str) -> types.ModuleType:
-    path = Path(place)
-    is_file = place.endswith(".py") or path.name != place
+def _import(location: str) -> types.ModuleType:
+    path = Path(location)
+    is_file = location.endswith(".py") or path.name != location
     if is_file and not path.is_file():
-        raise TargetError(f"there is no file {place}")
+        raise TargetError(f"there is no file {location}")
     sys.path.insert(0, str(path.parent.resolve()) if is_file else "")
     # A script may parse its arguments as it is imported.
-    arguments, sys.argv = sys.argv, [place]
+    arguments = sys.argv
+    sys.argv = [location]
     try:
-        return _import_file(path) if is_file else importlib.import_module(place)
+        return _import_file(path) if is_file else importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        raise TargetError(f"importing {place} raised {one_line(error)}") from error
+        raise TargetError(f"importing {location} raised {one_line(error)}") from error
     finally:
         sys.argv = arguments
 
@@ -96,6 +103,7 @@ def _import_file(path: Path) -> types.ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

@@ -5,7 +5,7 @@
 
 The pinned memory is torch's own. Its allocator keeps each block until the transfer from it has
 ended, and it stays valid across a fork. Registering Stoker's pooled memory would save a copy, but
-after a fork the device could read pages that the training process no longer writes to.
+after a fork the device could read pages that the main process no longer writes to.
 """
 
 import functools
@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from stoker._types import Batch
 from stoker.delivery.nesting import moved, moved_to
 from stoker.diagnostics.errors import add_note
 from stoker.forking.fork_safe_thread import ForkSafeThread
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 
 class CudaTransfer:
-    """Copies batches to one CUDA device."""
+    """The `Transfer` to one CUDA device."""
 
     # More would only take the model's memory.
     ahead = 2
@@ -33,15 +34,15 @@ class CudaTransfer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._lane = ForkSafeThread("stoker-copy")
-        weakref.finalize(self, self._lane.close)
+        self._thread = ForkSafeThread("stoker-copy")
+        weakref.finalize(self, self._thread.close)
 
-    def start(self, batch: Any) -> Callable[[], Any]:
+    def start(self, batch: Batch) -> Callable[[], Batch]:
         issued: Promise[_PendingCopy] = Promise()
-        self._lane.submit(functools.partial(_issue, batch, self._device, self._stream, issued))
-        return lambda: issued.result().hand_over()
+        self._thread.submit(functools.partial(_issue, batch, self._device, self._stream, issued))
+        return lambda: issued.result().finish()
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: Batch) -> Batch:
         return self.start(batch)()
 
 
@@ -55,12 +56,13 @@ class _PendingCopy:
     """
 
     device: torch.device
-    batch: Any = None
+    batch: Batch = None
     event: Any = None
     allocated: list[torch.Tensor] = field(default_factory=list)
     is_complete: bool = True
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Starts copying a dense tensor on the current stream."""
         if not _is_dense(tensor):
             return self.leave(tensor)
         # Always a copy: the dataset may refill a pinned buffer of its own.
@@ -69,11 +71,12 @@ class _PendingCopy:
         return self.allocated[-1]
 
     def leave(self, value: T) -> T:
+        """Leaves a value for `finish` to move."""
         self.is_complete = False
         return value
 
-    def hand_over(self) -> Any:
-        """In the training thread: the batch, which its current stream may use."""
+    def finish(self) -> Batch:
+        """Returns the batch, and makes the calling thread's current stream wait for it."""
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(self.event)
         for tensor in self.allocated:
@@ -82,13 +85,15 @@ class _PendingCopy:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it is one block of CPU memory. A subclass may be a wrapper around several."""
+    """Returns whether it is one block of CPU memory. A subclass may be a wrapper around several."""
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     is_special = is_wrapper or tensor.is_nested or tensor.is_quantized or tensor.requires_grad
     return tensor.is_cpu and tensor.layout is torch.strided and not is_special
 
 
-def _issue(batch: Any, device: torch.device, stream: Any, issued: Promise[_PendingCopy]) -> None:
+def _issue(
+    batch: Batch, device: torch.device, stream: torch.cuda.Stream, issued: Promise[_PendingCopy]
+) -> None:
     try:
         # The device is per thread, and using another would create a context there.
         torch.cuda.set_device(device)

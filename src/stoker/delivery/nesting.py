@@ -4,53 +4,58 @@ import contextlib
 import copy
 from collections import UserString
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
-from typing import Any
 
 import torch
 
+from stoker._types import UserObject
 from stoker.objects import members
 
-Move = Callable[[Any], Any]
+Move = Callable[[UserObject], UserObject]
 
 _LEAVES = (str, bytes, bytearray, memoryview, range, UserString)
 _UNFINISHED = object()
 
 
-def moved_to(batch: Any, device: torch.device) -> Any:
-    """`batch` on `device`. Containers keep their types, and are not changed."""
+def moved_to(batch: UserObject, device: torch.device) -> UserObject:
+    """Returns `batch` on `device`. Containers keep their types, and are not changed."""
 
-    def by_its_method(value: Any) -> Any:
+    def by_its_method(value: UserObject) -> UserObject:
         result = (clone := _clone(value)).to(device)
         return clone if result is None else result
 
     return moved(batch, device, lambda tensor: tensor.to(device), by_its_method)
 
 
-def moved(batch: Any, device: torch.device, move: Move, move_object: Move) -> Any:
-    """`batch` with `move` applied to each tensor, and `move_object` to each object with a `to`."""
+def moved(batch: UserObject, device: torch.device, move: Move, move_object: Move) -> UserObject:
+    """Returns `batch` with `move` applied to tensors, and `move_object` to objects with a `to`."""
     return _Mover(device, move, move_object).visit(batch)
 
 
 class _Mover:
+    """One walk over a batch, which rebuilds each object once."""
+
     def __init__(self, device: torch.device, move: Move, move_object: Move) -> None:
         self._device = device
         self._move = move
         self._move_object = move_object
-        #: By `id`, with the original, so that no `id` is used twice.
-        self._done: dict[int, tuple[Any, Any]] = {}
+        #: The rebuilt objects by the `id` of their originals.
+        self._done: dict[int, UserObject] = {}
+        #: Kept alive, so that no `id` is used twice.
+        self._originals: list[UserObject] = []
 
-    def visit(self, value: Any) -> Any:
+    def visit(self, value: UserObject) -> UserObject:
         if type(value) in members.ATOMS:
             return value
         if id(value) not in self._done:
-            self._done[id(value)] = value, _UNFINISHED
-            self._done[id(value)] = value, self._rebuild(value)
-        if (rebuilt := self._done[id(value)][1]) is _UNFINISHED:
+            self._originals.append(value)
+            self._done[id(value)] = _UNFINISHED
+            self._done[id(value)] = self._rebuild(value)
+        if (rebuilt := self._done[id(value)]) is _UNFINISHED:
             kind = type(value).__name__
             raise ValueError(f"a {kind} that contains itself cannot go to {self._device}")
         return rebuilt
 
-    def _rebuild(self, value: Any) -> Any:
+    def _rebuild(self, value: UserObject) -> UserObject:
         if isinstance(value, torch.Tensor):
             return self._move(value)
         # A PackedSequence's method, for one, knows what has to stay on the CPU.
@@ -73,13 +78,14 @@ class _Mover:
         return clone
 
 
-def _has_own_method(value: Any) -> bool:
+def _has_own_method(value: UserObject) -> bool:
     return callable(getattr(type(value), "to", None))
 
 
-def _holds_movables(batch: Any) -> bool:
-    """Whether there is a tensor in `batch`, or an object whose `to` may move hidden ones."""
-    seen, stack = {}, [batch]
+def _holds_movables(batch: UserObject) -> bool:
+    """Returns whether `batch` holds a tensor, or an object whose `to` may move hidden ones."""
+    seen = {}
+    stack = [batch]
     while stack:
         if (
             type(value := stack.pop()) in members.ATOMS
@@ -96,8 +102,8 @@ def _holds_movables(batch: Any) -> bool:
     return False
 
 
-def _clone(value: Any) -> Any:
-    """A copy that shares no dict or list with `value`, which may be the dataset's own."""
+def _clone(value: UserObject) -> UserObject:
+    """Returns a copy that shares no dict or list with `value`, which may be the dataset's own."""
     clone = copy.copy(value)
     for name, member in members.attributes(clone):
         if type(member) in (dict, list):
@@ -105,8 +111,8 @@ def _clone(value: Any) -> Any:
     return clone
 
 
-def _like(original: Any, contents: Any) -> Any:
-    """In the original's type, if that can be constructed so; as torch's pinning has it."""
+def _like(original: UserObject, contents: UserObject) -> UserObject:
+    """Returns `contents` in the original's type if possible, as torch's pinning does."""
     kind = type(original)
     with contextlib.suppress(TypeError):
         is_pythons = isinstance(original, tuple) and not hasattr(kind, "n_fields")

@@ -1,4 +1,4 @@
-"""`pin_memory=True`.
+"""`PinTransfer`, which implements `pin_memory=True`.
 
 Batches are copied into torch's own pinned blocks, because torch tracks asynchronous copies only
 from those: a pooled buffer could be reused while `non_blocking=True` was still reading it.
@@ -8,18 +8,18 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from stoker import _torch
+from stoker._types import Batch
 from stoker.diagnostics.errors import add_note
 from stoker.forking.fork_safe_thread import ForkSafeThread
 from stoker.forking.promise import Promise
 
 
 def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
-    """The kind of device to pin for, if any. Warns as torch does."""
+    """Returns the kind of device to pin for, if any. Warns as torch does."""
     if not pin_memory:
         return None
     if pin_memory_device and _torch.VERSION < (2, 9):
@@ -40,29 +40,29 @@ def pinning_device(pin_memory: bool, pin_memory_device: str) -> str | None:
 
 
 class PinTransfer:
-    """Pins prefetched batches while the training loop runs."""
+    """The `Transfer` to pinned memory. It pins prefetched batches while the training loop runs."""
 
     ahead = 64
 
     def __init__(self, device: str) -> None:
         self._device = device
         self._index = 0
-        self._lane: ForkSafeThread | None = None
+        self._thread: ForkSafeThread | None = None
 
-    def start(self, batch: Any) -> Callable[[], Any]:
-        if self._lane is None:
+    def start(self, batch: Batch) -> Callable[[], Batch]:
+        if self._thread is None:
             self._index = torch.get_device_module(self._device).current_device()
-            self._lane = ForkSafeThread("stoker-pin")
-            weakref.finalize(self, self._lane.close)
-        pinned: Promise[Any] = Promise()
-        self._lane.submit(functools.partial(_pin, batch, self._device, self._index, pinned))
+            self._thread = ForkSafeThread("stoker-pin")
+            weakref.finalize(self, self._thread.close)
+        pinned: Promise[Batch] = Promise()
+        self._thread.submit(functools.partial(_pin, batch, self._device, self._index, pinned))
         return pinned.result
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: Batch) -> Batch:
         return _pinned(batch, self._device)
 
 
-def _pin(batch: Any, device: str, index: int, pinned: Promise[Any]) -> None:
+def _pin(batch: Batch, device: str, index: int, pinned: Promise[Batch]) -> None:
     try:
         # The device is per thread, and pinning for another would create a context there.
         torch.get_device_module(device).set_device(index)
@@ -73,7 +73,7 @@ def _pin(batch: Any, device: str, index: int, pinned: Promise[Any]) -> None:
         del pinned  # The traceback has this frame.
 
 
-def _pinned(batch: Any, device: str) -> Any:
+def _pinned(batch: Batch, device: str) -> Batch:
     # CUDA is every torch's default, and some warn of a device that is named.
     return _torch.pin_memory(batch, None if device == "cuda" else device)
 

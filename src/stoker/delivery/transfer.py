@@ -1,42 +1,45 @@
-"""What takes a finished batch to where the training loop wants it."""
+"""The `Transfer` protocol, and choosing the transfer to a device."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
+from stoker._types import Batch
 from stoker.delivery.cuda import CudaTransfer
 from stoker.delivery.nesting import moved_to
-from stoker.delivery.pinning import PinTransfer
 
 
 class Transfer(Protocol):
+    """Takes finished batches to where the training loop wants them."""
+
     #: How many batches may be on their way, beyond the one that is being delivered.
     ahead: int
 
-    def start(self, batch: Any) -> Callable[[], Any]:
-        """Returns a function for the training thread, which gives the batch when it is there."""
+    def start(self, batch: Batch) -> Callable[[], Batch]:
+        """Starts transferring a batch, and returns a function that waits for the result."""
 
-    def deliver(self, batch: Any) -> Any:
-        """For a batch that is wanted now."""
+    def deliver(self, batch: Batch) -> Batch:
+        """Transfers a batch that is wanted now, and returns the result."""
 
 
 class DeviceTransfer:
-    """For any device but CUDA's."""
+    """The `Transfer` to any device but a CUDA one. It calls `to` when the batch is wanted."""
 
     ahead = 0
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def start(self, batch: Any) -> Callable[[], Any]:
+    def start(self, batch: Batch) -> Callable[[], Batch]:
         return lambda: self.deliver(batch)
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: Batch) -> Batch:
         return moved_to(batch, self._device)
 
 
 def parse_device(device: object) -> torch.device:
+    """Returns the `device=` argument as a `torch.device`, or raises an error that names it."""
     if not isinstance(device, str | torch.device):
         raise TypeError(f"device should be a torch.device or a name like 'cuda', not {device!r}")
     try:
@@ -46,7 +49,7 @@ def parse_device(device: object) -> torch.device:
 
 
 def resolved(device: str | torch.device) -> torch.device:
-    """With the index that `"cuda"` means in this thread."""
+    """Returns the device with the index that `"cuda"` means in this thread."""
     device = parse_device(device)
     if device.type != "cuda":
         return device
@@ -55,7 +58,6 @@ def resolved(device: str | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def new_transfer(device: torch.device | None, pin_device: str | None) -> Transfer | None:
-    if device is not None:
-        return CudaTransfer(device) if device.type == "cuda" else DeviceTransfer(device)
-    return None if pin_device is None else PinTransfer(pin_device)
+def transfer_to(device: torch.device) -> Transfer:
+    """Returns a new transfer to a device."""
+    return CudaTransfer(device) if device.type == "cuda" else DeviceTransfer(device)

@@ -1,8 +1,6 @@
-"""Stoker's own errors and warnings."""
+"""Stoker's exceptions, and adding notes to any exception."""
 
 import sys
-import warnings
-from types import FrameType
 
 if sys.version_info < (3, 11):
     import exceptiongroup  # noqa: F401 (importing it makes tracebacks show an error's notes)
@@ -13,25 +11,39 @@ IMPORT_FAILED = (
 )
 
 
-class DataWarning(UserWarning):
-    """The data is what torch would give, but something about it deserves a look."""
-
-    __module__ = "stoker"
-
-
 class WorkerError(RuntimeError):
-    """A worker process could not be started, or died and could not be replaced."""
+    """A worker process could not be started, or died and could not be replaced.
+
+    The message names the signal or the exit code, and the sample that the worker was on. After a
+    death the epoch is over, but `DataLoader.state_dict()` still resumes at the lost batch.
+
+    Example:
+        >>> iter(DataLoader([0], num_workers=1_000_000))
+        Traceback (most recent call last):
+        stoker.WorkerError: cannot start num_workers=1000000 worker processes: ...
+    """
 
     __module__ = "stoker"
 
 
 class StateError(ValueError):
-    """A saved state is damaged, or does not fit the loader."""
+    """A saved state is damaged, or does not fit the loader that it is given to.
+
+    The message says what differs. `DataLoader.state_dict()` raises it too, at a moment when no
+    correct state can be taken.
+
+    Example:
+        >>> state = DataLoader(range(8)).state_dict()
+        >>> DataLoader(range(9)).load_state_dict(state)
+        Traceback (most recent call last):
+        stoker.StateError: the state was saved with a dataset of length: 8, ...
+    """
 
     __module__ = "stoker"
 
 
 def start_error(workers: int, cause: object) -> WorkerError:
+    """Returns the error for worker processes that cannot be started."""
     return WorkerError(
         f"cannot start num_workers={workers} worker processes: {cause}. "
         "Lower num_workers, or raise the limit."
@@ -39,24 +51,7 @@ def start_error(workers: int, cause: object) -> WorkerError:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """As `error.add_note`, which Python 3.10 lacks and a frozen dataclass would refuse."""
+    """Adds a note to an exception once, also on Python 3.10 and to a frozen dataclass."""
     notes = vars(error).setdefault("__notes__", [])
     if note not in notes:
         notes.append(note)
-
-
-class WarnOnce:
-    """Gives each kind of `DataWarning` once, at the user's own line."""
-
-    def __init__(self) -> None:
-        self.given: set[str] = set()
-
-    def warn(self, kind: str, message: str) -> None:
-        if kind in self.given:
-            return
-        self.given.add(kind)
-        frame: FrameType | None = sys._getframe()
-        level = 1
-        while frame and frame.f_globals.get("__name__", "").startswith(("stoker.", "torch.")):
-            frame, level = frame.f_back, level + 1
-        warnings.warn(message, DataWarning, stacklevel=level)

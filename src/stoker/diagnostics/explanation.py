@@ -9,25 +9,34 @@ _VERDICTS = {"full": "fully compiled", "partial": "partly compiled", "none": "no
 
 
 class Step(NamedTuple):
+    """One line of an explanation: a part of the work, and how it is run."""
+
     what: str
     how: str
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """How a loader makes its batches. Print it, or test `level`.
+    """How a loader makes its batches, as `DataLoader.explain()` returns it. It prints its steps.
 
-    `level` is `"full"` when none of the user's code runs, `"partial"` when some does beside
-    compiled steps, and `"none"` when the dataset is called as torch calls it.
+    Attributes:
+        level: `"full"` when none of the user's code runs, `"partial"` when some does beside
+            compiled steps, and `"none"` when the dataset is called as torch calls it.
+
+    Example:
+        >>> DataLoader(TensorDataset(torch.zeros(8, 2)), batch_size=4).explain().level
+        'full'
     """
 
     level: Level
     _subject: str
-    _place: str
+    _placement: str
     _steps: tuple[Step, ...]
+
+    __module__ = "stoker"
 
     def __repr__(self) -> str:
         width = min(max(len(step.what) for step in self._steps), 56)
-        lines = [f"{self._subject}: {_VERDICTS[self.level]}, {self._place}"]
+        lines = [f"{self._subject}: {_VERDICTS[self.level]}, {self._placement}"]
         lines += [f"  {step.what:<{width}}   {step.how}" for step in self._steps]
         return "\n".join(lines)

@@ -3,35 +3,51 @@
 import html
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+
+from stoker._types import Index
 
 #: How many of an epoch's slowest samples are kept.
-SLOWEST = 5
+SLOWEST_COUNT = 5
 
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """One epoch's figures, as far as it has got. Print it, or log `as_dict()`."""
+    """One epoch's figures so far, as `DataLoader.stats()` returns them. It prints as a table.
 
-    #: Delivered so far.
+    Attributes:
+        samples: The samples delivered.
+        batches: The batches delivered.
+        wait_seconds: The time that the training loop spent inside `iter()` and `next()`.
+        wall_seconds: The time from `iter()` to the end of the latest `next()`.
+        stage_seconds: The time for `"read"` and `"collate"`, summed over the workers, and for
+            `"receive"` and `"deliver"` in the main process.
+        slowest: Up to five pairs of an index and seconds, slowest first, among the samples that
+            were made one by one.
+        restarts: How many workers died and were replaced.
+        skipped: The indices that `skip_errors` left out.
+        skip_reasons: The error of each skipped index, as text.
+        cache_hits: The reads that `cache=` answered.
+        cache_misses: The reads that it could not answer.
+        worker_memory: The private bytes of each worker process.
+
+    Example:
+        >>> loader = DataLoader(range(10), batch_size=4)
+        >>> batches = list(loader)
+        >>> loader.stats().samples, loader.stats().batches
+        (10, 3)
+    """
+
     samples: int = 0
     batches: int = 0
-    #: Spent by the training loop inside `iter()` and `next()`.
     wait_seconds: float = 0.0
-    #: From `iter()` to the end of the latest `next()`.
     wall_seconds: float = 0.0
-    #: By stage, summed over the workers.
     stage_seconds: dict[str, float] = field(default_factory=dict)
-    #: Indices and seconds, slowest first, among the samples that were made one by one.
-    slowest: list[tuple[Any, float]] = field(default_factory=list)
-    #: Workers that were replaced.
+    slowest: list[tuple[Index, float]] = field(default_factory=list)
     restarts: int = 0
-    #: The indices that `skip_errors` left out, and for each of them the reason.
-    skipped: list[Any] = field(default_factory=list)
+    skipped: list[Index] = field(default_factory=list)
     skip_reasons: list[str] = field(default_factory=list)
     cache_hits: int = 0
     cache_misses: int = 0
-    #: The private bytes of each worker process.
     worker_memory: list[int] = field(default_factory=list)
 
     __module__ = "stoker"
@@ -43,10 +59,11 @@ class Stats:
 
     @property
     def samples_per_second(self) -> float:
+        """The samples delivered, divided by `wall_seconds`."""
         return self.samples / self.wall_seconds if self.wall_seconds else 0.0
 
     def as_dict(self) -> dict[str, float]:
-        """Numbers only, under the same keys in every epoch."""
+        """Returns the figures as flat numbers for a logger, under the same keys in every epoch."""
         names = ["samples", "batches", "samples_per_second", "wait_seconds", "wall_seconds"]
         names += ["wait_fraction", "restarts", "cache_hits", "cache_misses"]
         return {
@@ -66,18 +83,18 @@ class Stats:
         return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
     def _rows(self) -> list[tuple[str, str]]:
-        waited = f"{duration(self.wait_seconds)} of {duration(self.wall_seconds)}"
+        waited = f"{format_duration(self.wait_seconds)} of {format_duration(self.wall_seconds)}"
         rate = f"{self.samples_per_second:,.0f} a second"
-        stages = [f"{stage} {duration(s)}" for stage, s in self.stage_seconds.items() if s]
+        stages = [f"{stage} {format_duration(s)}" for stage, s in self.stage_seconds.items() if s]
         lookups = self.cache_hits + self.cache_misses
-        skipped = ", ".join(map(repr, self.skipped[:SLOWEST])) + ", …" * (
-            len(self.skipped) > SLOWEST
-        )
+        skipped = ", ".join(map(repr, self.skipped[:SLOWEST_COUNT]))
+        if len(self.skipped) > SLOWEST_COUNT:
+            skipped += ", …"
         rows = {
             "waited": f"{self.wait_fraction:.0%} of the time ({waited})",
             "samples": f"{self.samples:,} in {self.batches:,} batches, {rate}",
             "stages": ", ".join(stages),
-            "slowest": ", ".join(f"{index!r} ({duration(s)})" for index, s in self.slowest),
+            "slowest": ", ".join(f"{index!r} ({format_duration(s)})" for index, s in self.slowest),
             "cache": f"{self.cache_hits:,} hits in {lookups:,} reads" if lookups else "",
             "worker memory": ", ".join(f"{size / 2**20:,.0f} MiB" for size in self.worker_memory),
             "restarts": str(self.restarts or ""),
@@ -89,30 +106,49 @@ class Stats:
 _STAGES = ("read", "collate", "receive", "deliver")
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
+    """Returns a time as text, in seconds, milliseconds or microseconds."""
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f} {unit}"
 
 
 class StatsAccumulator:
+    """The running totals of one epoch, from which `snapshot` makes a `Stats`."""
+
     def __init__(self) -> None:
-        self.began = self.latest = perf_counter()
-        self.samples = self.batches = self.restarts = self.cache_hits = self.cache_misses = 0
-        self.waiting = self.fetching = self.collating = self.receiving = self.delivering = 0.0
-        self.slowest: list[tuple[Any, float]] = []
-        self.skipped: list[tuple[Any, str]] = []
+        self.latest_time = perf_counter()
+        self.start_time = self.latest_time
+        self.samples = 0
+        self.batches = 0
+        self.restarts = 0
+        self.cache_hits = 0
+        self.cache_misses = 0
+        self.wait_seconds = 0.0
+        self.fetch_seconds = 0.0
+        self.collate_seconds = 0.0
+        self.receive_seconds = 0.0
+        self.deliver_seconds = 0.0
+        self.slowest: list[tuple[Index, float]] = []
+        self.skipped: list[tuple[Index, str]] = []
         self.worker_memory: list[int] = []
 
-    def note_slow(self, samples: list[tuple[Any, float]]) -> None:
-        self.slowest = sorted(self.slowest + samples, key=lambda sample: -sample[1])[:SLOWEST]
+    def add_slow_samples(self, samples: list[tuple[Index, float]]) -> None:
+        """Merges pairs of an index and seconds into the list of the slowest samples."""
+        self.slowest = sorted(self.slowest + samples, key=lambda sample: -sample[1])[:SLOWEST_COUNT]
 
-    def stats(self) -> Stats:
-        stages = self.fetching - self.collating, self.collating, self.receiving, self.delivering
+    def snapshot(self) -> Stats:
+        """Returns a copy of the totals as they are now."""
+        stages = (
+            self.fetch_seconds - self.collate_seconds,
+            self.collate_seconds,
+            self.receive_seconds,
+            self.deliver_seconds,
+        )
         return Stats(
             samples=self.samples,
             batches=self.batches,
-            wait_seconds=self.waiting,
-            wall_seconds=self.latest - self.began,
+            wait_seconds=self.wait_seconds,
+            wall_seconds=self.latest_time - self.start_time,
             stage_seconds=dict(zip(_STAGES, stages, strict=True)),
             slowest=self.slowest.copy(),
             restarts=self.restarts,

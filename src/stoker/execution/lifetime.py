@@ -1,4 +1,4 @@
-"""A worker ends when the trainer does, and for no signal that is sent to the whole job."""
+"""Starting a worker so that it ends with the main process, and at no signal to the whole job."""
 
 import contextlib
 import functools
@@ -17,12 +17,13 @@ from stoker import _linux
 from stoker.execution.os_limits import exit_descriptor
 from stoker.forking import signals
 
-_HARMLESS = signals.named("SIGWINCH", "SIGCONT", "SIGTSTP")
+_HARMLESS = signals.existing("SIGWINCH", "SIGCONT", "SIGTSTP")
 _F_SETSIG = 10
 _PRELOADED = ("stoker", "stoker.planning.vision.plan")
 
 
 def start(process: Any, method: str) -> None:
+    """Starts a worker process. Its `terminate` then kills it, as it ignores SIGTERM."""
     if method == "forkserver":
         _preload_in_fork_server()
     _start_masked(process, method)
@@ -33,12 +34,12 @@ def start(process: Any, method: str) -> None:
     popen.terminate = functools.partial(_kill, weakref.proxy(popen))
 
 
-def leave_signals_to_the_trainer() -> None:
-    """In a worker, which also must not run the handlers that a fork copied."""
+def ignore_stopping_signals() -> None:
+    """Leaves the job's signals to the main process, and drops the handlers that a fork copied."""
     signal.set_wakeup_fd(-1)
     for number in signals.STOPPING:
         # Not SIG_IGN, which the programs that a dataset starts would inherit.
-        signal.signal(number, _pass)
+        signal.signal(number, _ignore)
     for number in _HARMLESS:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
@@ -50,10 +51,10 @@ def leave_signals_to_the_trainer() -> None:
 
 
 def exit_with_parent(lifeline: Connection) -> None:
-    """End this process when the training process ends, even in the middle of a sample.
+    """Ends this process when the main process ends, even in the middle of a sample.
 
     The kernel kills it when the other end of `lifeline` closes, which needs no GIL. A thread
-    watches too: for other systems, and for a trainer whose C code has forked that end.
+    watches too: for other systems, and for a main process whose C code has forked that end.
     PR_SET_PDEATHSIG would fire when the thread that started the worker ends.
     """
     if _linux.IS_AVAILABLE:
@@ -65,17 +66,19 @@ def exit_with_parent(lifeline: Connection) -> None:
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     parent = multiprocessing.parent_process()
     assert parent is not None and parent.pid is not None  # noqa: PT018
-    signs: list[Any] = [lifeline, exit_descriptor(parent.pid)]
+    waitables: list[Any] = [lifeline, exit_descriptor(parent.pid)]
 
     def watch() -> None:
-        multiprocessing.connection.wait([sign for sign in signs if sign is not None])
+        multiprocessing.connection.wait(
+            [waitable for waitable in waitables if waitable is not None]
+        )
         os._exit(1)
 
     threading.Thread(target=watch, name="stoker-watchdog", daemon=True).start()
 
 
 def _preload_in_fork_server() -> None:
-    """Have a fork server that has yet to start import Stoker, so that no worker has to.
+    """Has a fork server that has yet to start import Stoker, so that no worker has to.
 
     It imports the main script, which under `stoker run` does not mention Stoker.
     """
@@ -92,18 +95,18 @@ def _kill(popen: Any) -> None:
             os.kill(popen.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def _pass(number: int, frame: object) -> None:
+def _ignore(number: int, frame: object) -> None:
     pass
 
 
 def _restore_signals() -> None:
     for number in signals.STOPPING:
-        if signal.getsignal(number) is _pass:
+        if signal.getsignal(number) is _ignore:
             signal.signal(number, signal.SIG_DFL)
 
 
 def _start_masked(process: Any, method: str) -> None:
-    """Start a process that blocks `STOPPING` signals until it is ready for them."""
+    """Starts a process that blocks `STOPPING` signals until it is ready for them."""
     # A daemonic process may have no children, lest they be orphaned. Ours end with it.
     ours = multiprocessing.current_process()
     is_daemon = ours.daemon

@@ -15,19 +15,22 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 class OpenFile(NamedTuple):
+    """A regular file that is open for reading. `identity` is its device and inode."""
+
     descriptor: int
     identity: tuple[int, int]
     flags: int
     offset: int
 
 
-def survey() -> list[OpenFile]:
-    """Before the fork. Afterwards the trainer may move an offset before the worker reads it."""
+def list_open_files() -> list[OpenFile]:
+    """Lists the read-only files before a fork, after which the parent may move their offsets."""
     if not _linux.IS_AVAILABLE:
         return []
     import fcntl
 
-    found, names = [], []
+    found = []
+    names = []
     with contextlib.suppress(OSError):
         names = os.listdir(_DESCRIPTORS)
     for descriptor in map(int, names):
@@ -44,6 +47,7 @@ def survey() -> list[OpenFile]:
 
 
 def reopen(files: list[OpenFile]) -> None:
+    """Gives each of the files a new offset of its own, under the same descriptor."""
     for descriptor, identity, flags, offset in files:
         # A file that can no longer be opened stays shared, as under torch.
         with contextlib.suppress(OSError):

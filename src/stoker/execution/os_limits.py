@@ -1,4 +1,4 @@
-"""What worker processes need from the operating system."""
+"""The operating system's limits on worker processes, and what it can tell about them."""
 
 import ctypes
 import os
@@ -15,21 +15,23 @@ _DESCRIPTORS_A_WORKER = 6
 _BYTES_A_FORKED_WORKER = 4 << 20
 _BYTES_A_SPAWNED_WORKER = 100 << 20
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def usable_cores() -> int:
+    """Returns how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if _linux.IS_AVAILABLE else os.cpu_count() or 1
 
 
 def check_number(workers: int) -> None:
-    """Refuse what no machine could run, as threads or as processes."""
+    """Raises `WorkerError` for a number of workers that no machine could run."""
     if workers > _MAX_WORKERS:
         raise start_error(workers, "they need more than any machine has")
 
 
 def check_capacity(workers: int, *, forked: bool) -> None:
-    """Refuse a number that cannot work, before trying it exhausts the machine."""
+    """Raises `WorkerError` if this machine lacks the files or the memory for so many processes."""
     if sys.platform != "win32":
         import resource
 
@@ -44,7 +46,7 @@ def check_capacity(workers: int, *, forked: bool) -> None:
 
 
 def exit_descriptor(pid: int) -> int | None:
-    """Becomes readable when the process ends. Unlike a pipe, no child of it can hold that back."""
+    """Returns a descriptor that becomes readable when the process ends, or None."""
     try:
         return _linux.pidfd_open(pid)
     except OSError:
@@ -52,7 +54,7 @@ def exit_descriptor(pid: int) -> int | None:
 
 
 def private_memory(pid: int) -> int:
-    """The bytes that would be freed if the process ended; 0 if that cannot be told."""
+    """Returns the bytes that would be freed if the process ended; 0 if that cannot be told."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
     except psutil.Error:
@@ -60,7 +62,7 @@ def private_memory(pid: int) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from giving each batch's samples back to the kernel, to fault them in again."""
+    """Stops glibc from giving each batch's samples back to the kernel, to fault them in again."""
     if not _linux.IS_AVAILABLE or any(name.startswith("MALLOC_") for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -1,6 +1,6 @@
-"""Worker processes.
+"""`ProcessExecutor`, which runs tasks in worker processes on this machine.
 
-    training process                                 worker, one of several
+    main process                                     worker, one of several
     submit ── indices, returned segments ──────────▶ fetch into a segment
     wait   ◀─ new segments, pickled batch ────────── pack
            ◀─ exit
@@ -15,11 +15,18 @@ import selectors
 import time
 import weakref
 from multiprocessing.context import BaseContext
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 from stoker.diagnostics.errors import IMPORT_FAILED, WorkerError, start_error
 from stoker.execution import os_limits
-from stoker.execution.protocol import Result, Task, WorkerExit, WorkerSpecProtocol, WorkerStatus
+from stoker.execution.protocol import (
+    OpaqueEpochConfig,
+    Result,
+    Task,
+    WorkerExit,
+    WorkerSpecProtocol,
+    WorkerStatus,
+)
 from stoker.execution.tokens import can_withdraw
 from stoker.execution.worker_handle import WorkerHandle
 from stoker.forking import thread_pools
@@ -30,16 +37,19 @@ from stoker.transport import segments
 from stoker.transport.channel import POLL_INTERVAL, Selector
 from stoker.transport.receiver import SpareDescriptors, SpareSegments
 
-# Bytes of pickled job that may wait unsent while more workers are started.
+# Bytes of pickled specs that may wait unsent while more workers are started.
 _MAX_UNSENT = 256 << 20
 
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_READ = selectors.EVENT_READ
+_WRITE = selectors.EVENT_WRITE
 
 
 class ProcessExecutor:
+    """The `Executor` for local worker processes, which it starts at once."""
+
     def __init__(
         self,
-        job: WorkerSpecProtocol,
+        spec: WorkerSpecProtocol,
         workers: int,
         prefetch: int,
         context: BaseContext | None,
@@ -47,29 +57,37 @@ class ProcessExecutor:
         *,
         withdrawable: bool,
     ) -> None:
-        self._context = context = context or multiprocessing.get_context()
-        self._prefetch, self._withdrawable = prefetch, withdrawable and can_withdraw(prefetch)
+        context = context or multiprocessing.get_context()
+        self._context = context
+        self._prefetch = prefetch
+        self._withdrawable = withdrawable and can_withdraw(prefetch)
         self._forked = context.get_start_method() == "fork"
         os_limits.check_capacity(workers, forked=self._forked)
         if self._forked:
             thread_pools.libraries()
         self._spare_segments = spare_segments
-        self._links: list[WorkerHandle] = []
+        self._handles: list[WorkerHandle] = []
         self._selector = Selector()
-        #: The links that have news, and whether their process has ended.
+        #: The workers that have something to read, and whether their process has ended.
         self._ready: dict[WorkerHandle, bool] = {}
         self._writing: set[WorkerHandle] = set()
         self._gone: set[WorkerHandle] = set()
         #: The living workers whose exit has no descriptor.
         self._polled: set[WorkerHandle] = set()
         self._spare_descriptors = SpareDescriptors()
-        self._owned = self._links, self._spare_descriptors, spare_segments if self._forked else None
+        self._owned = (
+            self._handles,
+            self._spare_descriptors,
+            spare_segments if self._forked else None,
+        )
         self._finalizer = weakref.finalize(self, _stop, *self._owned, GRACE_SECONDS)
         register_fork_reset(self)
         try:
             for number in range(workers):
-                call_uninterrupted(self._start, number, job)
-                unsent = sum(len(part) for link in self._links for part in link.channel.backlog)
+                call_uninterrupted(self._start, number, spec)
+                unsent = sum(
+                    len(part) for handle in self._handles for part in handle.channel.backlog
+                )
                 if unsent > _MAX_UNSENT:
                     self._finish_sending()
             self._finish_sending()
@@ -83,34 +101,37 @@ class ProcessExecutor:
             raise
 
     def submit(self, task: Task) -> None:
-        link = self._links[task.worker]
-        link.submit(task)
-        self._watch_backlog(link)
+        handle = self._handles[task.worker]
+        handle.submit(task)
+        self._watch_backlog(handle)
 
     def withdraw(self, worker: int) -> int | None:
-        return self._links[worker].withdraw()
+        return self._handles[worker].withdraw()
 
-    def next_epoch(self, briefing: Any) -> None:
-        for link in self._links:
-            link.next_epoch(briefing)
-            self._watch_backlog(link)
+    def next_epoch(self, epoch_config: OpaqueEpochConfig) -> None:
+        for handle in self._handles:
+            handle.next_epoch(epoch_config)
+            self._watch_backlog(handle)
 
-    def replace(self, worker: int, job: WorkerSpecProtocol) -> None:
+    def replace(self, worker: int, spec: WorkerSpecProtocol) -> None:
         try:
-            call_uninterrupted(self._restart, worker, job)
+            call_uninterrupted(self._restart, worker, spec)
         except (OSError, MemoryError, EOFError) as error:
-            raise start_error(len(self._links), error) from error
-        self._watch_backlog(self._links[worker])
+            raise start_error(len(self._handles), error) from error
+        self._watch_backlog(self._handles[worker])
 
-    def look(self, worker: int) -> WorkerStatus:
-        return self._links[worker].look()
+    def status(self, worker: int) -> WorkerStatus:
+        return self._handles[worker].status()
 
-    def processes(self) -> list[Any]:
-        return [link.process for link in self._links]
+    def processes(self) -> list[BaseProcess | None]:
+        """Returns the workers' `multiprocessing` processes."""
+        return [handle.process for handle in self._handles]
 
     def memory(self) -> list[int]:
         return [
-            os_limits.private_memory(link.pid) for link in self._links if link not in self._gone
+            os_limits.private_memory(handle.pid)
+            for handle in self._handles
+            if handle not in self._gone
         ]
 
     def wait(self, timeout: float | None) -> bool:
@@ -118,7 +139,7 @@ class ProcessExecutor:
             return self._select(timeout)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not self._select(min(POLL_INTERVAL, max(deadline - time.monotonic(), 0))):
-            if exited := [link for link in self._polled if link.channel.has_peer_exited()]:
+            if exited := [handle for handle in self._polled if handle.channel.has_peer_exited()]:
                 self._ready.update(dict.fromkeys(exited, True))
                 break
             if time.monotonic() >= deadline:
@@ -127,18 +148,19 @@ class ProcessExecutor:
 
     def collect(self) -> list[Result | WorkerExit]:
         events: list[Result | WorkerExit] = []
-        ready, self._ready = self._ready, {}
-        for link, exited in ready.items():
-            if link in self._writing:
-                link.flush()
-                self._watch_backlog(link)
-            if not link.read(events, exited=exited):
-                self._gone.add(link)
-                self._writing.discard(link)
-                self._polled.discard(link)
-                self._selector.unregister(link.channel.socket)
-                if link.channel.peer_exit is not None:
-                    self._selector.unregister(link.channel.peer_exit)
+        ready = self._ready
+        self._ready = {}
+        for handle, exited in ready.items():
+            if handle in self._writing:
+                handle.flush()
+                self._watch_backlog(handle)
+            if not handle.read(events, exited=exited):
+                self._gone.add(handle)
+                self._writing.discard(handle)
+                self._polled.discard(handle)
+                self._selector.unregister(handle.channel.socket)
+                if handle.channel.peer_exit is not None:
+                    self._selector.unregister(handle.channel.peer_exit)
         return events
 
     def close(self) -> None:
@@ -147,89 +169,93 @@ class ProcessExecutor:
         self._selector.close()
 
     def reset_after_fork(self) -> None:
-        while self._links:
-            link = self._links.pop()
-            link.receiver.retire()
-            link.close()
-            link.disinherit()
+        while self._handles:
+            handle = self._handles.pop()
+            handle.receiver.retire()
+            handle.close()
+            handle.untrack()
         self._spare_descriptors.close()
 
     def _select(self, timeout: float | None) -> bool:
         events = self._selector.select(timeout)
         for key, _ in events:
-            link = key.data
-            self._ready[link] = self._ready.get(link, False) or key.fd == link.channel.peer_exit
+            handle = key.data
+            self._ready[handle] = (
+                self._ready.get(handle, False) or key.fd == handle.channel.peer_exit
+            )
         return bool(events)
 
-    def _restart(self, worker: int, job: WorkerSpecProtocol) -> None:
-        dead = self._links[worker]
+    def _restart(self, worker: int, spec: WorkerSpecProtocol) -> None:
+        dead = self._handles[worker]
         _release(dead, None)
-        del self._links[worker]
+        del self._handles[worker]
         self._gone.remove(dead)
-        self._start(worker, job)
+        self._start(worker, spec)
 
-    def _start(self, number: int, job: WorkerSpecProtocol) -> None:
+    def _start(self, number: int, spec: WorkerSpecProtocol) -> None:
         named = not segments.has_memfd()
         if named:
             segments.prepare_names()
         inherited = self._spare_segments.take(number) if self._forked else []
-        link = WorkerHandle(number, inherited, self._spare_descriptors, self._prefetch)
-        self._links.insert(number, link)
-        link.start(self._context, job, named_segments=named, withdrawable=self._withdrawable)
-        self._selector.register(link.channel.socket, _READ, link)
-        if link.channel.peer_exit is None:
-            self._polled.add(link)
+        handle = WorkerHandle(number, inherited, self._spare_descriptors, self._prefetch)
+        self._handles.insert(number, handle)
+        handle.start(self._context, spec, named_segments=named, withdrawable=self._withdrawable)
+        self._selector.register(handle.channel.socket, _READ, handle)
+        if handle.channel.peer_exit is None:
+            self._polled.add(handle)
         else:
-            self._selector.register(link.channel.peer_exit, _READ, link)
+            self._selector.register(handle.channel.peer_exit, _READ, handle)
 
     def _finish_sending(self) -> None:
-        """Block until the jobs are with their workers, which then start while the trainer works."""
-        while waiting := [link for link in self._links if link.channel.backlog]:
+        """Blocks until each worker has its spec, so that it starts while the caller works."""
+        while waiting := [handle for handle in self._handles if handle.channel.backlog]:
             with Selector() as selector:
-                for link in waiting:
-                    selector.register(link.channel.socket, _WRITE, link)
+                for handle in waiting:
+                    selector.register(handle.channel.socket, _WRITE, handle)
                 for key, _ in selector.select(POLL_INTERVAL):
                     key.data.flush()
-            for link in waiting:
-                if link.channel.has_peer_exited():
-                    link.channel.backlog.clear()
+            for handle in waiting:
+                if handle.channel.has_peer_exited():
+                    handle.channel.backlog.clear()
 
-    def _watch_backlog(self, link: WorkerHandle) -> None:
-        unsent = bool(link.channel.backlog)
-        if unsent != (link in self._writing) and link not in self._gone:
-            self._writing ^= {link}
-            self._selector.modify(link.channel.socket, _READ | _WRITE if unsent else _READ, link)
+    def _watch_backlog(self, handle: WorkerHandle) -> None:
+        unsent = bool(handle.channel.backlog)
+        if unsent != (handle in self._writing) and handle not in self._gone:
+            self._writing ^= {handle}
+            self._selector.modify(
+                handle.channel.socket, _READ | _WRITE if unsent else _READ, handle
+            )
 
 
 def _stop(
-    links: list[WorkerHandle],
+    handles: list[WorkerHandle],
     spare_descriptors: SpareDescriptors,
     spare_segments: SpareSegments | None,
     grace: float,
 ) -> None:
-    """End the workers, killing them after `grace` seconds or an interrupt, and empty `links`."""
+    """Ends the workers, kills them after `grace` seconds or an interrupt, and empties `handles`."""
 
     def release_all() -> None:
-        for link in links:
-            _release(link, spare_segments)
-        links.clear()
+        for handle in handles:
+            _release(handle, spare_segments)
+        handles.clear()
         spare_descriptors.close()
 
     try:
         deadline = time.monotonic() + grace
-        for link in links:
-            link.channel.hang_up()
-        for link in links:
-            link.await_exit(max(deadline - time.monotonic(), 0))
+        for handle in handles:
+            handle.channel.hang_up()
+        for handle in handles:
+            handle.await_exit(max(deadline - time.monotonic(), 0))
     finally:
         call_uninterrupted(release_all)
 
 
-def _release(link: WorkerHandle, spare_segments: SpareSegments | None) -> None:
-    """Kill a worker if it still lives, and free what the trainer holds for it. May be repeated."""
-    link.reap(0)
-    link.forget_process()
-    unused = link.receiver.retire()
+def _release(handle: WorkerHandle, spare_segments: SpareSegments | None) -> None:
+    """Kills a worker if it still lives, and frees what is held for it. May be repeated."""
+    handle.reap(0)
+    handle.forget_process()
+    unused = handle.receiver.retire()
     if spare_segments is not None:
-        spare_segments.put(link.number, unused)
-    link.close()
+        spare_segments.put(handle.number, unused)
+    handle.close()

@@ -1,36 +1,48 @@
-"""What the loader, the scheduler and the executors agree on."""
+"""The types that the worker pool, the scheduler and the executors agree on."""
 
 import abc
 from collections.abc import MutableSequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+from stoker._types import Batch, Indices
 from stoker.transport.pool import Pool
 from stoker.transport.sender import Sender
+
+# Values that an executor only carries. `fetching` has their real types.
+OpaqueOptions: TypeAlias = Any
+OpaqueReport: TypeAlias = Any
+OpaqueEpochConfig: TypeAlias = Any
 
 
 @dataclass(slots=True)
 class Task:
+    """One batch that a worker is to make."""
+
     number: int
     worker: int
-    indices: Any
-    #: Plain data that goes to the shift with them.
-    terms: Any = None
+    indices: Indices
+    #: Plain data that the producer is given along with the indices.
+    options: OpaqueOptions = None
 
 
 @dataclass(slots=True)
 class Success:
-    value: Any
+    """The outcome of a task that gave a batch."""
+
+    batch: Batch
 
 
 @dataclass(slots=True)
 class Failure:
+    """The outcome of a task that raised an error."""
+
     error: BaseException
 
 
 @dataclass(slots=True)
 class StreamEnd:
-    """The worker's stream has no more batches."""
+    """The outcome of a task whose worker's stream has no more batches."""
 
 
 Outcome = Success | Failure | StreamEnd
@@ -43,7 +55,7 @@ class Result:
     number: int
     worker: int
     outcome: Outcome
-    report: Any = None
+    report: OpaqueReport = None
 
 
 @dataclass(slots=True)
@@ -52,104 +64,109 @@ class WorkerStatus:
 
     worker: int
     pid: int
-    #: None between tasks.
+    #: The number of the current task, or None between tasks.
     task: int | None
-    #: Of the sample in hand, in its batch. None if it is at work on the batch as a whole.
-    place: int | None
+    #: The current sample's position in its batch, or None during work on the whole batch.
+    position: int | None
     stack: str
     #: Such as " on Ray node …", if it is not on this machine.
-    where: str = ""
+    location: str = ""
 
 
 @dataclass(slots=True)
 class WorkerExit:
+    """The event that a worker process has ended without being asked to."""
+
     status: WorkerStatus
     #: Negative for a signal, and None if it is not known.
     exit_code: int | None
     #: Whether its own code raised `SystemExit`.
-    deliberate: bool = False
-    #: If its machine or its supervisor went, and not the worker alone: what is known of that.
-    loss: str | None = None
+    is_deliberate: bool = False
+    #: What is known of the cause, if the worker's machine or supervisor went with it.
+    node_loss: str | None = None
     #: Whether it was not forked, and ended of itself while it imported the main script.
     import_failed: bool = False
 
 
 class ProducerProtocol(Protocol):
-    """One worker's part in an epoch."""
+    """What an executor needs of the object that makes one worker's batches in an epoch."""
 
-    def fetch(self, indices: Any, terms: Any) -> Any:
-        """A task's batch. `StopIteration` means that the worker's stream has ended."""
+    def fetch(self, indices: Indices, options: OpaqueOptions) -> Batch:
+        """Makes a task's batch. `StopIteration` means that the worker's stream has ended."""
 
-    def prefetch(self, indices: Any, terms: Any) -> None:
-        """This very object will be given to `fetch` later. Any thread may call this."""
+    def prefetch(self, indices: Indices, options: OpaqueOptions) -> None:
+        """Announces indices that `fetch` will be given later. Any thread may call this."""
 
-    def report(self) -> Any:
-        """What goes with the outcome of the last `fetch`."""
+    def report(self) -> OpaqueReport:
+        """Returns what is sent along with the outcome of the last `fetch`."""
 
     def next_epoch(self) -> None:
-        """Called where one shift serves for several epochs."""
+        """Begins another epoch, where one producer serves for several."""
 
 
 class WorkerSpecProtocol(Protocol):
-    """What a worker process is to do. It is inherited by fork, or pickled."""
+    """The description of a worker process's work. It is inherited by fork, or pickled."""
 
-    #: Whether its shifts want to `prefetch`.
-    looks_ahead: bool
+    #: Whether the producers are to be shown waiting tasks through `prefetch`.
+    reads_ahead: bool
 
-    def set_up(self, worker: int, pool: Sender, board: MutableSequence[int]) -> None:
-        """Called once, before anything else. `board[0]` is for the place of the sample in hand."""
+    def set_up(self, worker: int, pool: Sender, status: MutableSequence[int]) -> None:
+        """Prepares the process, once. `status[0]` is to show the current sample's position."""
 
-    def shift(self, briefing: Any) -> ProducerProtocol:
-        """Called at the start of each epoch; for the first, with None."""
+    def begin_epoch(self, epoch_config: OpaqueEpochConfig) -> ProducerProtocol:
+        """Returns the producer for an epoch. For the first epoch, the argument is None."""
 
 
 class Executor(Protocol):
+    """A set of workers that run tasks: threads, local processes or Ray actors."""
+
     def submit(self, task: Task) -> None:
-        """Give a task to its worker, without waiting for the worker."""
+        """Gives a task to its worker, without waiting for the worker."""
 
     def withdraw(self, worker: int) -> int | None:
-        """Take back the oldest task that the worker has not begun, and return its number."""
+        """Takes back the oldest task that the worker has not begun, and returns its number."""
 
-    def next_epoch(self, briefing: Any) -> None:
-        """Tell persistent workers, which are idle, that another epoch begins."""
+    def next_epoch(self, epoch_config: OpaqueEpochConfig) -> None:
+        """Tells persistent workers, which are idle, that another epoch begins."""
 
-    def replace(self, worker: int, job: WorkerSpecProtocol) -> None:
-        """Start a worker in place of one whose `WorkerExit` was collected. It has no tasks."""
+    def replace(self, worker: int, spec: WorkerSpecProtocol) -> None:
+        """Starts a worker in place of one whose `WorkerExit` was collected. It has no tasks."""
 
     def wait(self, timeout: float | None) -> bool:
-        """Block until `collect` may have news; False on timeout. Safe to interrupt."""
+        """Blocks until `collect` may have events; False on timeout. Safe to interrupt."""
 
     def collect(self) -> list[Result | WorkerExit]:
-        """The news since the last call."""
+        """Returns the results and exits since the last call."""
 
-    def look(self, worker: int) -> WorkerStatus:
-        """See what a living worker is doing, without disturbing it."""
+    def status(self, worker: int) -> WorkerStatus:
+        """Returns what a living worker is doing, without disturbing it."""
 
     def memory(self) -> list[int]:
-        """The private bytes of each worker process."""
+        """Returns the private bytes of each worker process."""
 
     def close(self) -> None:
-        """Stop the workers, and return when they are gone."""
+        """Stops the workers, and returns when they are gone."""
 
 
 class RemoteBackend(abc.ABC):
-    """What `executor=` takes: somewhere else to run worker processes."""
+    """The base of what `executor=` takes: other machines to run worker processes on."""
 
-    #: For `explain()`.
+    #: The backend's name in `explain()`.
     _name: str
 
     @abc.abstractmethod
-    def _start(self, job: Any, workers: int, pool: Pool) -> Executor:
-        """Start workers, whose batches are to arrive in `pool`."""
+    def _start(self, spec: WorkerSpecProtocol, workers: int, pool: Pool) -> Executor:
+        """Starts workers, whose batches are to arrive in `pool`."""
 
     @abc.abstractmethod
-    def _rest(self) -> None:
-        """Give back what is held between epochs, unless another loader is using it."""
+    def _release(self) -> None:
+        """Gives back what is held between epochs, unless another loader is using it."""
 
 
-def attempt(shift: ProducerProtocol, indices: Any, terms: Any) -> Outcome:
+def run_task(producer: ProducerProtocol, indices: Indices, options: OpaqueOptions) -> Outcome:
+    """Calls `producer.fetch`, and returns what came of it."""
     try:
-        return Success(shift.fetch(indices, terms))
+        return Success(producer.fetch(indices, options))
     except StopIteration:
         return StreamEnd()
     except Exception as error:

@@ -1,8 +1,8 @@
-"""Where a worker shows what it is doing, so that this is known when it hangs or dies.
+"""The buffer in which a worker shows what it is doing, so that this is known if it hangs or dies.
 
-It is a file with no name. The worker maps its first words and writes to them as it goes, and
-`faulthandler` appends its stack: at a crash, or when the trainer asks with a signal. Neither needs
-the GIL.
+It is a file with no name. The worker maps its first words and writes to them as it goes.
+`faulthandler` appends the worker's stack at a crash, or when the main process asks with a signal.
+Neither needs the GIL.
 """
 
 import contextlib
@@ -20,17 +20,17 @@ from typing import Any
 from stoker.execution.protocol import WorkerStatus
 from stoker.transport.segments import new_file
 
-#: The words: the place of the sample in hand, its task, and whether `SystemExit` was raised.
+#: The words: the current sample's position, its task, and whether `SystemExit` was raised.
 POSITION, TASK, EXITING = range(3)
 NONE = -1
 _WORDS = struct.Struct("=qqq")
 _BLANK = NONE, NONE, 0
-_LONGEST_STACK = 64 << 10
+_MAX_STACK_BYTES = 64 << 10
 _SECONDS_TO_ANSWER = 1.0
 
 
 class StatusBuffer:
-    """The trainer's side. Windows has none, and its errors name the batch only."""
+    """The main process's side of a worker's buffer. On Windows it is always blank."""
 
     def __init__(self) -> None:
         self._descriptor = None if sys.platform == "win32" else new_file(0)
@@ -39,33 +39,39 @@ class StatusBuffer:
         self._read_to = _WORDS.size
 
     def handle(self) -> Connection | None:
-        """For `attach`. Any start method can pass a descriptor in this wrapper."""
+        """Returns the argument for `attach`, in a wrapper that any start method can pass on."""
         return None if self._descriptor is None else Connection(os.dup(self._descriptor))
 
     def is_exiting(self) -> bool:
+        """Returns whether the worker's own code has raised `SystemExit`."""
         return bool(self._words()[EXITING])
 
     def read(self, worker: int, pid: int) -> WorkerStatus:
-        place, task, _ = self._words()
-        task_in_hand, sample_in_hand = task != NONE, task != NONE and place != NONE
+        """Returns the worker's status, with any stack that was written since the last call."""
+        position, task, _ = self._words()
+        has_task = task != NONE
+        has_sample = task != NONE and position != NONE
         return WorkerStatus(
             worker,
             pid,
-            task if task_in_hand else None,
-            place if sample_in_hand else None,
+            task if has_task else None,
+            position if has_sample else None,
             self._stack(),
         )
 
-    def ask_for_stack(self, pid: int) -> None:
+    def request_stack(self, pid: int) -> None:
+        """Signals the worker to write its stack, and waits briefly for it."""
         if self._descriptor is None:
             return
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGURG)
         # A signal handler cannot say when it is done, so wait until the file has stopped growing.
-        size, deadline = self._read_to, time.monotonic() + _SECONDS_TO_ANSWER
+        size = self._read_to
+        deadline = time.monotonic() + _SECONDS_TO_ANSWER
         while time.monotonic() < deadline:
             time.sleep(0.02)
-            before, size = size, os.fstat(self._descriptor).st_size
+            before = size
+            size = os.fstat(self._descriptor).st_size
             if before == size > self._read_to:
                 return
 
@@ -82,13 +88,13 @@ class StatusBuffer:
     def _stack(self) -> str:
         if self._descriptor is None:
             return ""
-        dump = os.pread(self._descriptor, _LONGEST_STACK, self._read_to)
+        dump = os.pread(self._descriptor, _MAX_STACK_BYTES, self._read_to)
         self._read_to = os.fstat(self._descriptor).st_size
         return _tidied(dump.decode(errors="replace"))
 
 
 def attach(handle: Connection | None) -> MutableSequence[int]:
-    """The worker's side: the words."""
+    """Maps the buffer in the worker, points `faulthandler` at it, and returns its words."""
     if handle is None:
         return list(_BLANK)
     faulthandler.enable(handle.fileno())
@@ -99,7 +105,7 @@ def attach(handle: Connection | None) -> MutableSequence[int]:
 
 
 def _tidied(dump: str) -> str:
-    """Each thread's frames, outermost first, less the trainer's that a fork left beneath them."""
+    """Returns each thread's frames, outermost first, less those inherited from the main process."""
     threads = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]

@@ -1,7 +1,7 @@
 """Taking a task back from a worker process that has not begun it, without asking that worker.
 
 Each task that is sent has a token in a pipe, from which both processes read. Whoever reads the
-token has the task: the worker makes the batch, or the trainer gives it to another.
+token has the task: the worker makes the batch, or the main process gives it to another.
 """
 
 import multiprocessing
@@ -16,11 +16,12 @@ _MAX_TOKENS = 512
 
 
 def can_withdraw(prefetch: int) -> bool:
+    """Returns whether tokens work on this system, for a worker with `prefetch` tasks."""
     return sys.platform != "win32" and prefetch < _MAX_TOKENS
 
 
 class TokenIssuer:
-    """The trainer's side."""
+    """The main process's side of one worker's token pipe."""
 
     def __init__(self) -> None:
         self.pipe, self._writer = multiprocessing.Pipe(duplex=False)
@@ -30,16 +31,18 @@ class TokenIssuer:
         self._tasks: dict[int, int] = {}
 
     def issue(self, task: int) -> None:
-        """Before the task is sent."""
+        """Writes a task's token. This must come before the task is sent."""
         self._tasks[self._issued] = task
         self._tasks.pop(self._issued - _MAX_TOKENS, None)
         os.write(self._writer.fileno(), _TOKEN.pack(self._issued))
         self._issued += 1
 
     def withdraw(self) -> int | None:
+        """Takes the oldest unread token, and returns its task's number."""
         return None if (token := _take(self.pipe)) is None else self._tasks[token]
 
     def handle(self) -> Connection:
+        """Returns the worker's end of the pipe."""
         return Connection(os.dup(self.pipe.fileno()))
 
     def close(self) -> None:
@@ -48,7 +51,7 @@ class TokenIssuer:
 
 
 class TokenClaimer:
-    """The worker's side."""
+    """The worker's side of its token pipe."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
@@ -56,7 +59,7 @@ class TokenClaimer:
         self._held: int | None = None
 
     def claim(self) -> bool:
-        """Whether the task that has just arrived is still this worker's."""
+        """Returns whether the task that has just arrived is still this worker's."""
         if self._held is None:
             self._held = _take(self._pipe)
         is_ours = self._held == self._seen

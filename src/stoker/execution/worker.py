@@ -12,17 +12,21 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from stoker import _torch
+from stoker._types import Indices
 from stoker.diagnostics.errors import add_note
 from stoker.execution import lifetime, open_files, os_limits, spawn_pickling, status_buffer
 from stoker.execution.protocol import (
     Failure,
+    OpaqueEpochConfig,
+    OpaqueOptions,
+    OpaqueReport,
     Outcome,
     ProducerProtocol,
     Result,
     StreamEnd,
     Success,
     WorkerSpecProtocol,
-    attempt,
+    run_task,
 )
 from stoker.execution.task_queue import NextEpoch, PrefetchingTaskQueue, TaskMessage, TaskQueue
 from stoker.execution.tokens import TokenClaimer
@@ -39,77 +43,84 @@ T = TypeVar("T")
 
 @dataclass
 class WorkerStartArgs:
+    """What a worker process is started with."""
+
     worker: int
+    #: The worker's end of its channel.
     end: socket.socket
+    #: A pipe that closes when the main process ends.
     lifeline: Connection
-    board: Connection | None
-    #: If tasks can be withdrawn.
+    status: Connection | None
+    #: The token pipe, if tasks can be withdrawn.
     tokens: Connection | None
-    #: None if it follows on the channel.
-    job: Any
+    #: The spec, or a `PickledSpec`. That arrives as None, and the spec follows on the channel.
+    spec: Any
     inherited: list[Segment]
     files: list[open_files.OpenFile]
     named_segments: bool
 
 
 def main(start: WorkerStartArgs) -> None:
-    lifetime.leave_signals_to_the_trainer()
+    """Runs a worker process, until the main process closes its channel."""
+    lifetime.ignore_stopping_signals()
     mark_inherited()
     open_files.reopen(start.files)
-    if start.job is None:
+    if start.spec is None:
         atexit.register(gc.unfreeze)  # Or modules' globals, such as open files, are not finalised.
     with contextlib.closing(_Worker(start)) as worker, contextlib.suppress(ConnectionError):
         worker.serve()
 
 
 class _Worker:
+    """A worker process's loop over its messages."""
+
     def __init__(self, start: WorkerStartArgs) -> None:
         self._start = start
         self._channel = Channel(start.end, blocking=True)
         self._sender = Sender(self._channel, start.inherited, named=start.named_segments)
-        self._board = status_buffer.attach(start.board)
-        self._claims = None if start.tokens is None else TokenClaimer(start.tokens)
-        self._job: WorkerSpecProtocol = start.job
-        self._shift: ProducerProtocol
+        self._status = status_buffer.attach(start.status)
+        self._claimer = None if start.tokens is None else TokenClaimer(start.tokens)
+        self._spec: WorkerSpecProtocol = start.spec
+        self._producer: ProducerProtocol
         #: Once set, the answer to every task: for good after `set_up`, or else for the epoch.
-        self._standing: StreamEnd | Failure | None = None
-        self._broken = False
-        self._inbox = TaskQueue(self._channel)
+        self._fixed_outcome: StreamEnd | Failure | None = None
+        self._set_up_failed = False
+        self._queue = TaskQueue(self._channel)
 
     def serve(self) -> None:
         try:
             self._set_up()
             while True:
-                self._obey(self._inbox.take())
+                self._handle(self._queue.take())
         except (SystemExit, KeyboardInterrupt):
-            self._board[status_buffer.EXITING] = 1
+            self._status[status_buffer.EXITING] = 1
             raise
 
     def close(self) -> None:
-        """Drop the user's objects, which finalises them now, as at the end of torch's worker."""
+        """Drops the user's objects, which finalises them now, as at the end of torch's worker."""
         self._sender.close()
         _torch.replace_worker_info(None)
-        self._standing = None
-        vars(self).pop("_shift", None)
-        del self._job
+        self._fixed_outcome = None
+        vars(self).pop("_producer", None)
+        del self._spec
 
-    def _obey(self, message: TaskMessage | NextEpoch) -> None:
+    def _handle(self, message: TaskMessage | NextEpoch) -> None:
         if isinstance(message, NextEpoch):
-            self._begin_epoch(message.briefing)
+            self._begin_epoch(message.epoch_config)
             return
-        number, indices, terms, settlement = message
-        if settlement is not None:
-            self._sender.settle(settlement)
-        if self._claims is None or self._claims.claim():
-            self._board[status_buffer.TASK] = number
-            answer = self._answer(indices, terms)
+        number, indices, options, returns = message
+        if returns is not None:
+            self._sender.apply_returns(returns)
+        if self._claimer is None or self._claimer.claim():
+            self._status[status_buffer.TASK] = number
+            answer = self._answer(indices, options)
             _flush_output()
             self._sender.send(number, answer)
-            self._board[status_buffer.TASK] = status_buffer.NONE
+            self._status[status_buffer.TASK] = status_buffer.NONE
 
     def _set_up(self) -> None:
         pickled = None
-        if self._job is None:
+        if self._spec is None:
             self._channel.send(b"")  # The main script has been imported.
             pickled = self._channel.receive()
         # What a worker prints before it is killed is often why.
@@ -118,61 +129,62 @@ class _Worker:
         try:
             lifetime.exit_with_parent(self._start.lifeline)
             if pickled is not None:
-                self._job = spawn_pickling.unpack(pickled)
+                self._spec = spawn_pickling.unpack(pickled)
             thread_pools.limit_process()
             os_limits.keep_freed_memory()
-            self._job.set_up(self._start.worker, self._sender, self._board)
-            if self._job.looks_ahead:
-                self._inbox = PrefetchingTaskQueue(self._channel)
+            self._spec.set_up(self._start.worker, self._sender, self._status)
+            if self._spec.reads_ahead:
+                self._queue = PrefetchingTaskQueue(self._channel)
         except Exception as error:
-            self._standing, self._broken = Failure(error), True
+            self._fixed_outcome = Failure(error)
+            self._set_up_failed = True
         self._begin_epoch(None)
 
-    def _begin_epoch(self, briefing: Any) -> None:
-        if self._broken:
+    def _begin_epoch(self, epoch_config: OpaqueEpochConfig) -> None:
+        if self._set_up_failed:
             return
-        self._standing = None
+        self._fixed_outcome = None
         try:
-            self._shift = self._job.shift(briefing)
+            self._producer = self._spec.begin_epoch(epoch_config)
         except Exception as error:
-            self._standing = Failure(error)
+            self._fixed_outcome = Failure(error)
 
-    def _answer(self, indices: Any, terms: Any) -> OutgoingPayload:
-        """Beside its report, a batch goes as a 1-tuple, an end as None, an error packed."""
-        outcome, report = self._make(indices, terms)
-        self._board[status_buffer.POSITION] = status_buffer.NONE
+    def _answer(self, indices: Indices, options: OpaqueOptions) -> OutgoingPayload:
+        """Runs a task, and packs its report with `[batch]`, None at the end, or an error."""
+        outcome, report = self._make(indices, options)
+        self._status[status_buffer.POSITION] = status_buffer.NONE
         if isinstance(outcome, StreamEnd):
-            self._standing = outcome
+            self._fixed_outcome = outcome
             return self._sender.pack((None, report))
         if isinstance(outcome, Success):
             try:
-                return self._sender.pack(((outcome.value,), report))
+                return self._sender.pack(([outcome.batch], report))
             except Exception as error:
-                field = unsendable_field(outcome.value)
+                field = unsendable_field(outcome.batch)
                 add_note(error, f"The batch could not be pickled to leave its worker: {field}.")
                 outcome = Failure(error)
         return self._sender.pack((RemoteError.capture(outcome.error, self._start.worker), report))
 
-    def _make(self, indices: Any, terms: Any) -> tuple[Outcome, Any]:
-        if self._standing is not None:
-            return self._standing, None
+    def _make(self, indices: Indices, options: OpaqueOptions) -> tuple[Outcome, OpaqueReport]:
+        if self._fixed_outcome is not None:
+            return self._fixed_outcome, None
         if type(indices) is Failure:
             return indices, None
         try:
-            if type(self._inbox) is PrefetchingTaskQueue:
-                with self._inbox.showing(self._shift):
-                    outcome = attempt(self._shift, indices, terms)
+            if type(self._queue) is PrefetchingTaskQueue:
+                with self._queue.announcing_to(self._producer):
+                    outcome = run_task(self._producer, indices, options)
             else:
-                outcome = attempt(self._shift, indices, terms)
+                outcome = run_task(self._producer, indices, options)
         except SystemExit:
             raise
         except BaseException as error:
             outcome = Failure(error)
-        return outcome, self._shift.report()
+        return outcome, self._producer.report()
 
 
 def read_result(number: int, worker: int, unpickle: Callable[[T], Any], message: T) -> Result:
-    """In the trainer: what `_answer` made."""
+    """Unpickles, in the main process, the answer that a worker has sent for a task."""
     try:
         answer, report = unpickle(message)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The training process's hold on one worker process."""
+"""`WorkerHandle`, the main process's side of one worker process."""
 
 import contextlib
 import functools
@@ -12,10 +12,18 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from stoker.execution import lifetime, open_files, os_limits, worker
-from stoker.execution.protocol import Result, Task, WorkerExit, WorkerSpecProtocol, WorkerStatus
+from stoker.execution.protocol import (
+    OpaqueEpochConfig,
+    OpaqueOptions,
+    Result,
+    Task,
+    WorkerExit,
+    WorkerSpecProtocol,
+    WorkerStatus,
+)
 from stoker.execution.spawn_pickling import PickledSpec
 from stoker.execution.status_buffer import StatusBuffer
-from stoker.execution.task_queue import NextEpoch, TaskMessage, encode_indices
+from stoker.execution.task_queue import NextEpoch, encode_indices
 from stoker.execution.tokens import TokenIssuer
 from stoker.transport.channel import Channel
 from stoker.transport.messages import Payload
@@ -25,6 +33,8 @@ from stoker.transport.segments import Segment
 
 
 class WorkerHandle:
+    """Starts one worker process, sends it tasks, reads its results and ends it."""
+
     def __init__(
         self,
         number: int,
@@ -42,28 +52,30 @@ class WorkerHandle:
         #: Whether a worker that is not forked has yet to say that it has imported the main script.
         self._is_importing = False
         self.process: BaseProcess | None = None
-        #: What `close` closes.
+        #: The sockets, pipes and files that `close` closes.
         self._held: list[Any] = [ours]
 
     def start(
-        self, context: Any, job: WorkerSpecProtocol, *, named_segments: bool, withdrawable: bool
+        self, context: Any, spec: WorkerSpecProtocol, *, named_segments: bool, withdrawable: bool
     ) -> None:
+        """Starts the process. With `withdrawable`, tasks can be taken back from it."""
         method = context.get_start_method()
         # joblib's processes do not import the main script.
-        shipment = PickledSpec(job, imports_main=method != "loky")
-        inherited, self._inherited = self._inherited, []
+        pickled_spec = PickledSpec(spec, imports_main=method != "loky")
+        inherited = self._inherited
+        self._inherited = []
         # A forked worker closes all that we hold, so it is given handles of its own.
         with contextlib.ExitStack() as theirs:
 
-            def given(handle: Any) -> Any:
+            def passed_on(handle: Any) -> Any:
                 return handle and theirs.enter_context(handle)
 
-            end = given(self._theirs)
+            end = passed_on(self._theirs)
             lifeline, ours = multiprocessing.Pipe(duplex=False)
             self._held.append(ours)
-            given(lifeline)
-            self._board = StatusBuffer()
-            self._held.append(self._board)
+            passed_on(lifeline)
+            self._status_buffer = StatusBuffer()
+            self._held.append(self._status_buffer)
             if withdrawable:
                 self.tokens = TokenIssuer()
                 self._held.append(self.tokens)
@@ -71,11 +83,11 @@ class WorkerHandle:
                 worker=self.number,
                 end=end,
                 lifeline=lifeline,
-                board=given(self._board.handle()),
-                tokens=given(self.tokens and self.tokens.handle()),
-                job=job if method == "fork" else shipment,
+                status=passed_on(self._status_buffer.handle()),
+                tokens=passed_on(self.tokens and self.tokens.handle()),
+                spec=spec if method == "fork" else pickled_spec,
                 inherited=inherited,
-                files=open_files.survey() if method == "fork" else [],
+                files=open_files.list_open_files() if method == "fork" else [],
                 named_segments=named_segments,
             )
             name = f"stoker-worker-{self.number}"
@@ -88,29 +100,32 @@ class WorkerHandle:
         self.channel.has_peer_exited = functools.partial(_has_exited, weakref.ref(self.process))
         if method != "fork":
             self._is_importing = True
-            self._send(shipment.pickled)
+            self._send(pickled_spec.pickled)
 
     def submit(self, task: Task) -> None:
-        self.order(task.number, encode_indices(task.indices, dumps), task.terms)
+        """Sends a task, without blocking."""
+        self.send_task(task.number, encode_indices(task.indices, dumps), task.options)
 
-    def order(self, number: int, indices: list[int] | bytes, terms: Any) -> None:
-        order: TaskMessage = number, indices, terms, self.receiver.settle()
+    def send_task(self, number: int, indices: list[int] | bytes, options: OpaqueOptions) -> None:
+        """Sends a task whose indices have been through `encode_indices`."""
+        message = number, indices, options, self.receiver.take_returns()  # A `TaskMessage`.
         if self.tokens is not None:
             self.tokens.issue(number)
         self.receiver.expected += 1
-        self._send(pickle.dumps(order))
+        self._send(pickle.dumps(message))
 
     def withdraw(self) -> int | None:
-        """Take back the oldest task that the worker has not begun, and return its number."""
+        """Takes back the oldest task that the worker has not begun, and returns its number."""
         if self.tokens is None or (number := self.tokens.withdraw()) is None:
             return None
         self.receiver.expected -= 1
         return number
 
-    def next_epoch(self, briefing: Any) -> None:
-        self._send(pickle.dumps(NextEpoch(briefing)))
+    def next_epoch(self, epoch_config: OpaqueEpochConfig) -> None:
+        self._send(pickle.dumps(NextEpoch(epoch_config)))
 
     def flush(self) -> None:
+        """Writes as much of the unsent messages as the socket takes."""
         try:
             self.channel.flush()
         except ConnectionError:
@@ -118,7 +133,7 @@ class WorkerHandle:
             self.channel.backlog.clear()
 
     def read(self, events: list[Result | WorkerExit], *, exited: bool) -> bool:
-        """Add what has arrived to `events`. False once the worker is gone."""
+        """Adds what has arrived to `events`, and returns whether the worker is still there."""
         try:
             if self._is_importing:
                 self._is_importing = self.channel.receive() is None
@@ -130,24 +145,27 @@ class WorkerHandle:
         if exited:
             assert self.process is not None
             self.reap(1)
-            status = self._board.read(self.number, self.pid)
-            death = WorkerExit(status, self.process.exitcode, self._board.is_exiting())
-            death.import_failed = self._is_importing and (death.exit_code or 0) >= 0
-            events.append(death)
+            status = self._status_buffer.read(self.number, self.pid)
+            worker_exit = WorkerExit(
+                status, self.process.exitcode, self._status_buffer.is_exiting()
+            )
+            worker_exit.import_failed = self._is_importing and (worker_exit.exit_code or 0) >= 0
+            events.append(worker_exit)
         return not exited
 
-    def look(self) -> WorkerStatus:
+    def status(self) -> WorkerStatus:
+        """Returns what the worker is doing, with its stack."""
         if self.process is not None and self.process.exitcode is None:
-            self._board.ask_for_stack(self.pid)
-        return self._board.read(self.number, self.pid)
+            self._status_buffer.request_stack(self.pid)
+        return self._status_buffer.read(self.number, self.pid)
 
     def await_exit(self, timeout: float) -> None:
-        """Wait for the process to end. This changes nothing, so it is safe to interrupt."""
+        """Waits for the process to end. This changes nothing, so it is safe to interrupt."""
         if (process := self.process) is not None and process.pid:
             multiprocessing.connection.wait([self.channel.peer_exit or process.sentinel], timeout)
 
     def reap(self, grace: float) -> None:
-        """Wait for the process to end, and kill it after `grace` seconds."""
+        """Waits for the process to end, and kills it after `grace` seconds."""
         if (process := self.process) is None or not process.pid or process.exitcode is not None:
             return
         try:
@@ -157,24 +175,24 @@ class WorkerHandle:
             process.join()
 
     def close(self) -> None:
-        """Free the descriptors. In the process that started the worker, `reap` first."""
+        """Frees the descriptors. In the process that started the worker, `reap` first."""
         for handle in self._held:
             handle.close()
         if (descriptor := self.channel.peer_exit) is not None:
             self.channel.peer_exit = None
             os.close(descriptor)
 
-    def disinherit(self) -> None:
-        """Stop multiprocessing from ending the worker at the exit of this process, or a fork."""
+    def untrack(self) -> None:
+        """Stops multiprocessing from ending the worker when this process, or a fork, exits."""
         vars(multiprocessing.process)["_children"].discard(self.process)
 
     def forget_process(self) -> None:
-        """After `reap`. It is not closed, as whoever took it from `_workers` may still use it."""
-        self.disinherit()
+        """Drops the reaped process. It is not closed, as a user of `_workers` may still hold it."""
+        self.untrack()
         self.process = None
 
     def _result(self, payload: Payload) -> Result:
-        return worker.read_result(payload.label, self.number, self.receiver.open, payload)
+        return worker.read_result(payload.task, self.number, self.receiver.open, payload)
 
     def _send(self, message: bytes) -> None:
         self.channel.queue(message)

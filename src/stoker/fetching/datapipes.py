@@ -6,15 +6,18 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
+from stoker._types import UserDataset
+
 
 class PipeSeeder:
     """Draws the seed that every rank and worker shuffles an `IterDataPipe` with."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: UserDataset) -> None:
         self._pipe = dataset if is_iter_pipe(dataset) else None
         self._group: Any = None
 
     def reseed(self, generator: torch.Generator | None) -> int | None:
+        """Draws a seed, agrees on it with the other ranks, seeds the pipe and returns the seed."""
         if self._pipe is None:
             return None
         seed = torch.empty((), dtype=torch.int64).random_(generator=generator)
@@ -25,15 +28,18 @@ class PipeSeeder:
         return int(seed)
 
 
-def is_iter_pipe(dataset: Any) -> bool:
+def is_iter_pipe(dataset: UserDataset) -> bool:
+    """Returns whether `dataset` is an `IterDataPipe`."""
     return isinstance(dataset, IterDataPipe)
 
 
-def seed_pipe(dataset: Any, seed: int | None) -> None:
+def seed_pipe(dataset: UserDataset, seed: int | None) -> None:
+    """Seeds a DataPipe's shuffles. Any other dataset has None for a seed."""
     if seed is not None:
         graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 
-def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
+def shard_pipe(dataset: UserDataset, shard: int, shards: int) -> None:
+    """Tells a DataPipe which shard it is to give. Any other dataset is left alone."""
     if is_iter_pipe(dataset) or isinstance(dataset, MapDataPipe):
         graph_settings.apply_sharding(dataset, shards, shard)

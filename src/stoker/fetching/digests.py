@@ -4,11 +4,11 @@ import ctypes
 import itertools
 import zlib
 from collections import UserDict
-from typing import Any
 
 import numpy as np
 import torch
 
+from stoker._types import Batch, Sample, UserObject
 from stoker.fetching.stacking import is_plain
 from stoker.objects.members import attributes
 
@@ -25,22 +25,28 @@ _MAX_OF_A_SAMPLE = 1 << 16
 _MAX_OF_A_BATCH = 256
 
 
-def of_sample(sample: Any) -> Leaves:
+def of_sample(sample: Sample) -> Leaves:
+    """Returns the checksums of a sample's leaves."""
     return _leaves(sample, _MAX_OF_A_SAMPLE, _MAX_DEPTH, [])
 
 
-def of_batch(batch: Any) -> Leaves:
+def of_batch(batch: Batch) -> Leaves:
+    """Returns the checksums of a batch's leaves, from a few of each one's numbers."""
     return _leaves(batch, _MAX_OF_A_BATCH, _MAX_DEPTH, [])
 
 
 def extended(running: list[int], leaves: Leaves) -> list[int]:
-    """For each leaf, a checksum of all batches so far, with one more batch added."""
+    """Returns each leaf's running checksum, with one more batch added."""
     pairs = itertools.zip_longest(running, leaves)
     return [((before or 0) * 1_000_003 + (leaf or 0)) & 0xFFFFFFFF for before, leaf in pairs]
 
 
 def are_repeats(one: Digest, other: Digest, *, may_be_split: bool) -> bool:
-    """`may_be_split` says that a worker has asked which one it is."""
+    """Returns whether two workers' streams began with the same samples.
+
+    `may_be_split` says that a stream has asked which worker it is in, so that more evidence is
+    needed.
+    """
     if not one or list(map(len, one)) != list(map(len, other)):
         return False
     pairs = zip(zip(*one, strict=False), zip(*other, strict=False), strict=True)
@@ -52,9 +58,9 @@ def are_repeats(one: Digest, other: Digest, *, may_be_split: bool) -> bool:
     return not may_be_split and variety == len(one) > 2
 
 
-def _leaves(value: Any, most: int, depth: int, found: Leaves) -> Leaves:
+def _leaves(value: UserObject, limit: int, depth: int, found: Leaves) -> Leaves:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic | str | bytes | int | float):
-        found.append(_checksum(value, most))
+        found.append(_checksum(value, limit))
         return found
     if not isinstance(value, list | tuple):
         fields = value.data if isinstance(value, UserDict) else value
@@ -65,26 +71,26 @@ def _leaves(value: Any, most: int, depth: int, found: Leaves) -> Leaves:
         value = [fields[key] for key in sorted(itertools.islice(fields, 64), key=str)]
     if depth and len(found) < _MAX_MEMBERS**2:
         for member in value[:_MAX_MEMBERS]:
-            _leaves(member, most, depth - 1, found)
+            _leaves(member, limit, depth - 1, found)
     return found
 
 
-def _checksum(leaf: Any, most: int) -> int | None:
+def _checksum(leaf: UserObject, limit: int) -> int | None:
     if isinstance(leaf, torch.Tensor):
-        return _of_tensor(leaf, most)
+        return _of_tensor(leaf, limit)
     if isinstance(leaf, str | bytes):
-        return zlib.crc32(ascii(leaf[: 4 * most]).encode())
+        return zlib.crc32(ascii(leaf[: 4 * limit]).encode())
     if isinstance(leaf, int | float):
         return zlib.crc32((hex(leaf) if isinstance(leaf, int) else leaf.hex()).encode())
     if leaf.dtype.kind not in "biufcSUmM":
         return None
-    return zlib.crc32(np.asarray(leaf).flat[:: leaf.size // most + 1].tobytes())
+    return zlib.crc32(np.asarray(leaf).flat[:: leaf.size // limit + 1].tobytes())
 
 
-def _of_tensor(tensor: torch.Tensor, most: int) -> int | None:
+def _of_tensor(tensor: torch.Tensor, limit: int) -> int | None:
     if not is_plain(tensor):
         return None
-    if (count := tensor.numel()) > most:
-        tensor = tensor.flatten()[:: count // most | 1]
+    if (count := tensor.numel()) > limit:
+        tensor = tensor.flatten()[:: count // limit | 1]
     tensor = tensor.contiguous()
     return zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))

@@ -11,26 +11,31 @@ import numpy as np
 import torch
 
 from stoker import _torch
+from stoker._types import Index, UserDataset, UserObject
 from stoker.diagnostics.errors import add_note
-from stoker.objects.datasets import forwards_index, locate
+from stoker.objects.datasets import locate_innermost
 
 _MAX_LISTED = 32
 _MAX_DEPTH = 64
 _short = reprlib.Repr()
-_short.maxstring = _short.maxother = 200
+_short.maxstring = 200
+_short.maxother = 200
 
 
-def show(index: Any) -> str:
+def show(index: Index) -> str:
+    """Returns an index as short text."""
     is_number = isinstance(index, np.generic | torch.Tensor) and index.ndim == 0
     return _short.repr(index.item() if is_number else index)
 
 
-def show_many(indices: Sequence[Any]) -> str:
+def show_many(indices: Sequence[Index]) -> str:
+    """Returns the first few indices as text."""
     more = f" and {len(indices) - _MAX_LISTED} more" if len(indices) > _MAX_LISTED else ""
     return ", ".join(map(show, indices[:_MAX_LISTED])) + more
 
 
-def stop_iteration_error(dataset: Any, cause: StopIteration) -> RuntimeError:
+def stop_iteration_error(dataset: UserDataset, cause: StopIteration) -> RuntimeError:
+    """Returns the error to raise in place of a `StopIteration` from the user's code."""
     error = RuntimeError(
         f"{type(dataset).__name__} or its collate_fn raised StopIteration, which would end the "
         "epoch early and silently. Catch it where next() is called."
@@ -39,12 +44,13 @@ def stop_iteration_error(dataset: Any, cause: StopIteration) -> RuntimeError:
     return error
 
 
-def describe(dataset: Any, index: Any) -> tuple[str, str | None]:
-    """A sample by its index, also inside torch's wrappers; and its file, if that is known."""
-    text, inner, file = f"sample {show(index)} of {type(dataset).__name__}", dataset, None
+def describe(dataset: UserDataset, index: Index) -> tuple[str, str | None]:
+    """Returns words for a sample, also inside torch's wrappers, and its file if that is known."""
+    text = f"sample {show(index)} of {type(dataset).__name__}"
+    inner = dataset
+    file = None
     with contextlib.suppress(Exception):
-        while forwards_index(inner):
-            inner, index = locate(inner, index)
+        inner, index = locate_innermost(dataset, index)
         if inner is not dataset:
             text += f", which is sample {show(index)} of {type(inner).__name__}"
         # As torchvision's folders have it.
@@ -53,15 +59,16 @@ def describe(dataset: Any, index: Any) -> tuple[str, str | None]:
     return text, file
 
 
-def name_sample(error: Exception, dataset: Any, index: Any) -> None:
+def name_sample(error: Exception, dataset: UserDataset, index: Index) -> None:
+    """Adds notes to an error that name the sample which raised it, and its file."""
     text, file = describe(dataset, index)
     if file is not None:
         add_note(error, f"The sample's file is {file}.")
     add_note(error, f"Raised by {text}.")
 
 
-def explain_collation(error: Exception, samples: Any, indices: list[Any]) -> None:
-    """Add what is wrong to an error from collation, whose text names neither field nor sample."""
+def explain_collation(error: Exception, samples: Any, indices: list[Index]) -> None:
+    """Adds what is wrong to an error from collation, whose text names neither field nor sample."""
     finding = None
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     is_default = any(
@@ -69,7 +76,7 @@ def explain_collation(error: Exception, samples: Any, indices: list[Any]) -> Non
     )
     if is_default and type(samples) is list and len(samples) == len(indices):
         with contextlib.suppress(Exception):
-            finding = _fault(samples, list(map(show, indices)), "", ())
+            finding = _find_fault(samples, list(map(show, indices)), "", ())
     if finding is None:
         add_note(error, f"Raised while collating the samples {show_many(indices)}.")
     elif type(error) in (RuntimeError, TypeError, ValueError, RecursionError):
@@ -78,45 +85,48 @@ def explain_collation(error: Exception, samples: Any, indices: list[Any]) -> Non
         add_note(error, finding)
 
 
-def _fault(values: list[Any], names: list[str], path: str, above: tuple[Any, ...]) -> str | None:
-    """Why the default collation fails on one field of the samples, or on a field inside it."""
-    first, field = values[0], f"field {path}" if path else "the samples"
+def _find_fault(
+    values: list[Any], names: list[str], path: str, above: tuple[Any, ...]
+) -> str | None:
+    """Says why default collation fails on one field of the samples, or on a field inside it."""
+    first = values[0]
+    field = f"field {path}" if path else "the samples"
     if any(first is holder for holder in above) or len(above) > _MAX_DEPTH:
         return f"cannot collate {field}: sample {names[0]} contains itself there."
     if isinstance(first, str | bytes):
         return None
-    forms = list(map(_form, values))
+    traits = list(map(_shape_or_type, values))
     if isinstance(first, Mapping | Sequence) and all(_fits(value, first) for value in values):
         for key in first if isinstance(first, Mapping) else range(len(first)):
             members = [value[key] for value in values]
-            if found := _fault(members, names, f"{path}[{key!r}]", (*above, first)):
+            if found := _find_fault(members, names, f"{path}[{key!r}]", (*above, first)):
                 return found
         return None
     with contextlib.suppress(Exception):
         _torch.collate(values, collate_fn_map=_torch.collate_fn_map)
         return None
-    if len(set(forms)) == 1 and len(dtypes := {str(getattr(v, "dtype", "")) for v in values}) > 1:
-        forms = [f"has dtype {value.dtype}" for value in values] if "" not in dtypes else forms
-    usual = max(forms, key=lambda form: (form != "is None", forms.count(form)))
-    odd = next((place for place, form in enumerate(forms) if form != usual), None)
+    if len(set(traits)) == 1 and len(dtypes := {str(getattr(v, "dtype", "")) for v in values}) > 1:
+        traits = [f"has dtype {value.dtype}" for value in values] if "" not in dtypes else traits
+    usual = max(traits, key=lambda each: (each != "is None", traits.count(each)))
+    odd = next((position for position, trait in enumerate(traits) if trait != usual), None)
     if odd is None:
         what = f"holds {first.dtype}" if isinstance(first, np.ndarray) else usual
-        cure = "Return tensors, arrays, numbers or strings there, or pass a collate_fn."
-        return f"cannot collate {field}: sample {names[0]} {what}. {cure}"
-    pair = f"sample {names[odd]} {forms[odd]}, sample {names[forms.index(usual)]} {usual}"
-    if all(form.startswith(("has shape", "has length")) for form in (usual, forms[odd])):
-        cure = "Resize in the dataset, or pass collate_fn=stoker.PadCollate()."
-        return f"cannot stack {field}: {pair}.\n{cure}"
+        advice = "Return tensors, arrays, numbers or strings there, or pass a collate_fn."
+        return f"cannot collate {field}: sample {names[0]} {what}. {advice}"
+    pair = f"sample {names[odd]} {traits[odd]}, sample {names[traits.index(usual)]} {usual}"
+    if all(trait.startswith(("has shape", "has length")) for trait in (usual, traits[odd])):
+        advice = "Resize in the dataset, or pass collate_fn=stoker.PadCollate()."
+        return f"cannot stack {field}: {pair}.\n{advice}"
     return f"cannot collate {field}: {pair}.\nMake every sample alike, or pass a collate_fn."
 
 
-def _fits(value: Any, first: Any) -> bool:
+def _fits(value: UserObject, first: UserObject) -> bool:
     if isinstance(first, Mapping):
         return isinstance(value, Mapping) and all(key in value for key in first)
     return isinstance(value, Sequence) and len(value) == len(first)
 
 
-def _form(value: Any) -> str:
+def _shape_or_type(value: UserObject) -> str:
     if value is None:
         return "is None"
     if isinstance(value, torch.Tensor | np.ndarray):

@@ -1,14 +1,16 @@
-"""The plain fetcher, which calls a map-style dataset exactly as torch does."""
+"""`MapFetcher`, which calls a map-style dataset exactly as torch does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.utils.data import Dataset, IterableDataset, StackDataset, Subset
+from torch.utils.data import Dataset, StackDataset, Subset
 
+from stoker._types import Batch, Indices, Sample, UserDataset
 from stoker.fetching import error_context
 from stoker.fetching.call_pool import reads_whole_batches
-from stoker.fetching.collation import Collate, Collator, bind
+from stoker.fetching.collation import Collator, bind
+from stoker.fetching.config import FetchSpec
 from stoker.fetching.eager_stacker import EagerStacker
 from stoker.fetching.sample_loop import AllSamplesSkipped, FunctionDataset, SampleLoop
 from stoker.objects.datasets import children, stacked_sample
@@ -17,24 +19,8 @@ from stoker.randomness.seeds import SeedDomain
 from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
 
-#: Turns a ticket's indices into a batch. `StopIteration` means that a stream has ended.
-Fetcher = Callable[[Any], Any]
-
-
-@dataclass(frozen=True)
-class FetchSpec:
-    """The loader's options that decide what a batch holds."""
-
-    dataset: Any
-    collate_fn: Collate
-    batched: bool
-    drop_last: bool
-    #: Collate as torch does in a worker, although this is the training process.
-    as_worker: bool = False
-
-    @property
-    def is_stream(self) -> bool:
-        return isinstance(self.dataset, IterableDataset)
+#: Turns a task's indices into a batch. `StopIteration` means that a stream has ended.
+Fetcher = Callable[[Indices], Batch]
 
 
 @dataclass
@@ -45,111 +31,128 @@ class _GetitemsResult:
     skipped: frozenset[int]
 
 
+class _Lookup(NamedTuple):
+    """Something to index, and an index into it for each of a batch's samples."""
+
+    source: UserDataset
+    items: Indices
+
+
 class MapFetcher:
-    """For one epoch."""
+    """Makes one epoch's batches of a map-style dataset, by running the dataset's own code."""
 
-    def __init__(self, recipe: FetchSpec, pool: Pool, reader: SampleLoop) -> None:
-        self._dataset, self._batched = recipe.dataset, recipe.batched
-        self._collate = bind(recipe.collate_fn, pool, as_worker=recipe.as_worker)
-        self._pool, self._reader = pool, reader
-        #: Batches to go before samples are looked at again for leaves worth staging.
-        self._unstaged = 0
+    def __init__(self, spec: FetchSpec, pool: Pool, loop: SampleLoop) -> None:
+        self._dataset = spec.dataset
+        self._batched = spec.batched
+        self._collate = bind(spec.collate_fn, pool, as_worker=spec.as_worker)
+        self._pool = pool
+        self._loop = loop
+        #: How many batches pass before samples are checked again for leaves to stack eagerly.
+        self._batches_until_retry = 0
 
-    def fetch(self, indices: Any) -> Any:
-        dataset, indices, reader = self._dataset, to_user_indices(indices), self._reader
+    def fetch(self, indices: Indices) -> Batch:
+        """Returns the batch for these indices."""
+        dataset = self._dataset
+        indices = to_user_indices(indices)
+        loop = self._loop
         if not self._batched:
-            return self._finish(reader.each(dataset, [indices]))
+            return self._finish(loop.each(dataset, [indices]))
         if not hasattr(indices, "__len__") and not reads_whole_batches(dataset):
-            indices = reader.indices = list(indices)
+            indices = list(indices)
+            loop.indices = indices
         found = self._locate(dataset, indices)
-        if type(found) is _GetitemsResult:
-            return reader.collate(self._collate, found.samples)
+        if isinstance(found, _GetitemsResult):
+            return loop.collate(self._collate, found.samples)
         collate = self._collate
-        if self._unstaged or len(indices) < 2 or not isinstance(collate, Collator):
-            self._unstaged = max(self._unstaged - 1, 0)
-            return self._finish(reader.each(*found))
-        stager = EagerStacker(len(indices), self._pool)
-        samples = reader.each(found[0], found[1], stager.take)
-        self._unstaged = 0 if stager.columns else 16
-        collate.stacker.ready = [(column.batch, column.rows) for column in stager.columns.values()]
+        if self._batches_until_retry or len(indices) < 2 or not isinstance(collate, Collator):
+            self._batches_until_retry = max(self._batches_until_retry - 1, 0)
+            return self._finish(loop.each(*found))
+        stacker = EagerStacker(len(indices), self._pool)
+        samples = loop.each(found.source, found.items, stacker.take)
+        self._batches_until_retry = 0 if stacker.columns else 16
+        collate.stacker.ready = [(column.batch, column.rows) for column in stacker.columns.values()]
         try:
             return self._finish(samples)
         finally:
             collate.stacker.ready = []
 
-    def _finish(self, samples: list[Any]) -> Any:
-        reader = self._reader
-        if reader.skips and isinstance(self._collate, Collator):
-            for place, sample in enumerate(samples):
-                if sample is None and place not in reader.failed:
-                    reader.fail(place, TypeError("the dataset returned None"))
-        samples = reader.without_skipped(samples)
-        return reader.collate(self._collate, samples if self._batched else samples[0])
+    def _finish(self, samples: list[Sample]) -> Batch:
+        loop = self._loop
+        if loop.skip_errors and isinstance(self._collate, Collator):
+            for position, sample in enumerate(samples):
+                if sample is None and position not in loop.failed:
+                    loop.fail(position, TypeError("the dataset returned None"))
+        samples = loop.without_skipped(samples)
+        return loop.collate(self._collate, samples if self._batched else samples[0])
 
-    def _locate(self, dataset: Any, indices: Any) -> Any:
-        """Something to index and an index for each sample, or else `_GetitemsResult`.
+    def _locate(self, dataset: UserDataset, indices: Indices) -> _Lookup | _GetitemsResult:
+        """Returns where each sample comes from, or the samples if `__getitems__` has made them.
 
         torch's wrappers are looked through, as their `__getitems__` would hide the samples.
         """
         if not (getitems := getattr(dataset, "__getitems__", None)):
-            return dataset, indices
+            return _Lookup(dataset, indices)
         function = getattr(getitems, "__func__", None)
         is_torchs = getattr(function, "__globals__", {}).get("__name__") == Dataset.__module__
         if is_torchs and isinstance(dataset, Subset):
             try:
                 inner = [dataset.indices[index] for index in indices]
             except (IndexError, KeyError, TypeError):
-                return dataset, indices  # It fails again, at the sample that is to blame.
+                # It fails again, at the sample that is to blame.
+                return _Lookup(dataset, indices)
             return self._locate(dataset.dataset, inner)
         if is_torchs and isinstance(dataset, StackDataset):
             return self._locate_stacked(dataset, indices)
         return self._call(getitems, indices)
 
-    def _locate_stacked(self, stack: StackDataset[Any], indices: Any) -> Any:
-        reader, places, columns = self._reader, range(len(indices)), []
+    def _locate_stacked(self, stack: StackDataset[Any], indices: Indices) -> _Lookup:
+        loop = self._loop
+        positions = range(len(indices))
+        columns = []
         for member in children(stack):
-            if type(found := self._locate(member, indices)) is _GetitemsResult:
-                kept = [place for place in places if place not in found.skipped]
+            if isinstance(found := self._locate(member, indices), _GetitemsResult):
+                kept = [position for position in positions if position not in found.skipped]
                 if len(found.samples) != len(kept):
                     raise ValueError(
                         "Nested dataset's output size mismatch. "
                         f"Expected {len(kept)}, got {len(found.samples)}"
                     )
-                found = dict(zip(kept, found.samples, strict=True)), places
-            elif reader.seeds is None:  # torch reads one member after another, which draws show.
-                found = reader.each(*found), places
-            columns.append((found[0], list(found[1])))
+                found = _Lookup(dict(zip(kept, found.samples, strict=True)), positions)
+            elif loop.seeds is None:  # torch reads one member after another, which draws show.
+                found = _Lookup(loop.each(*found), positions)
+            columns.append((found.source, list(found.items)))
 
-        def sample(place: int) -> Any:
-            return stacked_sample(stack, [source[items[place]] for source, items in columns])
+        def sample(position: int) -> Sample:
+            return stacked_sample(stack, [source[items[position]] for source, items in columns])
 
-        return FunctionDataset(sample), places
+        return _Lookup(FunctionDataset(sample), positions)
 
-    def _call(self, getitems: Callable[[Any], Any], indices: Any) -> _GetitemsResult:
-        reader = self._reader
-        if reader.careful and type(indices) is list:
+    def _call(self, getitems: Callable[[Indices], Any], indices: Indices) -> _GetitemsResult:
+        """Calls `__getitems__`. If it fails, each index is tried alone, to skip the bad ones."""
+        loop = self._loop
+        if loop.isolated_batches and type(indices) is list:
             with global_generators().preserved():
-                reader.each(FunctionDataset(lambda index: getitems([index])), indices)
+                loop.each(FunctionDataset(lambda index: getitems([index])), indices)
         try:
             return self._call_once(getitems, indices)
         except AllSamplesSkipped:
             raise
         except Exception:
-            before = len(reader.failed)
-            if before < reader.skips and hasattr(indices, "__len__"):
-                reader.each(FunctionDataset(lambda index: getitems([index])), indices)
-            if len(reader.failed) == before:
+            before = len(loop.failed)
+            if before < loop.skip_errors and hasattr(indices, "__len__"):
+                loop.each(FunctionDataset(lambda index: getitems([index])), indices)
+            if len(loop.failed) == before:
                 raise
         return self._call_once(getitems, indices)
 
-    def _call_once(self, getitems: Callable[[Any], Any], indices: Any) -> _GetitemsResult:
-        reader = self._reader
-        indices = reader.without_skipped(list(indices)) if reader.failed else indices
-        reader.seed_batch(SeedDomain.GETITEMS)
+    def _call_once(self, getitems: Callable[[Indices], Any], indices: Indices) -> _GetitemsResult:
+        loop = self._loop
+        indices = loop.without_skipped(list(indices)) if loop.failed else indices
+        loop.seed_batch(SeedDomain.GETITEMS)
         try:
-            return _GetitemsResult(getitems(indices), frozenset(reader.failed))
+            return _GetitemsResult(getitems(indices), frozenset(loop.failed))
         except StopIteration as error:
             raise error_context.stop_iteration_error(self._dataset, error) from error
         except Exception as error:
-            reader.name_batch(error, "__getitems__")
+            loop.name_batch(error, "__getitems__")
             raise

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
+from stoker._types import Batch, Indices, PlainData
 from stoker.fetching import worker_state
-from stoker.fetching.fetchers import FetchSpec
-from stoker.fetching.sample_loop import TaskOptions
+from stoker.fetching.config import FetchSpec, TaskOptions
+from stoker.fetching.report import WorkerReport
 from stoker.fetching.schedule import Schedule
 from stoker.fetching.state_tracker import EARLY_SEARCHES
 from stoker.randomness.discovered import DiscoveredGenerators
-from stoker.randomness.generators import States
+from stoker.randomness.generators import GeneratorStates
 
 
 class LateRestorer:
@@ -22,49 +22,52 @@ class LateRestorer:
 
     def __init__(
         self,
-        recipe: FetchSpec,
+        spec: FetchSpec,
         generators: DiscoveredGenerators,
-        saved: States,
+        saved: GeneratorStates,
         *,
         is_mid_epoch: bool,
     ) -> None:
         """Each state is removed from `saved` once its generator has been seen."""
         self.saved = saved
-        self._recipe = recipe
+        self._spec = spec
         self._generators = generators
         self._is_mid_epoch = is_mid_epoch
         self._missed: str | None = None
 
-    def __call__(self, report: dict[str, Any]) -> None:
-        """Add to a batch's report the name of a generator that could not be restored."""
+    def __call__(self, report: WorkerReport) -> None:
+        """Adds to a batch's report the name of a generator that could not be restored."""
         if self._missed is not None:
-            report["unrestored"] = self._missed
+            report["unrestored_generator"] = self._missed
             self._missed = None
 
     def fetch(
         self,
-        fetch: Callable[[Any, TaskOptions | None], Any],
-        indices: Any,
-        terms: TaskOptions | None,
-    ) -> Any:
-        generators, dataset = self._generators, self._recipe.dataset
-        before, known = generators.read(), generators.cores
-        own_state = {} if self._recipe.is_stream else worker_state.of_dataset(dataset)
-        batch = fetch(indices, terms)
+        fetch: Callable[[Indices, TaskOptions | None], Batch],
+        indices: Indices,
+        options: TaskOptions | None,
+    ) -> Batch:
+        """Makes a batch with `fetch`, and again if a saved generator appeared meanwhile."""
+        generators = self._generators
+        dataset = self._spec.dataset
+        before = generators.read()
+        known = generators.owners
+        own_state = {} if self._spec.is_stream else worker_state.of_dataset(dataset)
+        batch = fetch(indices, options)
         generators.refresh()
         late = {}
-        for name in generators.cores.keys() & self.saved.keys():
+        for name in generators.owners.keys() & self.saved.keys():
             state = self.saved.pop(name)
-            if generators.cores[name] is not known.get(name) and self._can_restore(name, state):
+            if generators.owners[name] is not known.get(name) and self._can_restore(name, state):
                 late[name] = state
         if not late:
             return batch
         worker_state.load_datasets(dataset, own_state)
         generators.write(before | late)
-        return fetch(indices, terms)
+        return fetch(indices, options)
 
-    def _can_restore(self, name: str, state: Any) -> bool:
-        if self._recipe.is_stream:
+    def _can_restore(self, name: str, state: PlainData) -> bool:
+        if self._spec.is_stream:
             # A batch cannot be made twice. A stream's own are mostly made anew for each pass.
             if name not in self._generators.direct:
                 self._missed = name
@@ -78,16 +81,16 @@ class LateRestorer:
 
 
 class UnseededGenerators:
-    """Under `seed=`, names a generator that was made after the seeded ones had been found."""
+    """A report hook that names a generator which was made too late for `seed=` to seed it."""
 
-    def __init__(self, recipe: FetchSpec, seeded: DiscoveredGenerators) -> None:
-        self._is_stream = recipe.is_stream
+    def __init__(self, spec: FetchSpec, seeded: DiscoveredGenerators) -> None:
+        self._is_stream = spec.is_stream
         self._seeded = seeded
         self._found = seeded.clone()
         self._searches = Schedule(EARLY_SEARCHES)
         self._latest = perf_counter()
 
-    def __call__(self, report: dict[str, Any]) -> None:
+    def __call__(self, report: WorkerReport) -> None:
         start = perf_counter()
         if self._searches.is_due(start - self._latest):
             for name in self._found.refresh():
@@ -95,6 +98,6 @@ class UnseededGenerators:
                 if name not in self._seeded and not (
                     self._is_stream and name in self._found.direct
                 ):
-                    report["late"] = name
+                    report["unseeded_generator"] = name
             self._searches.note_done(perf_counter() - start)
         self._latest = start

@@ -16,7 +16,7 @@ _RECORDS = {
 
 
 def read_numbers(rows: Sequence[Any]) -> NDArray[Any] | None:
-    """The rows end to end, if all are lists or tuples, of only ints or of only floats."""
+    """Returns the rows end to end if they are lists or tuples of only ints or only floats."""
     if not {list, tuple}.issuperset(map(type, rows)):
         return None
     first = next((row[0] for row in rows if row), None)

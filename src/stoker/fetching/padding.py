@@ -1,4 +1,4 @@
-"""`PadCollate`."""
+"""`PadCollate`, a `collate_fn` for sequences of different lengths."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Literal
@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from stoker._types import Batch, Sample
 from stoker.fetching.collation import default_collate
 from stoker.fetching.numbers import read_numbers
 from stoker.fetching.stacking import is_plain
@@ -32,7 +33,19 @@ class PadCollate:
         lengths: Give each padded field as `(padded, lengths)`.
         masks: Give it as `(padded, mask)`, or with `lengths` as `(padded, lengths, mask)`. A mask
             is true where there is data.
+
+    Raises:
+        ValueError: If an option is invalid. When it is called: if a named field does not exist,
+            or a padding value does not fit its field's dtype.
+        RuntimeError: When it is called, if the samples differ in more than their lengths.
+
+    Example:
+        >>> PadCollate()([{"tokens": [5, 6, 7]}, {"tokens": [8]}])["tokens"]
+        tensor([[5, 6, 7],
+                [8, 0, 0]])
     """
+
+    __module__ = "stoker"
 
     def __init__(
         self,
@@ -50,10 +63,15 @@ class PadCollate:
             raise ValueError(f"side should be 'right' or 'left', not {side!r}")
         if isinstance(fields, str):
             raise TypeError(f"fields should be a list of names, such as [{fields!r}]")
-        self.padding_value, self.multiple_of, self.side = padding_value, multiple_of, side
-        self.fields, self.lengths, self.masks = fields, lengths, masks
+        self.padding_value = padding_value
+        self.multiple_of = multiple_of
+        self.side = side
+        self.fields = fields
+        self.lengths = lengths
+        self.masks = masks
 
-    def __call__(self, batch: Sequence[Any]) -> Any:
+    def __call__(self, batch: Sequence[Sample]) -> Batch:
+        """Returns the padded batch of a list of samples."""
         padded: list[Path] = []
         result = self._collate(batch, (), padded)
         values = self.padding_value if isinstance(self.padding_value, Mapping) else ()
@@ -63,7 +81,7 @@ class PadCollate:
                 raise ValueError(f"PadCollate has no field {name!r} to pad. It padded: {found}.")
         return result
 
-    def _collate(self, batch: Sequence[Any], path: Path, padded: list[Path]) -> Any:
+    def _collate(self, batch: Sequence[Sample], path: Path, padded: list[Path]) -> Batch:
         first = batch[0]
         if _is_sequence(batch):
             if self.fields is None or any(_is_called(path, name) for name in self.fields):
@@ -87,11 +105,12 @@ class PadCollate:
             return list(batch)
         return default_collate(batch)
 
-    def _pad(self, batch: Sequence[Any], path: Path) -> Any:
+    def _pad(self, batch: Sequence[Sample], path: Path) -> Batch:
         joined, sizes = _join(batch, path)
         width = -(-max(sizes) // self.multiple_of) * self.multiple_of
-        lengths, places = np.array(sizes, np.int64), np.arange(width)
-        mask = (places if self.side == "right" else places[::-1]) < lengths[:, None]
+        lengths = np.array(sizes, np.int64)
+        positions = np.arange(width)
+        mask = (positions if self.side == "right" else positions[::-1]) < lengths[:, None]
         first = joined[0] if isinstance(joined, list) else joined
         out = first.new_full((len(sizes), width, *first.shape[1:]), self._value(path, first.dtype))
         if isinstance(joined, list):
@@ -102,7 +121,9 @@ class PadCollate:
         elif joined.numel():
             step = joined.nbytes // len(joined)
             _items(out, step)[mask.ravel()] = _items(joined.contiguous(), step)
-        extras = [lengths] * self.lengths + [mask] * self.masks
+        extras: list[np.typing.NDArray[Any]] = [lengths] if self.lengths else []
+        if self.masks:
+            extras.append(mask)
         return (out, *map(torch.from_numpy, extras)) if extras else out
 
     def _value(self, path: Path, dtype: torch.dtype) -> float:
@@ -129,7 +150,7 @@ def _is_called(path: Path, name: Hashable) -> bool:
     return name == path or (bool(path) and name == path[-1])
 
 
-def _is_sequence(batch: Sequence[Any]) -> bool:
+def _is_sequence(batch: Sequence[Sample]) -> bool:
     first = batch[0]
     if isinstance(first, torch.Tensor | np.ndarray):
         return first.ndim > 0
@@ -139,15 +160,18 @@ def _is_sequence(batch: Sequence[Any]) -> bool:
     return all(issubclass(kind, int | float | np.number | np.bool_) for kind in set(map(type, row)))
 
 
-def _is_words(sample: Any) -> bool:
+def _is_words(sample: Sample) -> bool:
     return isinstance(sample, list) and all(isinstance(item, str) for item in sample)
 
 
-def _join(batch: Sequence[Any], path: Path) -> tuple[torch.Tensor | list[torch.Tensor], list[int]]:
-    """The sequences end to end, or apart if they are large; and their lengths."""
+def _join(
+    batch: Sequence[Sample], path: Path
+) -> tuple[torch.Tensor | list[torch.Tensor], list[int]]:
+    """Returns the sequences end to end, or apart if they are large; and their lengths."""
     try:
         if isinstance(batch[0], list):
-            numbers, sizes = read_numbers(batch), list(map(len, batch))
+            numbers = read_numbers(batch)
+            sizes = list(map(len, batch))
             if numbers is None:
                 items = [item for row in batch for item in row]
                 return torch.tensor(items, dtype=None if items else torch.int64), sizes
@@ -169,17 +193,17 @@ def _join(batch: Sequence[Any], path: Path) -> tuple[torch.Tensor | list[torch.T
         ) from error
 
 
-def _difference(batch: Sequence[Any]) -> str | None:
+def _difference(batch: Sequence[Sample]) -> str | None:
     forms = [tuple(s.shape) if hasattr(s, "shape") else type(s).__name__ for s in batch]
-    for place, form in enumerate(forms):
+    for position, form in enumerate(forms):
         if form[1:] != forms[0][1:] or not form:
             return (
-                f"sample {place} of the batch is {form}, and the first is {forms[0]}. "
+                f"sample {position} of the batch is {form}, and the first is {forms[0]}. "
                 "Only the first dimension is padded."
             )
     return None
 
 
 def _items(contiguous: torch.Tensor, step: int) -> np.typing.NDArray[Any]:
-    """Its memory, with each step of a sequence as one item."""
+    """Returns a tensor's memory, with each step of a sequence as one item."""
     return memory_of(contiguous).view(f"u{step}" if step in (1, 2, 4, 8) else f"V{step}")

@@ -1,245 +1,234 @@
-"""One worker's part in an epoch: it makes batches, and reports on each."""
+"""`BatchProducer`, which makes one worker's batches in an epoch and reports on each."""
 
 import functools
 from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import NamedTuple
 
-from stoker.fetching import collation
+from stoker._types import Batch, Indices
 from stoker.fetching.call_pool import CallPool
 from stoker.fetching.concurrent import ConcurrentFetcher
-from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.config import EpochConfig, FetchSpec, SeedKeys, TaskOptions
+from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.late_generators import LateRestorer, UnseededGenerators
-from stoker.fetching.sample_loop import AllSamplesSkipped, SampleLoop, TaskOptions
+from stoker.fetching.report import Divergence, ReportHook, WorkerReport
+from stoker.fetching.sample_loop import AllSamplesSkipped, SampleLoop
 from stoker.fetching.state_tracker import WorkerStateTracker, redo_steps
 from stoker.fetching.stream_seeding import StreamSeeding
 from stoker.fetching.stream_tracker import StreamStateTracker
 from stoker.fetching.streams import StreamFetcher
 from stoker.fetching.worker_state import WorkerState, load_datasets
 from stoker.randomness.discovered import DiscoveredGenerators
-from stoker.randomness.generators import Generators, States, global_generators
+from stoker.randomness.generators import Generators, GeneratorStates
 from stoker.randomness.seeding import Seeder
 from stoker.randomness.seeds import derive
 from stoker.transport.pool import Pool
 
-#: The seconds that the batch took, those spent collating, and whatever else there is to tell:
-#:
-#:     mark         changes to the worker's mark
-#:     indices      for a stream, its samples' positions in this worker's pass
-#:     slow         places in the batch, with seconds
-#:     skipped      places in the batch, with errors
-#:     empty        that every sample was skipped
-#:     shared       that concurrent samples have drawn from the same generators
-#:     late         the name of a generator that was made after `seed=` had looked for them
-#:     unrestored   the name of one that was made too late to be given its saved state
-#:     diverged     how a resumed dataset differed from the one that was saved
-#:     cache        hits and misses
-#:
-#: A tuple, since pickle would look a class up at both ends of every message.
-Report = tuple[float, float, dict[str, Any] | None]
-
-
-@dataclass(frozen=True)
-class Duty:
-    """What all of an epoch's workers are told."""
-
-    skips: int = 0
-    batch_size: int = 1
-    #: Under `seed=`: this rank's key for the epoch, and the one that all ranks share.
-    keys: tuple[int, int] | None = None
-    ranks: int = 1
-    workers: int = 1
-    #: Whether the workers go on into the next epoch.
-    is_persistent: bool = False
-
 
 @dataclass
 class WorkerContext:
-    """Where one worker is."""
+    """What a producer needs from the thread or the process that it runs in."""
 
     pool: Pool
-    #: Finds every generator that its samples may draw from.
-    generators: Callable[[], Generators]
+    #: Finds every generator that the samples may draw from.
+    find_generators: Callable[[], Generators]
     worker: int = 0
-    #: Whether this is the training thread, whose generators they are, and which is asked for marks.
-    is_trainer: bool = False
-    board: MutableSequence[int] | None = None
-    #: If samples are read concurrently.
-    runway: CallPool | None = None
-    #: As for `SampleLoop`.
-    careful: int = 0
-    #: False for a plan that runs none of the user's code, and so makes no generator.
-    runs_user_code: bool = True
+    #: Whether this is the training loop's thread, which uses the same generators.
+    is_main_thread: bool = False
+    #: Its first item shows the position of the sample that is being made.
+    status: MutableSequence[int] | None = None
+    #: Set if samples are read concurrently.
+    call_pool: CallPool | None = None
+    #: How many batches are read one sample at a time, so that a crash shows its cause.
+    isolated_batches: int = 0
     #: The saved states of the dataset's generators, until a batch has shown that they exist.
-    unrestored: States = field(default_factory=dict)
-    is_mid_epoch: bool = False
-    #: A persistent worker's, from its last epoch.
-    marker: WorkerStateTracker | None = None
-    #: Each may add to a report.
-    witnesses: list[Callable[[dict[str, Any]], None]] = field(default_factory=list)
+    unrestored: GeneratorStates = field(default_factory=dict)
+    #: A persistent worker's tracker from its last epoch. The producer sets it for the next.
+    tracker: WorkerStateTracker | None = None
+    report_hooks: list[ReportHook] = field(default_factory=list)
 
 
-def with_globals(held: DiscoveredGenerators) -> DiscoveredGenerators:
-    """The dataset's generators and the global ones."""
-    found = held.clone()
-    found |= global_generators()
-    return found
+class CompiledFetcher(NamedTuple):
+    """What a producer needs of a compiled plan."""
 
-
-def held_generators(holder: Any, known: DiscoveredGenerators | None) -> DiscoveredGenerators:
-    """The generators of `holder.dataset` and `holder.collate_fn`: `known`, if it has them."""
-    dataset = holder.dataset
-    collate_fn = None if collation.is_default(holder.collate_fn) else holder.collate_fn
-    if known is None or known.roots["dataset"] is not dataset:
-        return DiscoveredGenerators(dataset=dataset, collate_fn=collate_fn)
-    known.roots = {"dataset": dataset, "collate_fn": collate_fn}
-    known.refresh()
-    return known
+    make: Callable[[SampleLoop], Fetcher]
+    #: If not, no new generator can appear.
+    runs_user_code: bool
+    report_hooks: list[ReportHook]
 
 
 class BatchProducer:
+    """Makes one worker's batches in an epoch, beginning at `state`."""
+
     def __init__(
         self,
-        recipe: FetchSpec,
-        planned: Callable[[SampleLoop], Fetcher] | None,
-        duty: Duty,
-        post: WorkerContext,
-        mark: WorkerState,
+        spec: FetchSpec,
+        epoch: EpochConfig,
+        context: WorkerContext,
+        state: WorkerState,
+        compiled: CompiledFetcher | None,
     ) -> None:
-        self._recipe, self._post, self._witnesses = recipe, post, post.witnesses.copy()
-        find = _Once(post.generators)
-        seeding = _stream_seeding(recipe, find(), duty, post) if recipe.is_stream else None
-        seeder = None if duty.keys is None else Seeder(find, borrowed=post.is_trainer)
-        self._reader = reader = SampleLoop(
-            recipe.dataset,
-            batched=recipe.batched,
-            skips=duty.skips,
+        self._spec = spec
+        self._context = context
+        self._report_hooks = context.report_hooks + (compiled.report_hooks if compiled else [])
+        find = _Once(context.find_generators)
+        seeding = _stream_seeding(spec, find(), epoch, context) if spec.is_stream else None
+        seeder = None if epoch.seed_keys is None else Seeder(find, borrowed=context.is_main_thread)
+        loop = SampleLoop(
+            spec.dataset,
+            batched=spec.batched,
+            skip_errors=epoch.skip_errors,
             seeder=seeder if seeding is None else seeding.seeder,
-            board=post.board,
+            status=context.status,
         )
-        reader.careful = post.careful
+        loop.isolated_batches = context.isolated_batches
+        self._loop = loop
+
         self.stream: StreamFetcher | None = None
         self._concurrent: ConcurrentFetcher | None = None
-        if recipe.is_stream:
-            self.stream = StreamFetcher(recipe, post.pool, reader, find(), seeding)
+        if spec.is_stream:
+            self.stream = StreamFetcher(spec, context.pool, loop, find(), seeding)
             self._fetch: Fetcher = self.stream.fetch
-        elif post.runway is not None:
-            self._concurrent = ConcurrentFetcher(recipe, post.pool, reader, post.runway, find())
+        elif (call_pool := context.call_pool) is not None:
+            self._concurrent = ConcurrentFetcher(spec, context.pool, loop, call_pool, find())
             self._fetch = self._concurrent.fetch
-        elif planned is not None:
-            self._fetch = planned(reader)
+        elif compiled is not None:
+            self._fetch = compiled.make(loop)
         else:
-            self._fetch = MapFetcher(recipe, post.pool, reader).fetch
-        self._late: LateRestorer | None = None
-        self._seconds, self._empty = 0.0, False
-        self.marker: WorkerStateTracker | StreamStateTracker | None = None
-        self._begin(mark, duty, find)
-        self._has_more = bool(self.marker or self._witnesses or post.runway)
+            self._fetch = MapFetcher(spec, context.pool, loop).fetch
 
-    def fetch(self, indices: Any, terms: TaskOptions | None) -> Any:
-        """The batch. `report` follows, whether or not this raises."""
-        if (marker := self.marker) is None and self._late is None:
-            return self._fetch_once(indices, terms)
-        if marker is not None:
-            marker.before_batch(indices, terms)
-        batch = self._fetch_restoring(indices, terms)
-        if marker is not None and not self._empty:
-            marker.after_batch(batch)
+        self._seconds = 0.0
+        self._is_empty = False
+        self._late_restorer: LateRestorer | None = None
+        self.tracker: WorkerStateTracker | StreamStateTracker | None = None
+        self._watch_late_generators(epoch, find, compiled is None or compiled.runs_user_code)
+        if self.stream is not None:
+            self._begin_stream(self.stream, state, epoch, find())
+        else:
+            self._begin_map_style(state, epoch, find)
+        self._reports_more = bool(self.tracker or self._report_hooks or context.call_pool)
+
+    def fetch(self, indices: Indices, options: TaskOptions | None) -> Batch:
+        """Returns a task's batch. Call `report` next, whether or not this raises."""
+        if (tracker := self.tracker) is None and self._late_restorer is None:
+            return self._fetch_once(indices, options)
+        if tracker is not None:
+            tracker.before_batch(indices, options)
+        batch = self._fetch_restoring(indices, options)
+        if tracker is not None and not self._is_empty:
+            tracker.after_batch(batch)
         return batch
 
-    def prefetch(self, indices: Any, terms: TaskOptions | None) -> None:
-        if self._concurrent is not None and not (terms and terms[1]):
+    def prefetch(self, indices: Indices, options: TaskOptions | None) -> None:
+        """Announces a later task, whose samples may then be started under `concurrency=`."""
+        if self._concurrent is not None and not (options and options["fatal_positions"]):
             self._concurrent.prefetch(indices)
 
+    def report(self) -> WorkerReport:
+        """Returns the report on the last `fetch`."""
+        loop = self._loop
+        report: WorkerReport = {"seconds": self._seconds, "collate_seconds": loop.collate_seconds}
+        if not (self._reports_more or loop.slow or loop.failed):
+            return report
+        if loop.slow:
+            report["slow"] = loop.slow
+        if loop.failed:
+            report["skipped"] = sorted(loop.failed.items())
+            report["is_empty"] = self._is_empty
+            loop.failed = {}
+            self._is_empty = False
+        if self.stream is not None:
+            report["indices"] = loop.indices
+        if self.tracker is not None and (changes := self.tracker.take_changes(self._seconds)):
+            report["state_changes"] = changes
+        if self._concurrent is not None and self._concurrent.has_drawn:
+            report["has_concurrent_draws"] = True
+        for hook in self._report_hooks:
+            hook(report)
+        return report
+
+    def next_epoch(self) -> None:
+        """Begins another epoch of a compiled plan that stands in for a persistent worker."""
+        self._loop.forget_slowest()
+
     def close(self) -> None:
-        if self._reader.seeder is not None:
-            self._reader.seeder.give_back()
+        """Restores the generators that an interrupted batch had seeded, and cancels any reads."""
+        if self._loop.seeder is not None:
+            self._loop.seeder.restore()
         if self._concurrent is not None:
             self._concurrent.close()
 
-    def report(self) -> Report:
-        reader = self._reader
-        if not (self._has_more or reader.slow or reader.failed):
-            return self._seconds, reader.collating, None
-        more: dict[str, Any] = {}
-        if reader.slow:
-            more["slow"] = reader.slow
-        if reader.failed:
-            more |= {"skipped": sorted(reader.failed.items()), "empty": self._empty}
-            reader.failed, self._empty = {}, False
-        if self.stream is not None:
-            more["indices"] = reader.indices
-        if self.marker is not None and (mark := self.marker.take(self._seconds)):
-            more["mark"] = mark
-        if self._concurrent is not None and self._concurrent.drew:
-            more["shared"] = True
-        for witness in self._witnesses:
-            witness(more)
-        return self._seconds, reader.collating, more or None
-
-    def next_epoch(self) -> None:
-        """For a plan that stands in for a persistent worker."""
-        self._reader.forget_slowest()
-
-    def _begin(self, mark: WorkerState, duty: Duty, find: Callable[[], Generators]) -> None:
-        """Go to `mark`, and prepare to take the later ones."""
-        recipe, post = self._recipe, self._post
-        if post.unrestored and type(found := find()) is DiscoveredGenerators:
-            self._late = LateRestorer(
-                recipe, found, post.unrestored, is_mid_epoch=post.is_mid_epoch
+    def _watch_late_generators(
+        self, epoch: EpochConfig, find: Callable[[], Generators], runs_user_code: bool
+    ) -> None:
+        """Prepares to restore, or to warn of, the generators that are made only at first use."""
+        unrestored = self._context.unrestored
+        if unrestored and type(found := find()) is DiscoveredGenerators:
+            self._late_restorer = LateRestorer(
+                self._spec, found, unrestored, is_mid_epoch=epoch.is_mid_epoch
             )
-            self._witnesses.append(self._late)
-        if duty.keys and post.runs_user_code and type(found := find()) is DiscoveredGenerators:
-            self._witnesses.append(UnseededGenerators(recipe, found))
-        if self.stream is not None:
-            self.marker = StreamStateTracker(
-                recipe.dataset,
-                self.stream,
-                self._reader,
-                find(),
-                is_trainer=post.is_trainer,
-                is_persistent=duty.is_persistent,
-            )
-            self.marker.begin(mark, duty.batch_size, post.unrestored)
-            if self.marker.divergence is not None:
-                self._witnesses.append(functools.partial(_add, "diverged", self.marker.divergence))
-            return
-        if mark:
-            find().write(mark.get("generators", {}))
+            self._report_hooks.append(self._late_restorer)
+        if epoch.seed_keys and runs_user_code and type(found := find()) is DiscoveredGenerators:
+            self._report_hooks.append(UnseededGenerators(self._spec, found))
+
+    def _begin_stream(
+        self, stream: StreamFetcher, state: WorkerState, epoch: EpochConfig, generators: Generators
+    ) -> None:
+        self.tracker = StreamStateTracker(
+            self._spec.dataset,
+            stream,
+            self._loop,
+            generators,
+            is_main_thread=self._context.is_main_thread,
+            is_persistent=epoch.is_persistent,
+        )
+        self.tracker.begin(state, epoch.batch_size, self._context.unrestored)
+        if self.tracker.divergence is not None:
+            self._report_hooks.append(functools.partial(_add_divergence, self.tracker.divergence))
+
+    def _begin_map_style(
+        self, state: WorkerState, epoch: EpochConfig, find: Callable[[], Generators]
+    ) -> None:
+        dataset = self._spec.dataset
+        context = self._context
+        if state:
+            find().write(state.get("generators", {}))
             with find().preserved():
-                load_datasets(recipe.dataset, mark)
-        if not post.is_trainer:
-            followed = Generators() if duty.keys else find()
-            post.marker = post.marker or WorkerStateTracker(recipe.dataset, followed, mark)
-        if mark:
-            if not redo_steps(mark, self._fetch_restoring):
-                self._witnesses.append(functools.partial(_add, "diverged", "redone"))
-            self._empty = False
-        if post.marker is not None and post.marker.is_needed:
-            self.marker = post.marker
+                load_datasets(dataset, state)
+        if not context.is_main_thread:  # There, the state is read only when it is saved.
+            tracked = Generators() if epoch.seed_keys else find()
+            context.tracker = context.tracker or WorkerStateTracker(dataset, tracked, state)
+        if state:
+            if not redo_steps(state, self._fetch_restoring):
+                self._report_hooks.append(functools.partial(_add_divergence, "redone"))
+            self._is_empty = False
+        if context.tracker is not None and context.tracker.is_needed:
+            self.tracker = context.tracker
 
-    def _fetch_restoring(self, indices: Any, terms: TaskOptions | None) -> Any:
-        if self._late is not None and self._late.saved:
-            return self._late.fetch(self._fetch_once, indices, terms)
-        return self._fetch_once(indices, terms)
+    def _fetch_restoring(self, indices: Indices, options: TaskOptions | None) -> Batch:
+        if self._late_restorer is not None and self._late_restorer.saved:
+            return self._late_restorer.fetch(self._fetch_once, indices, options)
+        return self._fetch_once(indices, options)
 
-    def _fetch_once(self, indices: Any, terms: TaskOptions | None) -> Any:
-        reader, fetch, start = self._reader, self._fetch, perf_counter()
-        reader.begin(indices, terms)
-        if reader.failed and self._concurrent is None:
+    def _fetch_once(self, indices: Indices, options: TaskOptions | None) -> Batch:
+        loop = self._loop
+        fetch = self._fetch
+        start = perf_counter()
+        loop.begin(indices, options)
+        if loop.failed and self._concurrent is None:
             # A plan may read all of a batch at once, fatal samples too.
-            fetch = MapFetcher(self._recipe, self._post.pool, reader).fetch
+            fetch = MapFetcher(self._spec, self._context.pool, loop).fetch
         try:
             return fetch(indices)
         except AllSamplesSkipped:
-            self._empty = True
+            self._is_empty = True
             return None
         finally:
-            if reader.seeder is not None:
-                reader.seeder.give_back()
-            if reader.careful:
-                reader.careful -= 1
+            if loop.seeder is not None:
+                loop.seeder.restore()
+            if loop.isolated_batches:
+                loop.isolated_batches -= 1
             self._seconds = perf_counter() - start
 
 
@@ -256,17 +245,17 @@ class _Once:
         return self._found
 
 
-def _add(key: str, value: Any, report: dict[str, Any]) -> None:
-    report[key] = value
+def _add_divergence(divergence: Divergence, report: WorkerReport) -> None:
+    report["divergence"] = divergence
 
 
 def _stream_seeding(
-    recipe: FetchSpec, found: Generators, duty: Duty, post: WorkerContext
+    spec: FetchSpec, generators: Generators, epoch: EpochConfig, context: WorkerContext
 ) -> StreamSeeding | None:
-    if duty.keys is None:
+    if epoch.seed_keys is None:
         return None
-    keys = derive(duty.keys[0], post.worker), duty.keys[1]
-    seeding = StreamSeeding(recipe.dataset, found, keys, borrowed=post.is_trainer)
-    if duty.ranks > 1 or duty.workers == 1:
-        seeding.is_split = duty.ranks > 1
+    keys = SeedKeys(derive(epoch.seed_keys.own, context.worker), epoch.seed_keys.shared)
+    seeding = StreamSeeding(spec.dataset, generators, keys, borrowed=context.is_main_thread)
+    if epoch.world_size > 1 or epoch.num_workers == 1:
+        seeding.is_split = epoch.world_size > 1
     return seeding

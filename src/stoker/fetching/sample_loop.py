@@ -1,6 +1,6 @@
-"""The loop over a batch's samples, which every fetcher that goes one by one shares.
+"""`SampleLoop`, the loop over a batch's samples that all fetchers share.
 
-It seeds each sample, shows which one is in hand, times it, and names or skips one that fails.
+It seeds each sample, shows which one is being made, times it, and names or skips one that fails.
 """
 
 import heapq
@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from time import perf_counter
 from typing import Any
 
+from stoker._types import Batch, Index, Indices, Sample, UserDataset
 from stoker.diagnostics.errors import add_note
-from stoker.diagnostics.stats import SLOWEST
+from stoker.diagnostics.stats import SLOWEST_COUNT
 from stoker.fetching import collation, error_context
+from stoker.fetching.config import TaskOptions
 from stoker.randomness.seeding import Seeder
 from stoker.randomness.seeds import SeedDomain, Seeds
 from stoker.sampling.cursor import to_user_indices
 
-#: Beside a task's indices: its `Seeds`, and the places of samples that have killed a worker.
-TaskOptions = tuple[tuple[int, int, int] | None, tuple[int, ...]]
-#: On the board in place of a sample's place, while the batch is worked on as a whole.
+#: The status that is shown instead of a sample's position, during work on the whole batch.
 WHOLE_BATCH = -1
 #: Is shown the samples so far after each one, until it returns False.
-After = Callable[[list[Any]], bool]
+AfterSample = Callable[[list[Sample]], bool]
 # A quicker sample is not worth listing among the slowest.
 _MIN_SLOW = 100e-6
 
@@ -32,56 +32,66 @@ class AllSamplesSkipped(Exception):
 class FunctionDataset:
     """Lets a function stand where a dataset is expected."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Index], Sample]) -> None:
         self._function = function
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Sample:
         return self._function(index)
 
 
 class SampleLoop:
+    """Reads one worker's samples one by one, and keeps what happened to the current batch."""
+
     def __init__(
         self,
-        dataset: Any,
+        dataset: UserDataset,
         *,
         batched: bool = True,
-        skips: int = 0,
+        skip_errors: int = 0,
         seeder: Seeder | None = None,
-        board: MutableSequence[int] | None = None,
+        status: MutableSequence[int] | None = None,
     ) -> None:
-        """`board[0]` shows the place in its batch of the sample in hand."""
-        self._dataset, self._batched = dataset, batched
-        self.skips, self.seeder = skips, seeder
+        """`status[0]` is kept at the position in its batch of the sample that is being made."""
+        self._dataset = dataset
+        self._batched = batched
+        self.skip_errors = skip_errors
+        self.seeder = seeder
         #: Batches still to be read one sample at a time, so that a crash shows its cause.
-        self.careful = 0
-        self._is_watched = board is not None
-        self.board = [WHOLE_BATCH] if board is None else board
+        self.isolated_batches = 0
+        self._shows_status = status is not None
+        self.status = [WHOLE_BATCH] if status is None else status
         self.forget_slowest()
         self.begin(None, None)
 
     def forget_slowest(self) -> None:
-        self._longest = [_MIN_SLOW] * SLOWEST
+        """Starts a new list of the slowest samples, for a new epoch."""
+        self._longest = [_MIN_SLOW] * SLOWEST_COUNT
         #: A sample that takes no longer than this is not among the slowest.
         self.slow_floor = _MIN_SLOW
 
-    def begin(self, indices: Any, terms: TaskOptions | None) -> None:
+    def begin(self, indices: Indices, options: TaskOptions | None) -> None:
+        """Starts a new batch."""
         self.indices = indices
         self.seeds: Seeds | None = None
-        #: By place in the batch. A sample that has killed a worker has no error.
+        #: The errors of skipped samples by position. One that has killed a worker has None.
         self.failed: dict[int, Exception | None] = {}
-        #: Places and seconds of samples that are among the slowest so far.
+        #: The positions and seconds of samples that are among the slowest so far.
         self.slow: list[tuple[int, float]] = []
-        self.collating = 0.0
-        if terms is not None:
-            self.seeds = terms[0] and tuple.__new__(Seeds, terms[0])
-            self.failed = dict.fromkeys(terms[1])
+        self.collate_seconds = 0.0
+        if options is not None:
+            if (seeds := options["seeds"]) is not None:
+                self.seeds = tuple.__new__(Seeds, seeds)
+            self.failed = dict.fromkeys(options["fatal_positions"])
 
-    def each(self, source: Any, items: Iterable[Any], after: After | None = None) -> list[Any]:
-        """`[source[item] for item in items]`, with None for one that is skipped."""
-        samples: list[Any] = []
-        if self._is_watched or self.seeds or self.failed or after:
-            items = self._attending(items, samples, after)
-        floor, last = self.slow_floor, perf_counter()
+    def each(
+        self, source: UserDataset, items: Iterable[Index], after: AfterSample | None = None
+    ) -> list[Sample]:
+        """Returns `[source[item] for item in items]`, with None for a sample that is skipped."""
+        samples: list[Sample] = []
+        if self._shows_status or self.seeds or self.failed or after:
+            items = self._with_hooks(items, samples, after)
+        floor = self.slow_floor
+        last = perf_counter()
         for item in items:
             try:
                 samples.append(source[item])
@@ -93,58 +103,61 @@ class SampleLoop:
             last = now
         return samples
 
-    def _attending(
-        self, items: Iterable[Any], samples: list[Any], after: After | None
-    ) -> Iterator[Any]:
-        """The items, with what has to be done before and after each."""
-        board, failed = self.board, self.failed
+    def _with_hooks(
+        self, items: Iterable[Index], samples: list[Sample], after: AfterSample | None
+    ) -> Iterator[Index]:
+        """Yields the items, and does what has to be done before and after each."""
+        status = self.status
+        failed = self.failed
         seed = None
         if self.seeds and self.seeder:
-            seed = self.seeder.for_samples(self.seeds, self._listed)
-        for place, item in enumerate(items):
-            if failed and place in failed:
+            seed = self.seeder.for_samples(self.seeds, self._index_list)
+        for position, item in enumerate(items):
+            if failed and position in failed:
                 samples.append(None)
                 continue
             if seed:
-                seed(place)
-            board[0] = place
+                seed(position)
+            status[0] = position
             yield item
             if after and not after(samples):
                 after = None
-        board[0] = WHOLE_BATCH
+        status[0] = WHOLE_BATCH
 
-    def note_slow(self, place: int, seconds: float) -> float:
-        """Returns the new `slow_floor`."""
+    def note_slow(self, position: int, seconds: float) -> float:
+        """Records a slow sample, and returns the new `slow_floor`."""
         heapq.heapreplace(self._longest, seconds)
-        self.slow.append((place, seconds))
+        self.slow.append((position, seconds))
         self.slow_floor = self._longest[0]
         return self.slow_floor
 
-    def fail(self, place: int, error: Exception) -> None:
-        """Skip the sample, or raise its error if no more may be skipped."""
+    def fail(self, position: int, error: Exception) -> None:
+        """Skips the sample at `position`, or raises its error if no more may be skipped."""
         if isinstance(error, StopIteration):
             error = error_context.stop_iteration_error(self._dataset, error)
-        error_context.name_sample(error, self._dataset, self._listed()[place])
-        if len(self.failed) >= self.skips:
+        error_context.name_sample(error, self._dataset, self._index_list()[position])
+        if len(self.failed) >= self.skip_errors:
             try:
                 raise error
             finally:
                 del error  # Its traceback has this frame.
-        self.failed[place] = error
+        self.failed[position] = error
 
-    def without_skipped(self, samples: list[Any]) -> list[Any]:
-        """What `each` gave, or any list with an item for each sample, less those skipped."""
+    def without_skipped(self, samples: list[Sample]) -> list[Sample]:
+        """Returns a list with an item for each sample, less those of the skipped samples."""
         if not self.failed:
             return samples
         if len(self.failed) == len(samples):
             raise AllSamplesSkipped
-        return [sample for place, sample in enumerate(samples) if place not in self.failed]
+        return [sample for position, sample in enumerate(samples) if position not in self.failed]
 
-    def seed_batch(self, purpose: SeedDomain) -> None:
+    def seed_batch(self, domain: SeedDomain) -> None:
+        """Under `seed=`, seeds the generators for a step that works on the whole batch."""
         if self.seeds and self.seeder:
-            self.seeder.seed_batch(self.seeds, purpose)
+            self.seeder.seed_batch(self.seeds, domain)
 
-    def collate(self, collate: Callable[[Any], Any], samples: Any) -> Any:
+    def collate(self, collate: collation.Collate, samples: Any) -> Batch:
+        """Calls `collate`, times it, and explains any error."""
         if self.seeds and not collation.draws_nothing(collate):
             self.seed_batch(SeedDomain.COLLATE)
         start = perf_counter()
@@ -153,17 +166,21 @@ class SampleLoop:
         except StopIteration as error:
             raise error_context.stop_iteration_error(self._dataset, error) from error
         except Exception as error:
-            indices = [i for place, i in enumerate(self._listed()) if place not in self.failed]
+            indices = [
+                i for position, i in enumerate(self._index_list()) if position not in self.failed
+            ]
             error_context.explain_collation(error, samples if self._batched else [samples], indices)
             raise
         finally:
-            self.collating += perf_counter() - start
+            self.collate_seconds += perf_counter() - start
 
-    def name_batch(self, error: Exception, doing: str) -> None:
+    def name_batch(self, error: Exception, method: str) -> None:
+        """Adds a note with the batch's indices to an error from the method named `method`."""
         add_note(
-            error, f"Raised by {doing}, for the indices {error_context.show_many(self._listed())}."
+            error,
+            f"Raised by {method}, for the indices {error_context.show_many(self._index_list())}.",
         )
 
-    def _listed(self) -> list[Any]:
+    def _index_list(self) -> list[Index]:
         indices = to_user_indices(self.indices)
         return list(indices) if self._batched and isinstance(indices, Iterable) else [indices]

@@ -9,9 +9,10 @@ _NEGLIGIBLE = 1e-3
 
 
 class Schedule:
-    """Makes a chore due whenever the batches since the last one took 100 times as long as it.
+    """Makes a piece of bookkeeping due once the batches since it last ran took 100 times as long.
 
-    A chore of negligible cost is also due after each of the batches that are numbered in `early`.
+    If it costs next to nothing, it is also due after each of the batches that are numbered in
+    `early`.
     """
 
     def __init__(self, early: Container[int]) -> None:
@@ -22,20 +23,21 @@ class Schedule:
 
     @property
     def allowance(self) -> float:
-        """The seconds that the chore may take now."""
+        """The seconds that the bookkeeping may take now."""
         return max(self._earned, _NEGLIGIBLE)
 
     def is_due(self, seconds: float) -> bool:
-        """Count a batch that took `seconds`."""
+        """Counts a batch that took `seconds`, and returns whether the bookkeeping should run."""
         self._batches += 1
         self._earned += seconds * _SHARE
         is_early = self._batches in self._early and self._cost < 2 * _NEGLIGIBLE
         return is_early or self._earned >= self._cost
 
     def note_done(self, seconds: float) -> None:
+        """Records that the bookkeeping ran, and took `seconds`."""
         self._cost = seconds
         self._earned = 0.0
 
     def note_too_costly(self, seconds: float) -> None:
-        """The chore was given up after `seconds`, as it needed more than its allowance."""
+        """Records that it was given up after `seconds`, as it needed more than its allowance."""
         self._cost = max(2 * self.allowance, seconds)

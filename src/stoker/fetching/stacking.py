@@ -1,4 +1,4 @@
-"""Faster stand-ins for the entries of torch's collation table.
+"""Faster replacements for the entries of torch's collation table.
 
 Each handles the usual case, and passes anything else to the entry that it replaces, so that odd
 input gets torch's result or torch's error.
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from stoker import _torch
+from stoker._types import Batch, Sample, UserObject
 from stoker.transport.pool import MIN_POOLED_BYTES, Pool
 
 Table = dict[Any, Callable[..., Any]]
@@ -32,7 +33,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
 # With fewer runs in a sample, torch's cost for each sample outweighs NumPy's for each run.
 _MIN_RUNS = 512
 _SHORT_RUN = 32
-# The bytes of strided tensors from which pooling in the training process repays its checks.
+# The bytes of strided tensors from which pooling in the main process repays its checks.
 _MIN_POOLED = 512 << 10
 
 _CPU = torch.device("cpu")
@@ -41,16 +42,17 @@ _array_kind = attrgetter("__class__", "dtype", "shape", "strides")
 
 
 class Stacker:
-    """Stacks into `pool`, if there is one."""
+    """Stacks tensors and arrays as torch's collation does, into `pool` if there is one."""
 
     def __init__(self, pool: Pool | None, *, as_worker: bool = False) -> None:
-        self._pool, self._as_worker = pool, as_worker
-        #: Batches that are already stacked, each with its rows.
-        self.ready: list[tuple[torch.Tensor, list[Any]]] = []
+        self._pool = pool
+        self._as_worker = as_worker
+        #: The tensors that an `EagerStacker` has already filled, each with its rows.
+        self.ready: list[tuple[torch.Tensor, list[Sample]]] = []
 
     @property
     def replacements(self) -> Table:
-        """By the function of torch's that each replaces. Kept here, they would be a cycle."""
+        """The faster functions, by the one of torch's that each replaces."""
         return {
             _torch.collate_tensors: self.tensors,
             _torch.collate_arrays: self.arrays,
@@ -58,7 +60,8 @@ class Stacker:
             _torch.collate_floats: _floats,
         }
 
-    def tensors(self, batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+    def tensors(self, batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:
+        """Replaces torch's `collate_tensor_fn`."""
         if self.ready and (stacked := self._already_stacked(batch)) is not None:
             return stacked
         first = batch[0]
@@ -78,7 +81,8 @@ class Stacker:
         out = self._pool.tensor((len(batch), *first.shape), first.dtype)
         return torch.stack(batch, out=out)  # type: ignore[arg-type]
 
-    def arrays(self, batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+    def arrays(self, batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:
+        """Replaces torch's `collate_numpy_array_fn`."""
         first = batch[0]
         stack = (collate_fn_map or {}).get(torch.Tensor)
         if (
@@ -99,15 +103,15 @@ class Stacker:
         np.stack(batch, out=out.numpy())
         return out
 
-    def _already_stacked(self, batch: Sequence[Any]) -> torch.Tensor | None:
+    def _already_stacked(self, batch: Sequence[Sample]) -> torch.Tensor | None:
         for stacked, rows in self.ready:
             if len(rows) == len(batch) and all(map(is_, rows, batch)):
                 return stacked
         return None
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether `tensor` is nothing more than strided CPU memory."""
+def is_plain(tensor: UserObject) -> bool:
+    """Returns whether `tensor` is nothing more than strided CPU memory."""
     return (
         type(tensor) is torch.Tensor
         and tensor.is_cpu
@@ -118,7 +122,7 @@ def is_plain(tensor: Any) -> bool:
 
 
 def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
-    """Whether torch accepts rows with these strides, and stacks them contiguously."""
+    """Returns whether torch accepts rows with these strides, and stacks them contiguously."""
     if rows.dtype not in TORCH_DTYPES:
         return False
     if len(strides) > 3 and not rows.flags.c_contiguous:
@@ -131,7 +135,7 @@ def has_stackable_rows(rows: NDArray[Any], strides: tuple[int, ...]) -> bool:
 
 
 def has_short_runs(sample: NDArray[Any]) -> bool:
-    """Whether NumPy would copy an array a few elements at a time, which torch does much faster."""
+    """Returns whether NumPy would copy an array a few elements at a time, slower than torch."""
     if sample.size < _MIN_RUNS or sample.flags.c_contiguous:
         return False
     run: int = next(length for length in reversed(sample.shape) if length > 1)
@@ -139,14 +143,14 @@ def has_short_runs(sample: NDArray[Any]) -> bool:
 
 
 def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
-    """An array in torch's own memory, which is aligned and can be resized."""
+    """Copies an array into torch's own memory, which is aligned and can be resized."""
     tensor = torch.empty(rows.shape, dtype=dtype, device=_CPU)
     is_large = rows.nbytes >= MIN_POOLED_BYTES and rows.flags.c_contiguous
     ctypes.memmove(tensor.data_ptr(), rows.ctypes.data if is_large else rows.tobytes(), rows.nbytes)
     return tensor
 
 
-def _all_alike(batch: Sequence[Any], kind: Callable[[Any], object]) -> bool:
+def _all_alike(batch: Sequence[Sample], kind: Callable[[Any], object]) -> bool:
     try:
         kinds = list(map(kind, batch))
     except AttributeError:
@@ -154,7 +158,7 @@ def _all_alike(batch: Sequence[Any], kind: Callable[[Any], object]) -> bool:
     return kinds.count(kinds[0]) == len(kinds)
 
 
-def _numbers(batch: Sequence[Any], kind: type, code: str, dtype: torch.dtype) -> Any:
+def _numbers(batch: Sequence[Sample], kind: type, code: str, dtype: torch.dtype) -> Batch:
     # For a few numbers, torch is as quick.
     if len(batch) < 16 or set(map(type, batch)) != {kind} or _torch.function_modes():
         return None
@@ -167,11 +171,11 @@ def _numbers(batch: Sequence[Any], kind: type, code: str, dtype: torch.dtype) ->
     return tensor
 
 
-def _ints(batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+def _ints(batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:
     tensor = _numbers(batch, int, "q", torch.int64)
     return _torch.collate_ints(batch) if tensor is None else tensor
 
 
-def _floats(batch: Sequence[Any], *, collate_fn_map: Table | None = None) -> Any:
+def _floats(batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:
     tensor = _numbers(batch, float, "d", torch.float64)
     return _torch.collate_floats(batch) if tensor is None else tensor

@@ -8,6 +8,7 @@ all workers and ranks draw alike. So in a stream that may be split, those are se
 from collections.abc import Callable
 
 from stoker import _torch
+from stoker.fetching.config import SeedKeys
 from stoker.fetching.datapipes import is_iter_pipe
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import Generators
@@ -16,37 +17,44 @@ from stoker.randomness.seeds import SeedDomain, Seeds, derive
 
 
 class StreamSeeding:
+    """Seeds the generators for one worker's pass over a stream."""
+
     def __init__(
-        self, dataset: object, found: Generators, keys: tuple[int, int], *, borrowed: bool
+        self, dataset: object, found: Generators, keys: SeedKeys, *, borrowed: bool
     ) -> None:
-        """`keys` are this worker's own, and one that all workers and ranks share."""
+        """`keys.own` is this worker's. `borrowed` is as for `Seeder`."""
         direct = found.direct if isinstance(found, DiscoveredGenerators) else set()
         others = Generators({name: found[name] for name in found if name not in direct})
-        #: torch seeds those of a DataPipe.
-        self.own = own = Generators({} if is_iter_pipe(dataset) else {n: found[n] for n in direct})
+        #: The generators that the stream holds itself. torch seeds those of a DataPipe.
+        own = Generators({} if is_iter_pipe(dataset) else {name: found[name] for name in direct})
+        self.own = own
         self.seeder = Seeder(lambda: others, borrowed=borrowed)
-        self._own_seeder, self._keys = Seeder(lambda: own, borrowed=False), keys
+        self._own_seeder = Seeder(lambda: own, borrowed=False)
+        self._keys = keys
         #: None until its first sample has shown whether it asks which worker it is.
         self.is_split: bool | None = None
 
     def begin_pass(self) -> None:
-        self.seeder.take().seed(derive(self._keys[0], SeedDomain.STREAM))
-        self.own.seed(self._keys[1])
+        """Seeds the generators for `iter(dataset)`."""
+        self.seeder.borrow().seed(derive(self._keys.own, SeedDomain.STREAM))
+        self.own.seed(self._keys.shared)
 
     def seeds_from(self, position: int) -> Seeds:
-        return Seeds(self._keys[0], position, 1)
+        """Returns the seeds of a batch that begins at this position of the pass."""
+        return Seeds(self._keys.own, position, 1)
 
     def for_samples(self, seeds: Seeds) -> Callable[[int], None]:
+        """Returns a function that seeds the generators for the sample at a position."""
         seed = self.seeder.for_samples(seeds)
         if not self.own or self.is_split:
             return seed
         seed_own = self._own_seeder.for_samples(seeds)
 
-        def seed_all(place: int) -> None:
-            seed(place)
-            if self.is_split is None and seeds.first + place > 0:
+        def seed_all(position: int) -> None:
+            seed(position)
+            if self.is_split is None and seeds.first + position > 0:
                 self.is_split = _torch.WorkerInfo.consulted
             if self.is_split is False:
-                seed_own(place)
+                seed_own(position)
 
         return seed_all

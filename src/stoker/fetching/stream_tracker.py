@@ -1,17 +1,20 @@
-"""Taking a stream's marks, and going back to one.
+"""Tracking a stream's `WorkerState`, and resuming the stream from one.
 
 A stream with a state of its own is saved before a batch now and then. Resuming loads that snapshot
 and replays the batches since; any other stream is replayed from its start. Either way at least one
-batch is made again, and its checksums show whether the stream has really come back to its place.
+batch is made again, and its checksums show whether the stream has really come back to its position.
 """
 
 import contextlib
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import cast
 
+from stoker._types import Batch, Indices, UserDataset
 from stoker.diagnostics.errors import StateError
 from stoker.fetching import digests, worker_state
+from stoker.fetching.config import TaskOptions
+from stoker.fetching.report import Divergence
 from stoker.fetching.sample_loop import SampleLoop
 from stoker.fetching.schedule import Schedule
 from stoker.fetching.state_tracker import EARLY_SNAPSHOTS, GeneratorChanges
@@ -20,9 +23,8 @@ from stoker.fetching.worker_state import WorkerState
 from stoker.objects.serialization import is_same
 from stoker.objects.stateful import is_stateful, stateful_datasets
 from stoker.randomness.discovered import MAX_CHEAP_GENERATORS, DiscoveredGenerators
-from stoker.randomness.generators import Generators, States
+from stoker.randomness.generators import Generators, GeneratorStates
 
-_OWN_STATE = ("datasets", "iterator")
 # How many replayed batches are compared with each other, to find a field that tells them apart.
 _MAX_COMPARED = 32
 
@@ -40,28 +42,28 @@ class _Replay:
 
 
 class StreamStateTracker:
-    """Takes the marks of one pass over one worker's copy of a stream."""
+    """Tracks the state of one pass over one worker's copy of a stream."""
 
     is_needed = True
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: UserDataset,
         stream: StreamFetcher,
-        reader: SampleLoop,
+        loop: SampleLoop,
         generators: Generators,
         *,
-        is_trainer: bool,
+        is_main_thread: bool,
         is_persistent: bool,
     ) -> None:
         self._dataset = dataset
         self._stream = stream
-        self._reader = reader
+        self._loop = loop
         self._generators = generators
-        self._is_trainer = is_trainer
+        self._is_main_thread = is_main_thread
         self._is_persistent = is_persistent
         self._parts = stateful_datasets(dataset)
-        self._changes: GeneratorChanges | None = None
+        self._generator_changes: GeneratorChanges | None = None
         self._snapshots: Schedule | None = None
         #: A snapshot that has yet to be reported, and the checksums since the latest one.
         self._snapshot: WorkerState | None = None
@@ -69,34 +71,36 @@ class StreamStateTracker:
         #: A state that was loaded in mid-pass, which is the snapshot of the next batch.
         self._loaded: WorkerState = {}
         self._failure: WorkerState = {}
-        self._origins: list[States] | None = None
+        self._reported_start_states: list[GeneratorStates] | None = None
         self._seconds = 0.0
-        #: For the trainer to warn of: how a resumed stream differed from the saved one.
-        self.divergence: str | None = None
+        #: How a resumed stream differed from the saved one, for the main process to warn of.
+        self.divergence: Divergence | None = None
 
-    def begin(self, mark: WorkerState, batch_size: int, unrestored: States) -> None:
-        """Go to `mark`, which has no place at the start of an epoch.
+    def begin(self, state: WorkerState, batch_size: int, unrestored: GeneratorStates) -> None:
+        """Opens the stream at `state`, which has no position at the start of an epoch.
 
         `unrestored` has the saved states of generators that may be made only at first use.
         """
-        stream, generators = self._stream, self._generators
-        generators.write(mark.get("generators", {}))
-        if "batches" in mark:
-            self._resume_with_generators(mark, batch_size, unrestored)
+        stream = self._stream
+        generators = self._generators
+        generators.write(state.get("generators", {}))
+        if "batches" in state:
+            self._resume_with_generators(state, batch_size, unrestored)
         else:
-            with generators.preserved() if mark else contextlib.nullcontext():
-                worker_state.load_datasets(self._dataset, mark)
+            with generators.preserved() if state else contextlib.nullcontext():
+                worker_state.load_datasets(self._dataset, state)
             # Some streams have no state before their first pass.
-            answers = worker_state.of_dataset(self._dataset)
+            own_states = worker_state.of_dataset(self._dataset)
             stream.open()
             if self._parts or is_stateful(stream.iterator):
-                self._snapshot = {"batches": 0} | _own_state(answers)
+                self._snapshot = {"batches": 0, **_own_state(own_states)}
         if self._parts or is_stateful(stream.iterator):
             self._snapshots = Schedule(EARLY_SNAPSHOTS)
-        if stream.seeding is None and not self._is_trainer:
-            self._changes = GeneratorChanges(generators)
+        if stream.seeding is None and not self._is_main_thread:
+            self._generator_changes = GeneratorChanges(generators)
 
-    def before_batch(self, indices: Any, terms: Any) -> None:
+    def before_batch(self, indices: Indices, options: TaskOptions | None) -> None:
+        """Takes a snapshot of the stream's own state, if one is due."""
         if self._loaded:
             self._note_snapshot(self._loaded)
             self._loaded = {}
@@ -107,64 +111,76 @@ class StreamStateTracker:
         if not schedule.is_due(self._seconds) or self._stream.ended:
             return
         start = perf_counter()
-        answers = worker_state.own_states(self._parts, self._stream.iterator, schedule.allowance)
-        if answers is None or "unsaved" in answers:
-            self._failure = answers or {}
+        own_states = worker_state.read_own_states(
+            self._parts, self._stream.iterator, schedule.allowance
+        )
+        if own_states is None or "unsaved" in own_states:
+            self._failure = own_states or {}
             schedule.note_too_costly(perf_counter() - start)
         else:
-            self._note_snapshot(answers)
+            self._note_snapshot(own_states)
             schedule.note_done(perf_counter() - start)
 
-    def after_batch(self, batch: Any) -> None:
+    def after_batch(self, batch: Batch) -> None:
+        """Adds the batch to the checksums since the snapshot."""
         self._digest = digests.extended(self._digest, digests.of_batch(batch))
 
-    def take(self, seconds: float) -> WorkerState:
-        """What has changed with the latest batch, which took `seconds`."""
+    def take_changes(self, seconds: float) -> WorkerState:
+        """Returns what has changed with the latest batch, which took `seconds`."""
         stream = self._stream
         is_first = not self._seconds
         self._seconds = seconds
-        mark = stream.place() | self._failure
-        mark["digest"] = self._digest
+        state = stream.progress() | self._failure
+        state["digest"] = self._digest
         if self._snapshot is not None:
-            mark["snapshot"] = self._snapshot | {"digest": self._digest}
+            state["snapshot"] = {**self._snapshot, "digest": self._digest}
             self._snapshot = None
-        if stream.origins is not self._origins:
-            mark["origins"] = self._origins = stream.origins
+        if stream.start_states is not self._reported_start_states:
+            self._reported_start_states = stream.start_states
+            state["origins"] = self._reported_start_states
         goes_on = stream.ended and self._is_persistent
         if goes_on:
-            mark |= self.own_states()
-        if self._changes is not None:
+            state |= self.own_states()
+        if self._generator_changes is not None:
             # A replay brings many generators back too.
             is_read = is_first or goes_on or len(self._generators) <= MAX_CHEAP_GENERATORS
-            mark |= self._changes.take(seconds) if is_read else {"drew": True}
-        return mark
+            if is_read:
+                state |= self._generator_changes.take_changes(seconds)
+            else:
+                state["drew"] = True
+        return state
 
-    def start_mark(self) -> WorkerState:
-        """The mark of a pass that has just been opened, in the training process."""
-        mark = self._stream.place() | {"origins": self._stream.origins, "digest": []}
-        return mark if self._snapshot is None else mark | {"snapshot": self._snapshot}
+    def initial_state(self) -> WorkerState:
+        """Returns the state of a pass that has just been opened, in the main process."""
+        state = self._stream.progress()
+        state["origins"] = self._stream.start_states
+        state["digest"] = []
+        if self._snapshot is not None:
+            state["snapshot"] = self._snapshot
+        return state
 
     def own_states(self) -> WorkerState:
-        """What the stream's and its iterator's `state_dict` answer now."""
-        return worker_state.own_states(self._parts, self._stream.iterator) or {}
+        """Returns what the stream's and its iterator's `state_dict` give now."""
+        return worker_state.read_own_states(self._parts, self._stream.iterator) or {}
 
-    def _note_snapshot(self, answers: WorkerState) -> None:
-        self._snapshot = self._stream.place() | answers
+    def _note_snapshot(self, own_states: WorkerState) -> None:
+        self._snapshot = self._stream.progress() | own_states
         if self._stream.seeding is None:
             self._snapshot["generators"] = self._generators.read()
         self._digest = []
         self._failure = {}
 
     def _resume_with_generators(
-        self, mark: WorkerState, batch_size: int, unrestored: States
+        self, state: WorkerState, batch_size: int, unrestored: GeneratorStates
     ) -> None:
-        """Resume, and leave each generator as it was when the mark was taken."""
-        stream, generators = self._stream, self._generators
+        """Resumes the stream, and leaves each generator as it was when the state was taken."""
+        stream = self._stream
+        generators = self._generators
         current = generators.read()
         try:
-            is_replayed = self._resume(mark, batch_size, current)
-            if is_replayed and not self._is_trainer and len(generators) > MAX_CHEAP_GENERATORS:
-                return  # The mark does not have their latest states.
+            is_replayed = self._resume(state, batch_size, current)
+            if is_replayed and not self._is_main_thread and len(generators) > MAX_CHEAP_GENERATORS:
+                return  # With so many generators, only the replay has their latest states.
         except BaseException:
             generators.write(current)
             raise
@@ -174,81 +190,83 @@ class StreamStateTracker:
             made = [name for name in generators.refresh() if name in unrestored]
             generators.write({name: unrestored.pop(name) for name in made})
 
-    def _resume(self, mark: WorkerState, batch_size: int, current: States) -> bool:
-        """Returns whether the stream has come to its place by a replay."""
+    def _resume(self, state: WorkerState, batch_size: int, current: GeneratorStates) -> bool:
+        """Brings the stream to `state`, and returns whether that was done by a replay."""
         stream = self._stream
-        snapshot = mark.get("snapshot", {"batches": 0})
-        latest = _own_state(mark)
-        if not mark["batches"] and worker_state.has_own_state(mark):
-            self._snapshot = mark.get("snapshot", snapshot | latest)
-        can_replay = "snapshot" in mark and mark["batches"] > snapshot["batches"]
-        if mark["ended"] or (latest and not can_replay):
-            self._load(mark)
-            self._loaded = latest if mark["batches"] else {}
+        at_start: WorkerState = {"batches": 0}
+        snapshot = state.get("snapshot", at_start)
+        latest = _own_state(state)
+        if not state["batches"] and worker_state.has_own_state(state):
+            self._snapshot = state.get("snapshot", snapshot | latest)
+        can_replay = "snapshot" in state and state["batches"] > snapshot["batches"]
+        if state["ended"] or (latest and not can_replay):
+            self._load(state)
+            self._loaded = latest if state["batches"] else {}
             return False
-        replay = self._replay_from(snapshot, mark, batch_size, current)
-        is_short = stream.ended and stream.samples < mark.get("samples", 0)
+        replay = self._replay_from(snapshot, state, batch_size, current)
+        is_short = stream.ended and stream.samples < state.get("samples", 0)
         if is_short and not (latest and replay.shares_generators):
             raise StateError(
                 f"{type(self._dataset).__name__} ended after {stream.samples:,} samples, and the "
-                f"state was saved after {mark['samples']:,}. Resume with the data that it had "
+                f"state was saved after {state['samples']:,}. Resume with the data that it had "
                 "then. If it has a state_dict(), that must include any samples that it buffers."
             )
-        if latest:  # The training process's own stream was also asked when the state was saved.
+        if latest:  # With no workers, the stream's own state was also read on saving.
             if not replay.begins_alike:
                 self.divergence = "restored"
             if not (replay.is_alike and is_same(self.own_states(), latest)):
-                self._load(mark)
+                self._load(state)
                 self._loaded = latest
                 return False
         elif not (replay.is_alike or (replay.shares_generators and replay.has_same_order)):
-            kind = "restored" if "snapshot" in mark else "replayed"
+            kind: Divergence = "restored" if "snapshot" in state else "replayed"
             self.divergence = "shared" if replay.shares_generators else kind
-        self._digest = mark.get("digest", self._digest)
+        self._digest = state.get("digest", self._digest)
         return True
 
-    def _load(self, mark: WorkerState) -> None:
+    def _load(self, state: WorkerState) -> None:
         self._stream.close()
-        worker_state.load_datasets(self._dataset, mark)
-        self._stream.resume(mark)
+        worker_state.load_datasets(self._dataset, state)
+        self._stream.resume(state)
 
     def _replay_from(
-        self, snapshot: WorkerState, mark: WorkerState, batch_size: int, current: States
+        self, snapshot: WorkerState, state: WorkerState, batch_size: int, current: GeneratorStates
     ) -> _Replay:
         stream = self._stream
         if snapshot["batches"]:
-            self._load(snapshot | {"origins": mark["origins"]})
+            self._load({**snapshot, "origins": state["origins"]})
             self._generators.write(snapshot.get("generators", {}))
-            return self._replay(snapshot, mark, batch_size, current, "datasets" in mark)
+            return self._replay(snapshot, state, batch_size, current, "datasets" in state)
         fresh = _own_state(worker_state.of_dataset(self._dataset))
         must_load = "datasets" in snapshot and not is_same(fresh, _own_state(snapshot))
         if must_load:
             worker_state.load_datasets(self._dataset, snapshot, is_checked=True)
-            stream.rewind(mark["origins"], was_told=True)
-            replay = self._replay(snapshot, mark, batch_size, current, bool(fresh))
+            stream.rewind(state["origins"], was_loaded=True)
+            replay = self._replay(snapshot, state, batch_size, current, bool(fresh))
             if replay.begins_alike or not fresh:
                 return replay
             # That state was left by an abandoned pass, and this stream begins each pass anew.
             stream.close()
             worker_state.load_datasets(self._dataset, fresh)
-        stream.rewind(mark["origins"], was_told=must_load)
-        return self._replay(snapshot, mark, batch_size, current, "datasets" in mark)
+        stream.rewind(state["origins"], was_loaded=must_load)
+        return self._replay(snapshot, state, batch_size, current, "datasets" in state)
 
     def _replay(
         self,
         snapshot: WorkerState,
-        mark: WorkerState,
+        state: WorkerState,
         batch_size: int,
-        current: States,
+        current: GeneratorStates,
         may_give_up: bool,
     ) -> _Replay:
-        """Make and drop the batches before `mark`. A `collate_fn` may draw, so it runs too."""
-        stream, replay = self._stream, _Replay()
+        """Makes and drops the batches before `state`. A `collate_fn` may draw, so it runs too."""
+        stream = self._stream
+        replay = _Replay()
         before = self._generators.read()
         firsts: list[digests.Leaves] = []
         self._digest = []
-        for number in range(mark["batches"] - stream.batches):
-            self._reader.begin(None, None)
+        for number in range(state["batches"] - stream.batches):
+            self._loop.begin(None, None)
             try:
                 leaves = digests.of_batch(stream.fetch(range(batch_size)))
             except StopIteration:
@@ -257,25 +275,26 @@ class StreamStateTracker:
                 pass  # Any error was delivered the first time.
             else:
                 self._digest = digests.extended(self._digest, leaves)
-                firsts += [leaves] if number < _MAX_COMPARED else []
+                if number < _MAX_COMPARED:
+                    firsts.append(leaves)
             finally:
-                if self._reader.seeder is not None:
-                    self._reader.seeder.give_back()
+                if self._loop.seeder is not None:
+                    self._loop.seeder.restore()
             if number == 0 and snapshot.get("digest", self._digest) != self._digest:
                 replay.begins_alike = False
                 if may_give_up:
                     break
         if snapshot.get("digest") and not firsts:
             replay.begins_alike = False
-        wanted = mark.get("digest", self._digest)
-        samples = mark.get("samples", stream.samples)
+        wanted = state.get("digest", self._digest)
+        samples = state.get("samples", stream.samples)
         replay.is_alike = (wanted, samples) == (self._digest, stream.samples)
         fields = zip(wanted, self._digest, zip(*firsts, strict=False), strict=False)
         replay.has_same_order = any(
             saved == replayed and len(set(values)) == len(values) > 1
             for saved, replayed, values in fields
         )
-        if self._is_trainer and stream.seeding is None and len(firsts) > 1:
+        if self._is_main_thread and stream.seeding is None and len(firsts) > 1:
             reached = self._generators.read()
             replay.shares_generators = any(
                 before[name] != reached[name] != current[name] for name in before
@@ -283,5 +302,6 @@ class StreamStateTracker:
         return replay
 
 
-def _own_state(mark: WorkerState) -> WorkerState:
-    return {key: mark[key] for key in _OWN_STATE if key in mark}
+def _own_state(state: WorkerState) -> WorkerState:
+    """Returns only what the user's own `state_dict` methods gave."""
+    return cast(WorkerState, {k: v for k, v in state.items() if k in ("datasets", "iterator")})

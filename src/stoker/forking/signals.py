@@ -6,25 +6,24 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 
-def named(*names: str) -> list[signal.Signals]:
-    """Those of these signals that this system has."""
+def existing(*names: str) -> list[signal.Signals]:
+    """Returns those of the named signals that this system has."""
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 #: What terminals and schedulers send to ask a job to stop, or to save.
-STOPPING = named("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+STOPPING = existing("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
 
 
-def call_uninterrupted(function: Callable[..., object], *arguments: Any) -> None:
-    """Call a function, and only then run the Python handlers of `STOPPING` signals that came.
+def call_uninterrupted(function: Callable[..., object], *arguments: object) -> None:
+    """Calls a function, and defers the Python handlers of `STOPPING` signals until it returns.
 
     A signal mask cannot do this, as any other thread may receive the signal. And Python discards
     what a handler raises inside an at-fork hook.
     """
-    handlers: dict[int, Any] = {}
+    handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
     if threading.current_thread() is threading.main_thread():
         handlers = {n: handler for n in STOPPING if callable(handler := signal.getsignal(n))}
     arrived: list[int] = []

@@ -5,10 +5,10 @@ import ctypes
 import functools
 import os
 import sys
-from typing import Any
 
 import threadpoolctl
 import torch
+from threadpoolctl import LibController
 
 _SETTINGS = {
     "openmp": ("OMP_NUM_THREADS",),
@@ -18,18 +18,18 @@ _SETTINGS = {
 }
 
 
-def libraries() -> list[Any]:
-    """The loaded libraries that have a pool. Called before a fork, it spares the child a search."""
+def libraries() -> list[LibController]:
+    """Returns the loaded libraries that have a thread pool. A forked child inherits the answer."""
     return _libraries(len(sys.modules))
 
 
 @functools.lru_cache(maxsize=1)
-def _libraries(modules_imported: int) -> list[Any]:
+def _libraries(modules_imported: int) -> list[LibController]:
     return list(threadpoolctl.ThreadpoolController().lib_controllers)
 
 
-def limit_thread(known: list[Any]) -> None:
-    """One OpenMP thread for the calling thread alone, which `torch.set_num_threads` is not."""
+def limit_thread(known: list[LibController]) -> None:
+    """Limits OpenMP to one thread for the calling thread alone, unlike `torch.set_num_threads`."""
     torch.get_num_threads()  # torch sets its own number at a thread's first call.
     for library in known:
         if library.internal_api == "openmp":
@@ -37,7 +37,7 @@ def limit_thread(known: list[Any]) -> None:
 
 
 def limit_process() -> None:
-    """One thread for torch, and for each library that the environment sets no number for."""
+    """Limits torch to one thread, and each library for which the environment sets no number."""
     torch.set_num_threads(1)
     unset = [api for api, names in _SETTINGS.items() if not any(map(os.getenv, names))]
     for library in libraries():
@@ -47,7 +47,7 @@ def limit_process() -> None:
     os.environ.update({_SETTINGS[api][0]: "1" for api in unset})
 
 
-def _limit(library: Any) -> None:
+def _limit(library: LibController) -> None:
     if library.internal_api == "openblas":
         # After a fork its setter first restarts a thread for every core, and they spin.
         with contextlib.suppress(ValueError):

@@ -1,113 +1,85 @@
 """Putting a loader back exactly as it was, for a framework that goes on in the middle of a loop.
 
 `load_state_dict` makes the next pass the rest of the saved epoch. A framework may instead drop that
-epoch, or hold a batch that it has read ahead. So the adapters open the saved epoch's iterator, read
-again what had been read ahead, and then restore every generator. After that, nothing tells the
-loader from the one that was saved.
+epoch, or hold a batch that it has read ahead. So an adapter saves a resume point, which is the
+loader's state from before such batches. To resume, it opens the saved epoch's iterator, reads those
+batches again, and then restores every generator.
 """
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from stoker import _torch
-from stoker.checkpoint import save_load
-from stoker.checkpoint.state_format import State, check_version
-from stoker.diagnostics.errors import DataWarning
-from stoker.loader.engine import Engine
-from stoker.loader.installation import engine_of
-from stoker.randomness.generators import Generators, global_generators
-from stoker.sampling.sampler_info import SamplerInfo
+from stoker._types import AnyLoader
+from stoker.diagnostics.data_warnings import warn
+from stoker.loader import extension
+from stoker.loader.extension import Generators, StateDict
 
-#: Of what the adapters store around a loader's state, which has a version of its own.
+#: The version of what the adapters store around a loader's state, which has a version of its own.
 VERSION = 1
 
-
-def check(saved: Any) -> None:
-    check_version(saved.get("format_version") if isinstance(saved, Mapping) else None, VERSION)
-
-
-def warn_inexact(why: str, stacklevel: int = 2) -> None:
-    message = f"{why}, so this run will differ from an unbroken one."
-    warnings.warn(message, DataWarning, stacklevel=stacklevel)
+#: A loader's state, with the dataset's epoch under `dataset_epoch`.
+ResumePoint = StateDict
 
 
-def take(loader: DataLoader[Any]) -> State | Exception:
-    """An error waits for `usable`, since most bookmarks are never saved."""
+def check(saved: object) -> None:
+    """Raises `StateError` unless `saved` is an adapter's entry in a format that can be read."""
+    version = saved.get("format_version") if isinstance(saved, Mapping) else None
+    extension.check_version(version, VERSION)
+
+
+def warn_inexact(why: str) -> None:
+    """Warns that a checkpoint cannot be resumed exactly."""
+    warn("inexact-checkpoint", f"{why}, so this run will differ from an unbroken one.")
+
+
+def take(loader: AnyLoader) -> ResumePoint | Exception:
+    """Returns the loader's resume point, or an error for `usable` to raise if it is ever saved."""
     try:
-        state = save_load.save(loader, _engine(loader).ledger)
+        state = extension.save_state(loader)
     except Exception as error:
         return error.with_traceback(None)
     # It is set by hooks and loops, which do not run again in the middle of an epoch.
-    dataset: Any = loader.dataset
+    dataset = loader.dataset
     epoch: Any = getattr(dataset, "epoch", None) if hasattr(type(dataset), "set_epoch") else None
     return state | {"dataset_epoch": int(epoch) if hasattr(epoch, "__index__") else None}
 
 
-def usable(bookmark: State | Exception) -> State:
-    if isinstance(bookmark, Exception):
-        raise bookmark
-    return bookmark
+def usable(point: ResumePoint | Exception) -> ResumePoint:
+    """Returns a resume point that is about to be saved, or raises the error from taking it."""
+    if isinstance(point, Exception):
+        raise point
+    return point
 
 
-def load(loader: DataLoader[Any], bookmark: State) -> None:
-    """Check that it fits. `reopen` follows, before the loader is iterated."""
-    _engine(loader).load(loader, bookmark)
-    if (epoch := bookmark["dataset_epoch"]) is not None and hasattr(loader.dataset, "set_epoch"):
+def load(loader: AnyLoader, point: ResumePoint) -> None:
+    """Loads a resume point. Call `extension.reopen` next, before the loader is iterated."""
+    extension.load_state(loader, point)
+    if (epoch := point["dataset_epoch"]) is not None and hasattr(loader.dataset, "set_epoch"):
         loader.dataset.set_epoch(epoch)
 
 
-def reopen(loader: DataLoader[Any]) -> Iterator[Any]:
-    """The iterator that was open. Whether or not it is used, the next pass is a new epoch."""
-    ledger = _engine(loader).ledger
-    if ledger.loaded is None or ledger.loaded["position"] is None:
-        return iter(())
-    if not ledger.is_foreign:
-        _generators(loader).write(ledger.loaded["generators"])
-    iterator = iter(loader)
-    ledger.loaded = None
-    return iterator
-
-
-def choose_epoch(loader: DataLoader[Any], epoch: int) -> None:
-    """As `set_epoch`, less what it tells the dataset: that is the framework's business."""
-    _engine(loader).ledger.epochs.set(SamplerInfo(_torch.index_sampler(loader)), epoch)
-
-
-def next_epoch(loader: DataLoader[Any]) -> int:
-    return _engine(loader).ledger.epochs.counted
-
-
-def generators(loaders: Iterable[DataLoader[Any]], device: torch.device | None) -> Generators:
-    """The loaders' own, and those that a model draws from."""
-    found = global_generators()
+def generators(loaders: Iterable[AnyLoader], device: torch.device | None) -> Generators:
+    """Returns the loaders' generators, and those that a model on `device` draws from."""
+    found = extension.global_generators()
     for number, loader in enumerate(loaders):
-        found |= {f"{number}.{name}": each for name, each in _generators(loader).items()}
+        own = extension.generators_of(loader)
+        found |= {f"{number}.{name}": generator for name, generator in own.items()}
     if device is not None and hasattr(getattr(torch, device.type, None), "get_rng_state"):
-        found[device.type] = _Device(device)
+        found[device.type] = _DeviceGenerator(device)
     return found
 
 
-class _Device:
+class _DeviceGenerator:
+    """An accelerator's default generator, in the form that `Generators` holds."""
+
     def __init__(self, device: torch.device) -> None:
-        self._module, self._device = getattr(torch, device.type), device
+        self._module = getattr(torch, device.type)
+        self._device = device
 
     def read(self) -> torch.Tensor:
         return self._module.get_rng_state(self._device)  # type: ignore[no-any-return]
 
     def write(self, state: torch.Tensor) -> None:
         self._module.set_rng_state(state.cpu(), self._device)
-
-
-def _generators(loader: DataLoader[Any]) -> Generators:
-    sampler_info = SamplerInfo(_torch.index_sampler(loader))
-    return save_load.generators_of(loader, _engine(loader).ledger, sampler_info)
-
-
-def _engine(loader: DataLoader[Any]) -> Engine:
-    engine = engine_of(loader)
-    assert engine is not None
-    return engine

@@ -3,16 +3,15 @@
 import operator
 import re
 from types import ModuleType
-from typing import Any
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The major and minor numbers of a version, so that a prerelease counts as its release."""
+    """Returns a version's major and minor numbers, so that a prerelease counts as its release."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def require_release(package: ModuleType, oldest: str) -> None:
-    """Raise an `ImportError` if the installed `package` is older than the release `oldest`."""
+    """Raises an `ImportError` if the installed `package` is older than the release `oldest`."""
     if release(package.__version__) < release(oldest):
         name = package.__name__
         raise ImportError(
@@ -21,8 +20,8 @@ def require_release(package: ModuleType, oldest: str) -> None:
         )
 
 
-def require_names(package: ModuleType, holder: Any, *names: str) -> None:
-    """Raise an error unless `holder`, an object of `package`, has each of the dotted `names`.
+def require_names(package: ModuleType, holder: object, *names: str) -> None:
+    """Raises an error unless `holder`, an object of `package`, has each of the dotted `names`.
 
     To set or override a name that a release has dropped would do nothing, without an error.
     """
@@ -35,7 +34,7 @@ def require_names(package: ModuleType, holder: Any, *names: str) -> None:
 
 
 def unsupported(package: ModuleType, reason: str) -> RuntimeError:
-    """The error for a release of `package` that does not work as the adapter expects."""
+    """Returns the error for a release of `package` that does not work as the adapter expects."""
     return RuntimeError(
         f"Stoker's adapter cannot resume exactly with {package.__name__} {package.__version__}: "
         f"{reason}. Upgrade Stoker, or install an earlier release of {package.__name__}."

@@ -1,4 +1,4 @@
-"""The path under which pickled loaders of release 0.1 name `AutoWorkerCount`."""
+"""The path under which older pickled loaders name `AutoWorkerCount`."""
 
 from stoker.loader.autotuner import AutoWorkerCount
 

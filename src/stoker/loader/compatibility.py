@@ -3,20 +3,20 @@
 import abc
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 
-from torch.utils.data import DataLoader
-
+from stoker._types import Indices
 from stoker.checkpoint.progress import EpochProgress
 from stoker.sampling.cursor import EndlessCursor, to_user_indices
 
 
-def has_thread_workers(loader: DataLoader[Any]) -> bool:
-    """Whether the loader's `multiprocessing_context` starts threads instead of processes.
+def starts_threads(context: BaseContext | None) -> bool:
+    """Returns whether a `multiprocessing_context` starts threads instead of processes.
 
     MONAI passes such a context, for datasets that can be neither forked nor pickled.
     """
-    process = getattr(loader.multiprocessing_context, "Process", None)
+    process = getattr(context, "Process", None)
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
@@ -26,20 +26,23 @@ class TorchIteratorAttributes(abc.ABC):
     progress: EpochProgress
 
     @abc.abstractmethod
-    def has_workers(self) -> bool: ...
+    def has_workers(self) -> bool:
+        """Returns whether torch's iterator would have workers."""
 
     @abc.abstractmethod
     def end_early(self) -> None:
-        """Stop the workers, after which `next()` raises `StopIteration`."""
+        """Stops the workers, after which `next()` raises `StopIteration`."""
 
     @abc.abstractmethod
-    def worker_processes(self) -> list[Any]: ...
+    def worker_processes(self) -> list[BaseProcess | None]:
+        """Returns the worker processes on this machine."""
 
     @abc.abstractmethod
-    def skip_indices(self) -> Any: ...
+    def skip_indices(self) -> Indices:
+        """Pulls a batch of indices from the sampler, and leaves it out of the epoch."""
 
     @property
-    def _workers(self) -> list[Any]:
+    def _workers(self) -> list[BaseProcess | None]:
         """The worker processes on this machine. A compiled loader has none."""
         self._require_workers("_workers")
         return self.worker_processes()
@@ -49,11 +52,11 @@ class TorchIteratorAttributes(abc.ABC):
         return self.progress.delivered
 
     @property
-    def _sampler_iter(self) -> Iterator[Any]:
+    def _sampler_iter(self) -> Iterator[Indices]:
         return iter(self._next_index, object())
 
-    def _next_index(self) -> Any:
-        """Take the next batch of indices that no worker has yet, which is then never read."""
+    def _next_index(self) -> Indices:
+        """Takes the next batch of indices that no worker has yet, which is then never read."""
         indices = to_user_indices(self.skip_indices())
         is_stream = isinstance(self.progress.cursor, EndlessCursor)
         return [None] * len(indices) if is_stream and indices is not None else indices

@@ -1,85 +1,107 @@
-"""What a loader keeps from one epoch to the next."""
+"""`Engine`, which does the work behind a loader's public methods."""
 
 import weakref
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
-from torch.utils.data import DataLoader
-
+from stoker._types import AnyLoader, Reduction
 from stoker.checkpoint import save_load, state_format
 from stoker.checkpoint.epoch_manager import EpochManager
-from stoker.checkpoint.state_format import State
+from stoker.checkpoint.state_format import StateBody, StateDict
 from stoker.diagnostics.explanation import Explanation
-from stoker.diagnostics.stats import Stats
-from stoker.loader.autotuner import AutoWorkerCount, WorkerAutotuner, has_fixed_number
+from stoker.diagnostics.stats import Stats, StatsAccumulator
+from stoker.loader.autotuner import AutoWorkerCount, WorkerAutotuner, needs_fixed_count
 from stoker.loader.iterator import Iterator
-from stoker.loader.options import with_workers
-from stoker.runtime import execution_plan
+from stoker.loader.options import read_config
+from stoker.runtime.execution_plan import plan_execution
+from stoker.runtime.explain import explain
 from stoker.runtime.resources import LoaderResources
 
 
 class Engine:
-    """Runs any of torch's loaders, by the attributes that it has when an iterator starts."""
+    """What one loader keeps from epoch to epoch. It can run a loader of any of torch's classes.
 
-    #: For `stoker run`, which then sets `ledger.all_stats`.
-    on_first_use: ClassVar[Any] = None
+    It holds no reference to the loader, whose options it reads anew at each call. Pickled loaders
+    name this class, and call it with two arguments.
+    """
 
-    def __init__(self, epoch: int = 0, automatic: AutoWorkerCount | None = None) -> None:
-        """`automatic` is the first number of `num_workers="auto"`."""
-        self.ledger = EpochManager(epoch)
-        self._supplies = LoaderResources(self.ledger)
-        self._automatic = None if automatic is None else WorkerAutotuner(self._supplies, automatic)
+    #: For `stoker run`: is given a loader's plan, and returns a list for its epochs' totals.
+    on_first_use: ClassVar[Callable[[Explanation], list[StatsAccumulator]] | None] = None
+
+    def __init__(self, epoch: int = 0, auto_count: AutoWorkerCount | None = None) -> None:
+        """`epoch` is the first epoch's number. `auto_count` is given for `num_workers="auto"`."""
+        self.epochs = EpochManager(epoch)
+        self._resources = LoaderResources(self.epochs)
+        self._autotuner = (
+            None if auto_count is None else WorkerAutotuner(self._resources, auto_count)
+        )
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
-    def iterate(self, loader: DataLoader[Any]) -> Iterator:
-        if self.on_first_use is not None and self.ledger.all_stats is None:
-            self.on_first_use(loader, self)
-        return self.ledger.starting(self._new_iterator, loader)
+    def iterate(self, loader: AnyLoader) -> Iterator:
+        """Begins an epoch, and returns its iterator."""
+        if Engine.on_first_use is not None and self.epochs.all_stats is None:
+            self.epochs.all_stats = Engine.on_first_use(self.explain(loader))
+        return self.epochs.run_iter(lambda: self._new_iterator(loader))
 
-    def explain(self, loader: DataLoader[Any]) -> Explanation:
-        if self._automatic is not None:
-            loader = self._automatic.options_for(loader)
-        return execution_plan.explain(loader, execution_plan.choose(loader, self._supplies.planner))
+    def explain(self, loader: AnyLoader) -> Explanation:
+        """Returns how a new epoch's batches would be made."""
+        config = read_config(loader)
+        if self._autotuner is not None:
+            config = self._autotuner.preview(config)
+        return explain(plan_execution(config, self._resources.planner))
 
     def stats(self) -> Stats:
-        for iterator in self._current():
+        """Returns the figures of the epoch that was used last."""
+        for iterator in self._current_iterators():
             iterator.measure_workers()
-        progress = self.ledger.progress
-        return Stats() if progress is None else progress.stats.stats()
+        progress = self.epochs.progress
+        return Stats() if progress is None else progress.stats.snapshot()
 
-    def load(self, loader: DataLoader[Any], state: object) -> None:
-        waiting = [it for it in self._iterators if it.is_reloading or it in self._current()]
+    def save(self, loader: AnyLoader) -> StateDict:
+        """Returns the loader's state."""
+        return save_load.save(read_config(loader), self.epochs)
+
+    def load(self, loader: AnyLoader, state: object) -> None:
+        """Loads a state. An iterator that is in mid-epoch goes on from it too."""
+        current = self._current_iterators()
+        following = [each for each in self._iterators if each.is_reloading or each in current]
         body = state_format.decode(state)
-        if self._automatic is None:
-            save_load.load(loader, self.ledger, body)
+        if self._autotuner is None:
+            save_load.load(read_config(loader), self.epochs, body)
         else:
-            self._load_choices(loader, self._automatic, body)
-        for iterator in waiting:
+            self._load_automatic(loader, self._autotuner, body)
+        for iterator in following:
             iterator.follow_loaded_state(loader)
 
     def close(self) -> None:
+        """Stops every iterator, and frees what the epochs share."""
         for iterator in list(self._iterators):
             iterator.close()
-        self._supplies.free_memory()
+        self._resources.free()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        automatic = None if self._automatic is None else self._automatic.shown
-        return Engine, (self.ledger.epochs.counted, automatic)
+    def __reduce__(self) -> Reduction:
+        auto_count = None if self._autotuner is None else self._autotuner.shown
+        return Engine, (self.epochs.counter.count, auto_count)
 
-    def _new_iterator(self, loader: DataLoader[Any]) -> Iterator:
-        iterator = Iterator(loader, self._supplies, self._automatic)
+    def _new_iterator(self, loader: AnyLoader) -> Iterator:
+        iterator = Iterator(loader, self._resources, self._autotuner)
         self._iterators.add(iterator)
         return iterator
 
-    def _load_choices(self, loader: Any, automatic: WorkerAutotuner, body: State) -> None:
-        """What `"auto"` chose by chance or by machine, and the data depends on, is the state's."""
-        saved, is_fixed = body["loader"], has_fixed_number(loader.dataset)
-        options = with_workers(loader, saved["num_workers"] if is_fixed else loader.num_workers)
-        if automatic.shown.drawn_seed is not None and saved["seed"] is not None:
-            options.seed = saved["seed"]
-        save_load.load(options, self.ledger, body)
-        loader.seed = options.seed
+    def _load_automatic(
+        self, loader: AnyLoader, autotuner: WorkerAutotuner, body: StateBody
+    ) -> None:
+        """Loads a state, and takes from it what `"auto"` chose and the data depends on."""
+        saved = body["loader"]
+        config = read_config(loader)
+        if is_fixed := needs_fixed_count(config.dataset):
+            config = config.with_workers(saved["num_workers"])
+        if autotuner.shown.drawn_seed is not None and saved["seed"] is not None:
+            config = config._replace(seed=saved["seed"])
+        save_load.load(config, self.epochs, body)
+        vars(loader)["seed"] = config.seed
         if is_fixed:
-            automatic.keep(loader, options.num_workers)
+            autotuner.fix(loader, config.num_workers)
 
-    def _current(self) -> list[Iterator]:
-        return [it for it in self._iterators if it.progress is self.ledger.progress]
+    def _current_iterators(self) -> list[Iterator]:
+        return [each for each in self._iterators if each.progress is self.epochs.progress]

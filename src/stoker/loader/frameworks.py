@@ -1,32 +1,36 @@
-"""Lightning loads a state into any loader that takes one, unasked.
+"""Loading a state that Lightning passes to any loader with a `load_state_dict`, unasked.
 
-Its runs must not fail, or lose an epoch, where they work with torch's loader.
+Lightning's runs must not fail, or lose an epoch, where they work with torch's loader.
 """
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+import sys
 
-from torch.utils.data import DataLoader
-
+from stoker._types import AnyLoader
 from stoker.diagnostics.errors import StateError
 from stoker.loader.engine import Engine
 
 
-def is_lightning(module: str) -> bool:
+def is_called_by_lightning() -> bool:
+    """Returns whether Lightning called the function that calls this one.
+
+    Lightning gives a loader no other sign, so this is the one place where the loader looks at who
+    its caller is.
+    """
+    module: str = sys._getframe(2).f_globals.get("__name__", "")
     return module.startswith(("lightning.", "pytorch_lightning."))
 
 
-def load_for_lightning(loader: DataLoader[Any], engine: Engine, state: Mapping[str, Any]) -> None:
+def load_for_lightning(loader: AnyLoader, engine: Engine, state: object) -> None:
+    """Loads a state, but only warns if it does not fit."""
     try:
         engine.load(loader, state)
     except StateError as error:
         message = f"The checkpoint's loader state is not used, so the epoch begins anew: {error}"
-        engine.ledger.warner.warn("lightning", message)
+        engine.epochs.warner.warn("state-ignored", message)
         return
-    # After a checkpoint on the last batch, its next pass over the loader is the next epoch.
-    with contextlib.suppress(TypeError, NotImplementedError):
-        if (position := (engine.ledger.loaded or {}).get("position")) and position[
-            "delivered"
-        ] >= len(loader):
-            engine.ledger.wanted = position["epoch"] + 1
+    # After a checkpoint on the last batch, Lightning's next pass over the loader is the next epoch.
+    position = engine.epochs.loaded_position
+    with contextlib.suppress(TypeError, NotImplementedError):  # The loader has no length.
+        if position and position["delivered"] >= len(loader):
+            engine.epochs.requested_epoch = position["epoch"] + 1

@@ -10,31 +10,45 @@ from typing import Any
 from torch.utils import data
 
 from stoker import _torch
+from stoker._types import AnyLoader
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.engine import Engine
 from stoker.loader.options import DEFAULTS, INSTALLED
 
 _ENGINE = "_stoker_engine"
-_original: Any = None
-#: Those that `install` was given, while it is in force.
+_original: _torch.IteratorFactory | None = None
+#: The options that `install` was given, while it is in force.
 installed_options: dict[str, Any] = {}
 
 
 def install(**options: Any) -> None:
-    """Make every torch `DataLoader` in this process run on Stoker, from its next iterator on.
+    """Makes every torch `DataLoader` in this process run on Stoker, from its next iterator on.
+
+    That includes subclasses, and the loaders that libraries build. A second call replaces the
+    options of the first.
 
     Args:
-        **options: Stoker's own keywords, for all of those loaders. A `stoker.DataLoader` keeps its
-            own. A second call replaces those of the first.
+        **options: Any of `DataLoader`'s keywords that torch lacks, such as `seed` or `cache`, for
+            all of those loaders. A `stoker.DataLoader` keeps its own.
+
+    Raises:
+        TypeError: If an option is unknown, or has the wrong type.
+        ValueError: If an option is out of range.
+
+    Example:
+        >>> install(skip_errors=1)
+        >>> list(torch.utils.data.DataLoader([1, None, 3], batch_size=3))
+        [tensor([1, 3])]
+        >>> uninstall()
     """
     global _original
     options = checked_options("install()", options)
     installed_options.clear()
     installed_options.update(options)
 
-    def iterate(loader: data.DataLoader[Any]) -> Any:
+    def iterate(loader: AnyLoader) -> object:
         fields = vars(loader)
-        fields[INSTALLED] = fitting(options, loader)
+        fields[INSTALLED] = usable_options(options, loader)
         if _ENGINE not in fields:
             fields[_ENGINE] = Engine()
         return fields[_ENGINE].iterate(loader)
@@ -43,16 +57,16 @@ def install(**options: Any) -> None:
     _original = _original or replaced
 
 
-def checked_options(taker: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Stoker's own keywords, for loaders that do not exist yet."""
+def checked_options(caller: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns Stoker's own keywords as a loader would store them. An error names `caller`."""
     if unknown := options.keys() - DEFAULTS.keys():
-        raise TypeError(f"{taker} takes {', '.join(DEFAULTS)}, and not {', '.join(unknown)}")
+        raise TypeError(f"{caller} takes {', '.join(DEFAULTS)}, and not {', '.join(unknown)}")
     checked = DataLoader(data.Dataset[Any](), num_workers=1, **options)
     return {name: getattr(checked, name) for name in options}
 
 
-def fitting(options: dict[str, Any], loader: data.DataLoader[Any]) -> dict[str, Any]:
-    """Those that this loader can use."""
+def usable_options(options: dict[str, Any], loader: AnyLoader) -> dict[str, Any]:
+    """Returns those of Stoker's own keywords that this loader can use."""
     unusable = {
         "concurrency": isinstance(loader.dataset, data.IterableDataset),
         "executor": not loader.num_workers,
@@ -61,13 +75,22 @@ def fitting(options: dict[str, Any], loader: data.DataLoader[Any]) -> dict[str, 
 
 
 def engine_of(loader: object) -> Engine | None:
-    """Of a loader of ours, or of any other that has been iterated under `install`."""
+    """Returns the engine of Stoker's loader, or of another that was iterated under `install`."""
     fields = getattr(loader, "__dict__", {})
     return fields.get("_engine" if isinstance(loader, DataLoader) else _ENGINE)
 
 
 def uninstall() -> None:
-    """Undo `install`. Iterators that exist, and so persistent workers, go on as they are."""
+    """Undoes `install`, if it is in force.
+
+    Iterators that exist, and so persistent workers, go on as they are.
+
+    Example:
+        >>> install()
+        >>> uninstall()
+        >>> type(iter(torch.utils.data.DataLoader([1]))).__module__
+        'torch.utils.data.dataloader'
+    """
     global _original
     installed_options.clear()
     if _original is not None:

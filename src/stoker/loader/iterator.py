@@ -1,28 +1,31 @@
-"""What `iter(loader)` returns. Its batches come from a feed, with or without workers."""
+"""What `iter(loader)` returns. It takes its batches from a `BatchSource`."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import warnings
 import weakref
+from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any, NoReturn
 
 from torch.autograd.profiler import record_function
-from torch.utils.data import DataLoader
 from typing_extensions import Self
 
 from stoker import _torch
+from stoker._types import AnyLoader, Batch, Indices, UserSampler
 from stoker.checkpoint.progress import Delivery, EpochProgress
 from stoker.checkpoint.state_format import OTHER_SPLIT
+from stoker.config import LoaderConfig
 from stoker.diagnostics.errors import StateError
 from stoker.execution import os_limits
-from stoker.execution.processes import ProcessExecutor
-from stoker.loader.autotuner import BatchSource, WorkerAutotuner
+from stoker.loader.autotuner import WorkerAutotuner
 from stoker.loader.compatibility import TorchIteratorAttributes
-from stoker.loader.options import with_workers
-from stoker.runtime.execution_plan import Placement
+from stoker.loader.options import read_config
+from stoker.runtime.batch_source import BatchSource, PersistentSource
+from stoker.runtime.execution_plan import ExecutionPlan, Placement
 from stoker.runtime.inline_source import InlineSource
 from stoker.runtime.on_demand_source import OnDemandSource
 from stoker.runtime.prefetch_source import PrefetchSource
@@ -33,26 +36,28 @@ class Iterator(TorchIteratorAttributes):
     """One epoch's batches, or every epoch's with persistent workers. Threads may share it."""
 
     def __init__(
-        self, loader: DataLoader[Any], supplies: LoaderResources, automatic: WorkerAutotuner | None
+        self, loader: AnyLoader, resources: LoaderResources, autotuner: WorkerAutotuner | None
     ) -> None:
-        self._supplies, self._ledger, self._automatic = supplies, supplies.ledger, automatic
+        self._resources = resources
+        self._epochs = resources.epochs
+        self._autotuner = autotuner
         self._dataset = loader.dataset
-        self._sampler = _torch.index_sampler(loader)
+        self._sampler: UserSampler = _torch.index_sampler(loader)
         self._pid = os.getpid()
-        #: Set when a state has been loaded, which the next batch is to come from.
-        self._reloading: DataLoader[Any] | None = None
-        #: Stands for what the latest `iter()` returned, if that was not this object itself.
-        self._alias: object = None
+        self._lock = threading.RLock()
+        #: The loader, once it has been given a state that the next batch is to come from.
+        self._reloading: AnyLoader | None = None
+        #: The token of the `StaleIterator` that the latest `iter()` returned, if it returned one.
+        self._owner: object = None
         #: Whether `next()` has yet to be called in this epoch.
         self._is_new = True
-        self._lock = threading.RLock()
         self._start(loader)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self, caller: object = None) -> Any:
-        """The next batch. An interrupt anywhere in here leaves that batch to the next call."""
+    def __next__(self, caller: object = None) -> Batch:
+        """Returns the next batch. An interrupt in here leaves that batch to the next call."""
         while True:
             try:
                 with self._lock:
@@ -72,7 +77,7 @@ class Iterator(TorchIteratorAttributes):
                     delivery.error = None  # Or its traceback would keep the workers alive.
 
     def __len__(self) -> int:
-        return len(self._sampler)  # type: ignore[arg-type]
+        return len(self._sampler)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
@@ -84,190 +89,198 @@ class Iterator(TorchIteratorAttributes):
 
     @property
     def is_reloading(self) -> bool:
+        """Whether the next batch is to come from a state that has been loaded."""
         return self._reloading is not None
 
-    def follow_loaded_state(self, loader: DataLoader[Any]) -> None:
-        if self.is_reloading or not (self.progress.finished or self._feed.stopped):
+    def follow_loaded_state(self, loader: AnyLoader) -> None:
+        """Stops the workers. Unless the epoch was over, the next batch comes from the new state."""
+        if self.is_reloading or not (self.progress.finished or self._source.stopped):
             self._reloading = loader
-        self._feed.stop("A state was loaded after this epoch had ended.")
+        self._source.stop("A state was loaded after this epoch had ended.")
 
     def measure_workers(self) -> None:
-        """Bring the figures up to date that cost too much to keep so."""
-        if isinstance(self._feed, PrefetchSource):
-            self._feed.measure_workers()
+        """Updates the epoch's figures of the workers' memory, which are slow to read."""
+        self._source.measure_workers()
 
     def close(self) -> None:
+        """Stops the workers, after which `next()` raises a `RuntimeError`."""
         self._reloading = None
-        self._feed.stop("This DataLoader was closed.")
+        self._source.stop("This DataLoader was closed.")
         self.progress.close()
 
     def has_workers(self) -> bool:
-        return self._feed.workers > 0
+        return self._source.workers > 0
 
     def end_early(self) -> None:
         self.close()
-        self._is_ended = True
+        self._has_ended_early = True
 
-    def worker_processes(self) -> list[Any]:
-        executor = self._feed.executor if isinstance(self._feed, PrefetchSource) else None
-        return executor.processes() if isinstance(executor, ProcessExecutor) else []
+    def worker_processes(self) -> list[BaseProcess | None]:
+        return self._source.worker_processes()
 
-    def skip_indices(self) -> Any:
-        """Pull a batch of indices from the sampler, and leave it out of the epoch."""
+    def skip_indices(self) -> Indices:
         with self._lock:
-            if self._reloading is not None or self._feed.stopped:
-                self._prepare(self._alias)
-            self._ledger.loaded = None
+            if self._reloading is not None or self._source.stopped:
+                self._check_usable(self._owner)
+            self._epochs.loaded = None
             progress = self.progress
             # With workers, the backlog is what they would have been given already.
-            return (progress.cursor.pull() if self._feed.workers else progress.skip()).indices
+            return (progress.cursor.pull() if self._source.workers else progress.skip()).indices
+
+    def _reset(self, loader: AnyLoader, first_iter: bool = False) -> None:
+        """Begins the next epoch of persistent workers. torch's `__iter__` calls this."""
+        self._epochs.run_iter(lambda: self._next_epoch(loader))
 
     def _stage(self, caller: object) -> Delivery:
-        """Make sure that the next outcome is staged."""
+        """Returns the next outcome, which the batch source stages unless one is staged already."""
         start = perf_counter()
-        if self._reloading is not None or self._feed.stopped or caller is not self._alias:
-            self._prepare(caller)
-        progress = self._ledger.progress = self.progress
+        if self._reloading is not None or self._source.stopped or caller is not self._owner:
+            self._check_usable(caller)
+        progress = self.progress
+        self._epochs.progress = progress
         if self._is_new:
             self._check_split()
-            self._is_new, self._ledger.loaded = False, None
-            self._supplies.traps.check_sampler(progress)
+            self._is_new = False
+            self._epochs.loaded = None
+            self._resources.checks.check_sampler(progress)
         if (delivery := progress.staged) is not None:
             return delivery
         try:
-            if progress.is_feed_changing:
-                self._feed.restart()
-            progress.is_feed_changing = True
-            if self._automatic is not None and self._automatic.wants_change(self._feed, progress):
-                self._change_feed(self._automatic)
+            if progress.is_source_changing:  # The last call was interrupted.
+                self._source.restart()
+            progress.is_source_changing = True
+            if self._autotuner is not None and self._autotuner.wants_change(self._source, progress):
+                self._change_source(self._autotuner)
             # The span costs as much as a small batch, so it is opened only for a profiler.
             if _torch.profiling():
                 with record_function(f"enumerate(DataLoader)#{type(self).__name__}.__next__"):
-                    self._feed.next()
+                    self._source.stage_next()
             else:
-                self._feed.next()
-            progress.is_feed_changing = False
+                self._source.stage_next()
+            progress.is_source_changing = False
         except StopIteration:
-            self._ledger.note_end(progress)
+            self._epochs.end(progress)
             raise
         finally:
             stats = progress.stats
-            stats.latest = perf_counter()
-            stats.waiting += stats.latest - start
+            stats.latest_time = perf_counter()
+            stats.wait_seconds += stats.latest_time - start
         # The staged batch has yet to be counted.
         if self._reported_length is not None and progress.delivered >= self._reported_length:
             self._warn_of_length()
         return progress.staged  # type: ignore[return-value]
 
+    def _check_usable(self, caller: object) -> None:
+        """Begins the epoch of a loaded state, or raises if this iterator has been stopped."""
+        if (loader := self._reloading) is not None:
+            self._epochs.run_iter(functools.partial(self._start, loader))
+        if self._has_ended_early:
+            raise StopIteration
+        if self._source.stopped:
+            raise RuntimeError(
+                f"{self._source.stopped} Call iter() on the loader to start a new epoch."
+            )
+        if caller is not self._owner:
+            self._resources.checks.warn_epoch_restarted()
+
     def _check_split(self) -> None:
-        """At the first batch, as a loop or a hook may choose the split after loading a state."""
+        """Refuses a loaded state of another split. A hook may choose the split after loading."""
         saved = self.progress.saved_selection
-        if saved is not None and saved != self._ledger.selection(self._dataset, anew=True):
-            self._feed.stop("The loaded state does not fit.")
+        if saved is not None and saved != self._epochs.selection(self._dataset, anew=True):
+            self._source.stop("The loaded state does not fit.")
             raise StateError(f"the state was {OTHER_SPLIT}")
 
-    def _start(self, loader: DataLoader[Any]) -> None:
-        wanted = self._ledger.take_wanted_epoch(loader)
-        self._open(loader)
-        if wanted is not None:
+    def _start(self, loader: AnyLoader) -> None:
+        """Begins an epoch with new workers."""
+        config = read_config(loader)
+        requested_epoch = self._epochs.take_requested_epoch(config)
+        self._open(loader, config)
+        if requested_epoch is not None:
             self._end_loaded_epoch(loader)
-            self._ledger.move_on(loader, wanted)
+            self._epochs.skip_to_epoch(config, requested_epoch)
             self._next_epoch(loader)
 
-    def _end_loaded_epoch(self, loader: DataLoader[Any]) -> None:
-        """As the run that saved it did: it ran out if it had no batch left, or else was dropped."""
+    def _end_loaded_epoch(self, loader: AnyLoader) -> None:
+        """Lets a loaded epoch run out if it has no batch left, as in the run that saved it."""
         with contextlib.suppress(TypeError, NotImplementedError):
             if self.progress.delivered < len(self):
                 return
-        held = self._ledger.all_generators(loader)
-        before = held.read()
+        config = read_config(loader)
+        generators = self._epochs.all_generators(config)
+        before = generators.read()
         try:
-            self._feed.next()
+            self._source.stage_next()
         except StopIteration:
             self.progress.finish()
             return
         except Exception:
             pass  # That batch was never asked for.
-        held.write(before)
-        self._feed.stop("Another epoch was asked for.")
-        self._open(loader)
+        generators.write(before)
+        self._source.stop("Another epoch was asked for.")
+        self._open(loader, config)
 
-    def _open(self, loader: DataLoader[Any]) -> None:
-        if self._automatic is not None:
+    def _open(self, loader: AnyLoader, config: LoaderConfig) -> None:
+        if self._autotuner is not None:
             self._loader = weakref.ref(loader)
-            loader = self._automatic.begin_epoch(loader)
-        os_limits.check_number(loader.num_workers)
+            config = self._autotuner.begin_epoch(loader, config)
+        os_limits.check_number(config.num_workers)
+        #: Whether the latest `iter()` cut an epoch of persistent workers short.
         self.was_cut_short = False
-        self._feed = self._hire(loader, self._begin(loader))
-        self._supplies.traps.note_replay(self.progress, self._dataset)
-        self._count_start()
+        progress = self._begin(config)
+        execution = self._resources.plan_epoch(config)
+        if execution.placement is Placement.PROCESSES and config.executor is None:
+            loader.check_worker_number_rationality()
+        self._source = _new_source(execution, self._resources, progress)
+        self._resources.checks.check_replay(progress, self._dataset)
+        self._count_start_as_waiting()
 
-    def _reset(self, loader: DataLoader[Any], first_iter: bool = False) -> None:
-        """Begin the next epoch of persistent workers. torch's `__iter__` calls this."""
-        self._ledger.starting(self._next_epoch, loader)
-
-    def _next_epoch(self, loader: DataLoader[Any]) -> None:
-        feed, last, self._alias = self._feed, self.progress, None
-        options = loader if self._automatic is None else self._automatic.begin_epoch(loader)
-        goes_on = loader.persistent_workers and not feed.stopped and self._ledger.loaded is None
-        goes_on &= not last.is_feed_changing
-        if self._automatic is not None:
-            goes_on &= options.num_workers == feed.workers
-        if isinstance(feed, InlineSource) or not goes_on:
-            feed.stop("A new epoch has begun.")
+    def _next_epoch(self, loader: AnyLoader) -> None:
+        """Begins an epoch with the same workers if they can go on, and else with new ones."""
+        source = self._source
+        last = self.progress
+        self._owner = None
+        config = read_config(loader)
+        can_go_on = (
+            config.persistent_workers
+            and not source.stopped
+            and not last.is_source_changing
+            and self._epochs.loaded is None
+        )
+        if self._autotuner is not None:
+            config = self._autotuner.begin_epoch(loader, config)
+            can_go_on = can_go_on and config.num_workers == source.workers
+        if not (can_go_on and isinstance(source, PersistentSource)):
+            source.stop("A new epoch has begun.")
             last.close()
             self._start(loader)
             return
         self.was_cut_short = not self._is_new and not last.finished
-        feed.check_dataset()
-        feed.stopped = "This epoch could not be begun."  # Until it has been.
+        source.check_dataset()
+        source.stopped = "This epoch could not be begun."  # Until it has been.
         last.close()
-        if options.num_workers != feed.workers:  # Persistent workers stay as many as they were.
-            options = with_workers(options, feed.workers)
-        feed.next_epoch(self._begin(options, last))
-        self._count_start()
-        feed.stopped = None
+        if config.num_workers != source.workers:  # Persistent workers stay as many as they were.
+            config = config.with_workers(source.workers)
+        source.next_epoch(self._begin(config, last))
+        self._count_start_as_waiting()
+        source.stopped = None
 
-    def _begin(self, loader: DataLoader[Any], kept: EpochProgress | None = None) -> EpochProgress:
-        self._reported_length = _torch.reported_length(loader)
-        self.progress: EpochProgress = self._ledger.begin(loader, kept)
-        self._reloading, self._is_new = None, True
-        #: Whether `end_early` has been called in this epoch.
-        self._is_ended = False
+    def _begin(self, config: LoaderConfig, previous: EpochProgress | None = None) -> EpochProgress:
+        self._reported_length = config.reported_length
+        self.progress: EpochProgress = self._epochs.begin(config, previous)
+        self._reloading = None
+        self._is_new = True
+        self._has_ended_early = False
         return self.progress
 
-    def _hire(self, loader: DataLoader[Any], progress: EpochProgress) -> BatchSource:
-        if loader.num_workers and (loader.prefetch_factor or 0) <= 0:
-            raise AssertionError(
-                "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
-            )
-        strategy = self._supplies.prepare(loader)
-        kind = PrefetchSource if strategy.place is not Placement.INLINE else OnDemandSource
-        return (kind if loader.num_workers else InlineSource)(
-            loader, self._supplies, strategy, progress
-        )
+    def _change_source(self, autotuner: WorkerAutotuner) -> None:
+        self._source.stop("The loader's workers could not be changed.")
+        execution = self._resources.plan_epoch(autotuner.change(self._loader(), self.progress))
+        self._source = _new_source(execution, self._resources, self.progress)
 
-    def _change_feed(self, automatic: WorkerAutotuner) -> None:
-        self._feed.stop("The loader's workers could not be changed.")
-        options = automatic.change(self._loader(), self.progress)
-        self._feed = self._hire(options, self.progress)
-
-    def _count_start(self) -> None:
+    def _count_start_as_waiting(self) -> None:
         stats = self.progress.stats
-        stats.latest = perf_counter()
-        stats.waiting = stats.latest - stats.began
-
-    def _prepare(self, caller: object) -> None:
-        if self._reloading is not None:
-            self._ledger.starting(self._start, self._reloading)
-        if self._is_ended:
-            raise StopIteration
-        if self._feed.stopped:
-            raise RuntimeError(
-                f"{self._feed.stopped} Call iter() on the loader to start a new epoch."
-            )
-        if caller is not self._alias:
-            self._supplies.traps.note_stale_iterator()
+        stats.latest_time = perf_counter()
+        stats.wait_seconds = stats.latest_time - stats.start_time
 
     def _warn_of_length(self) -> None:
         message = (
@@ -275,25 +288,27 @@ class Iterator(TorchIteratorAttributes):
             f"(when accessing len(dataloader)), but {self.progress.delivered + 1} samples have "
             "been fetched. "
         )
-        if self._feed.workers:
+        if self._source.workers:
             message += "Each worker reads its own copy: split it by get_worker_info()."
         warnings.warn(message, stacklevel=4)
 
 
 class StaleIterator:
-    """Stands for a persistent iterator whose epoch was cut short by a new `iter()`.
+    """What `iter()` returns when it has cut short an epoch of the one persistent iterator.
 
-    If the iterator is then advanced in any other way, the earlier loop is still running.
+    If that iterator is then advanced in any other way, the earlier loop is still running, and is
+    warned that its epoch has been restarted.
     """
 
     def __init__(self, iterator: Iterator) -> None:
         self._iterator = iterator
-        self._token = iterator._alias = object()
+        self._token = object()
+        iterator._owner = self._token
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         return self._iterator.__next__(self._token)
 
     def __len__(self) -> int:
@@ -301,3 +316,17 @@ class StaleIterator:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterator"), name)
+
+
+def _new_source(
+    execution: ExecutionPlan, resources: LoaderResources, progress: EpochProgress
+) -> BatchSource:
+    if execution.config.num_workers == 0:
+        return InlineSource(execution, resources, progress)
+    if execution.config.prefetch_factor <= 0:
+        raise AssertionError(
+            "prefetch_factor must be greater than 0 for MultiProcessingDataLoaderIter"
+        )
+    if execution.placement is Placement.INLINE:
+        return OnDemandSource(execution, resources, progress)
+    return PrefetchSource(execution, resources, progress)

@@ -1,4 +1,4 @@
-"""A cheap likeness of a dataset, to notice that it was changed after workers took their copies.
+"""`DatasetFingerprint`, which notices that a dataset changed after workers took their copies.
 
 Large containers and arrays are only sampled, so a change to a few of their items can go unseen.
 """
@@ -10,98 +10,112 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stoker import _torch
+from stoker._types import UserDataset, UserObject
 from stoker.objects import members, references
 
 _MAX_OBJECTS = 1000
 _MAX_ITEMS = 16
 _MAX_TRANSFORMS = 128
 _ABSENT = object()
-_SELVES = ("self", "__self__")
+_SELF_NAMES = ("self", "__self__")
 _MAX_NUMBERS = 1024
 _VALUES = (enum.Enum, pathlib.PurePath, np.number, np.bool_, torch.dtype)
 
 
-class DatasetFingerprint:
-    """What a dataset and other objects are like now, with what their code reads."""
+class _Entry(NamedTuple):
+    """An object that is waiting to be summarised."""
 
-    def __init__(self, dataset: Any, **others: Any) -> None:
+    path: str
+    obj: UserObject
+    #: The names of the attributes that matter, or None if all do.
+    names: Container[str] | None
+
+
+class DatasetFingerprint:
+    """A cheap summary of a dataset and other objects, with what their code reads."""
+
+    def __init__(self, dataset: UserDataset, **others: UserObject) -> None:
         self._dataset = dataset
         self._others = others
-        self._traits: dict[str, Any] = {}
+        self._summaries: dict[str, object] = {}
         roots = {type(dataset).__name__: dataset, **others}
         seen = set()
-        # Each object comes with the names of the attributes that matter, or None if all do.
-        queue: deque[tuple[str, Any, Container[str] | None]] = deque(
-            (path, root, None) for path, root in roots.items()
-        )
-        while queue and len(self._traits) < _MAX_OBJECTS:
+        queue: deque[_Entry] = deque(_Entry(path, root, None) for path, root in roots.items())
+        while queue and len(self._summaries) < _MAX_OBJECTS:
             path, obj, names = queue.popleft()
-            if (trait := _trait(obj)) is not None:
-                self._traits[path] = trait
+            if (summary := _summary_of(obj)) is not None:
+                self._summaries[path] = summary
                 continue
             is_container = members.is_container(obj)
-            self._traits[path] = _Holder(obj, members.size_of(obj) if is_container else 0)
+            self._summaries[path] = _ObjectSummary(obj, members.size_of(obj) if is_container else 0)
             if id(obj) in seen:
                 continue
             seen.add(id(obj))
             found = [(f"{path}.{name}", held) for name, held in _attributes(obj, names)]
             found += _some_items(path, obj) if is_container else []
-            entries = [(at, held, None if callable(held) else names) for at, held in found]
+            entries = [_Entry(at, held, None if callable(held) else names) for at, held in found]
             entries += _read_by_code(path, obj)
             # Transforms go first, so that many records cannot crowd them out.
-            queue.extendleft(reversed([entry for entry in entries if _is_transform(entry[1])]))
-            queue += [entry for entry in entries if not _is_transform(entry[1])]
+            queue.extendleft(reversed([entry for entry in entries if _is_transform(entry.obj)]))
+            queue += [entry for entry in entries if not _is_transform(entry.obj)]
         self._is_partial = bool(queue)
 
     def difference(self) -> str | None:
-        """The name of something that is not as it was."""
-        excused: tuple[str, ...] = ()
-        for path, trait in DatasetFingerprint(self._dataset, **self._others)._traits.items():
-            before = self._traits.get(path, trait if self._is_partial else _ABSENT)
-            if before == trait or path.startswith(excused):
+        """Returns the path of something that has changed, such as `Photos.transform`, or None."""
+        ignored: tuple[str, ...] = ()
+        for path, summary in DatasetFingerprint(self._dataset, **self._others)._summaries.items():
+            before = self._summaries.get(path, summary if self._is_partial else _ABSENT)
+            if before == summary or path.startswith(ignored):
                 continue
             # A file or a connection that is opened on first use is opened by each worker too.
-            is_opened = before in ("None", _ABSENT) and type(trait) is _Holder and trait.is_opaque
+            is_opened = (
+                before in ("None", _ABSENT)
+                and type(summary) is _ObjectSummary
+                and summary.is_opaque
+            )
             name = path.rpartition(".")[2]
             is_memo = "cache" in name.lower() or (before is _ABSENT and name.startswith("_"))
             if not (is_opened or is_memo):
                 return path
-            excused += (f"{path}.", f"{path}[")
+            ignored += (f"{path}.", f"{path}[")
         return None
 
     def has_opened(self) -> bool:
-        """Whether the dataset has gained an object, which may be a file or a connection."""
-        traits = DatasetFingerprint(self._dataset, **self._others)._traits.items()
+        """Returns whether the dataset has gained an object, which may be a file or a connection."""
+        summaries = DatasetFingerprint(self._dataset, **self._others)._summaries.items()
         return any(
-            type(t) is _Holder and type(self._traits.get(p)) is not _Holder for p, t in traits
+            type(t) is _ObjectSummary and type(self._summaries.get(p)) is not _ObjectSummary
+            for p, t in summaries
         )
 
 
-class _Holder:
-    def __init__(self, obj: Any, size: int) -> None:
+class _ObjectSummary:
+    """The summary of an object whose members are summarised separately."""
+
+    def __init__(self, obj: UserObject, size: int) -> None:
         self.is_opaque = not callable(obj) and not members.is_container(obj)
         identity: Any = obj.__code__ if type(obj) is types.FunctionType else None
         if issubclass(type(obj), type | np.ufunc | types.BuiltinFunctionType):
             identity = obj.__name__
-        self._form = type(obj), size, identity
+        self._key = type(obj), size, identity
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Holder and self._form == other._form
+        return type(other) is _ObjectSummary and self._key == other._key
 
 
-def _is_transform(obj: Any) -> bool:
-    """Whether `obj` is callable, or a list that begins with something that is."""
+def _is_transform(obj: UserObject) -> bool:
+    """Returns whether `obj` is callable, or a list that begins with something that is."""
     return callable(obj[0] if type(obj) in (list, tuple) and obj else obj)
 
 
-def _read_by_code(path: str, obj: Any) -> list[tuple[str, Any, Container[str] | None]]:
-    """What an object's code reaches apart from its attributes.
+def _read_by_code(path: str, obj: UserObject) -> list[_Entry]:
+    """Returns what an object's code reaches apart from its attributes.
 
     That is often a configuration or a trainer, of which only the attributes that it names matter.
     """
@@ -112,24 +126,28 @@ def _read_by_code(path: str, obj: Any) -> list[tuple[str, Any, Container[str] | 
         found = references.enclosed(obj) + references.globals_read(obj) if is_users else []
     else:
         found = references.globals_read(obj)
-    found = [pair for pair in found if not issubclass(type(pair[1]), type | types.ModuleType)]
+    found = [(n, held) for n, held in found if not issubclass(type(held), type | types.ModuleType)]
     names = references.names_used(obj) if found else ()
     return [
-        (f"{path}.{name}", held, None if callable(held) and name not in _SELVES else names)
+        _Entry(
+            f"{path}.{name}", held, None if callable(held) and name not in _SELF_NAMES else names
+        )
         for name, held in found
-        if type(held) is not types.FunctionType or name == "__func__" or _is_near(held, obj)
+        if type(held) is not types.FunctionType
+        or name == "__func__"
+        or _is_from_same_module(held, obj)
     ]
 
 
-def _is_near(function: types.FunctionType, user: Any) -> bool:
-    """Whether a function is from the module of the code that uses it, and so of no library."""
+def _is_from_same_module(function: types.FunctionType, user: UserObject) -> bool:
+    """Returns whether a function is from the module of the code that uses it."""
     return (
         function.__module__ == (user if type(user) is types.FunctionType else type(user)).__module__
     )
 
 
-def _attributes(obj: Any, names: Container[str] | None) -> Iterable[tuple[str, Any]]:
-    """With the plain defaults of its class, and without what is computed on first use."""
+def _attributes(obj: UserObject, names: Container[str] | None) -> Iterable[tuple[str, Any]]:
+    """Returns an object's attributes and its class's plain defaults, less cached properties."""
     if type(obj) is functools.partial:
         return [("func", obj.func), ("args", obj.args), ("keywords", obj.keywords)]
     found = dict(members.own_attributes(obj))
@@ -143,8 +161,8 @@ def _attributes(obj: Any, names: Container[str] | None) -> Iterable[tuple[str, A
     return [(name, held) for name, held in found.items() if type(name) is str and name in wanted]
 
 
-def _trait(obj: Any) -> Any:
-    """What stands for a value that holds no objects."""
+def _summary_of(obj: UserObject) -> object:
+    """Returns the summary of a value that holds no objects, or None for any other."""
     kind = type(obj)
     if kind in (str, bytes):
         return len(obj), obj[:4096]
@@ -165,16 +183,16 @@ def _trait(obj: Any) -> Any:
     return None
 
 
-def _of_tensor(tensor: torch.Tensor) -> Any:
+def _of_tensor(tensor: torch.Tensor) -> object:
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return type(tensor)
     # Workers see writes into shared memory, which any that torch does not own may be.
     is_private = not tensor.is_shared() and tensor.untyped_storage().resizable()
-    writes = _torch.writes_to(tensor) if is_private else None
+    writes = _torch.version_counter(tensor) if is_private else None
     return tensor.shape, tensor.data_ptr(), writes
 
 
-def _of_array(array: Any) -> Any:
+def _of_array(array: Any) -> object:
     owner = array
     while isinstance(owner, np.ndarray) and owner.base is not None:
         owner = owner.base
@@ -184,7 +202,7 @@ def _of_array(array: Any) -> Any:
     return array.shape, zlib.crc32(some.tobytes())
 
 
-def _some_items(path: str, container: Any) -> list[tuple[str, Any]]:
+def _some_items(path: str, container: UserObject) -> list[tuple[str, Any]]:
     pairs = members.items(container, _MAX_ITEMS)
     if type(container) in (list, tuple):
         step = len(container) // (_MAX_TRANSFORMS if _is_transform(container) else _MAX_ITEMS) + 1

@@ -1,4 +1,4 @@
-"""What an object holds, found without running any of its code."""
+"""Listing what an object holds, without running any of its code."""
 
 import functools
 import itertools
@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+
+from stoker._types import UserObject
 
 #: Types that hold nothing.
 ATOMS = frozenset({int, float, bool, complex, str, bytes, range, types.NoneType})
@@ -25,17 +27,17 @@ _MODULE_FIELDS = frozenset(vars(torch.nn.Module())) - {
 }
 
 
-def own_attributes(obj: Any) -> list[tuple[str, Any]]:
-    """An instance's attributes, less the hooks that every `torch.nn.Module` has."""
+def own_attributes(obj: UserObject) -> list[tuple[str, UserObject]]:
+    """Returns an instance's attributes, less the hooks that every `torch.nn.Module` has."""
     hidden = _MODULE_FIELDS if issubclass(type(obj), torch.nn.Module) else ()
     return [(name, held) for name, held in attributes(obj) if name not in hidden]
 
 
-def attributes(obj: Any) -> list[tuple[str, Any]]:
-    """An instance's attributes, from its dict and its slots."""
+def attributes(obj: UserObject) -> list[tuple[str, UserObject]]:
+    """Returns an instance's attributes, from its dict and its slots."""
     if (slots := _slots(type(obj))) is None:  # type: ignore[arg-type]
         return []
-    found: list[tuple[str, Any]] = []
+    found: list[tuple[str, UserObject]] = []
     for getter in slots:
         try:
             value = getter.__get__(obj)
@@ -47,7 +49,7 @@ def attributes(obj: Any) -> list[tuple[str, Any]]:
 
 
 def attribute_values(kind: type, objects: list[Any]) -> list[Any]:
-    """The attributes of many instances of one class, without their names."""
+    """Returns the attributes of many instances of one class, without their names."""
     getters = _slots(kind) or ()
     if any(getter.__name__ != "__dict__" for getter in getters):
         return [value for obj in objects for _, value in attributes(obj)]
@@ -55,8 +57,8 @@ def attribute_values(kind: type, objects: list[Any]) -> list[Any]:
     return list(itertools.chain.from_iterable(map(dict.values, dicts)))
 
 
-def items(container: Any, most: int | None = None) -> Iterable[tuple[Any, Any]]:
-    """The first keys and members of a list, tuple or dict, or of a subclass."""
+def items(container: UserObject, most: int | None = None) -> Iterable[tuple[Any, Any]]:
+    """Returns the first keys and members of a list, tuple or dict, or of a subclass."""
     if isinstance(container, dict):
         return list(itertools.islice(dict.items(container), most))
     base: Any = list if isinstance(container, list) else tuple
@@ -64,16 +66,19 @@ def items(container: Any, most: int | None = None) -> Iterable[tuple[Any, Any]]:
 
 
 def is_container(obj: object) -> bool:
+    """Returns whether `obj` is a list, a tuple or a dict, or of a subclass of one."""
     return issubclass(type(obj), list | tuple | dict)
 
 
-def size_of(container: Any) -> int:
+def size_of(container: UserObject) -> int:
+    """Returns a container's length, without calling a subclass's `__len__`."""
     base: Any = next(base for base in (list, tuple, dict) if isinstance(container, base))
     return int(base.__len__(container))
 
 
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> tuple[Any, ...] | None:
+    """Returns the descriptors of a class's `__dict__` and slots, or None to skip the class."""
     package = str(kind.__module__).partition(".")[0]
     # SciPy's distributions hold a generator.
     is_closed = package in _CLOSED_PACKAGES and not kind.__module__.startswith("scipy.stats.")

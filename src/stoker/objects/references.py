@@ -1,4 +1,4 @@
-"""What the user's code reads apart from its arguments: closures, defaults and module globals."""
+"""Finding what the user's code reads apart from its arguments: closures, defaults and globals."""
 
 import contextlib
 import dis
@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from stoker._types import UserObject
+
 #: The methods through which a loader enters a dataset, a sampler or a transform.
 ENTRY_METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 
@@ -15,7 +17,7 @@ _LIBRARIES = ("builtins", "torch", "torchvision", "typing")
 
 
 def users_classes(kind: type) -> list[type]:
-    """The class and its bases, less those of Python, torch and torchvision."""
+    """Returns the class and its bases, less those of Python, torch and torchvision."""
     return [
         base for base in kind.__mro__ if str(base.__module__).partition(".")[0] not in _LIBRARIES
     ]
@@ -23,7 +25,7 @@ def users_classes(kind: type) -> list[type]:
 
 @functools.lru_cache(maxsize=1024)
 def is_users_module(name: str | None) -> bool:
-    """Whether a module is the user's own: neither Python's, nor Stoker's, nor installed."""
+    """Returns whether a module is the user's own: neither Python's, nor Stoker's, nor installed."""
     package = str(name).partition(".")[0]
     if package in sys.stdlib_module_names or package in (*_LIBRARIES, "stoker"):
         return False
@@ -31,8 +33,8 @@ def is_users_module(name: str | None) -> bool:
     return "site-packages" not in file and "dist-packages" not in file
 
 
-def enclosed(function: types.FunctionType) -> list[tuple[str, Any]]:
-    """A function's closure variables and default arguments, by name."""
+def enclosed(function: types.FunctionType) -> list[tuple[str, UserObject]]:
+    """Returns a function's closure variables and default arguments, by name."""
     found = []
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The cell is empty.
@@ -42,8 +44,8 @@ def enclosed(function: types.FunctionType) -> list[tuple[str, Any]]:
     return found
 
 
-def globals_read(obj: Any) -> list[tuple[str, Any]]:
-    """The globals that a function reads, or an object's entry methods and the methods they name."""
+def globals_read(obj: UserObject) -> list[tuple[str, UserObject]]:
+    """Returns the globals that a function reads, or the methods through which an object runs."""
     is_function = type(obj) is types.FunctionType
     functions = [obj] if is_function else _reached_methods(type(obj))  # type: ignore[arg-type]
     return [
@@ -56,14 +58,14 @@ def globals_read(obj: Any) -> list[tuple[str, Any]]:
 
 @functools.lru_cache(maxsize=1024)
 def attributes_assigned(kind: type) -> frozenset[str]:
-    """The attributes that a class's entry methods, and the methods that they name, assign to."""
+    """Returns the attributes that a class's entry methods, and the methods they name, set."""
     codes = [code for method in _reached_methods(kind) for code in _nested(method.__code__)]
     instructions = (each for code in codes for each in dis.get_instructions(code))
     return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
 
 
-def names_used(obj: Any) -> frozenset[str]:
-    """The attributes that the code of a function, a method or an object's entry methods names."""
+def names_used(obj: UserObject) -> frozenset[str]:
+    """Returns the attributes that a function, a method or an object's entry methods name."""
     if type(obj) is types.MethodType and type(obj.__func__) is types.FunctionType:
         kind: Any = type(obj.__self__)
         functions = [obj.__func__, *_reached_methods(kind, (obj.__func__.__name__,))]
@@ -81,7 +83,7 @@ def _reached_methods(
     classes = users_classes(kind)
     names = list(entries)
     methods = []
-    for name in names:  # It grows.
+    for name in names:  # The loop adds to this list.
         for base in classes:
             if type(method := vars(base).get(name)) in (staticmethod, classmethod):
                 method = method.__func__  # type: ignore[union-attr]
@@ -99,7 +101,7 @@ def _global_names(code: types.CodeType) -> list[str]:
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    """The code, and that of its comprehensions and inner functions."""
+    """Returns the code, and that of its comprehensions and inner functions."""
     yield code
     for constant in code.co_consts:
         if type(constant) is types.CodeType:

@@ -2,11 +2,11 @@
 
 import types
 import zlib
-from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from stoker._types import Indices, UserDataset
 from stoker.objects import members
 from stoker.objects.datasets import WRAPPERS, children
 
@@ -14,15 +14,16 @@ from stoker.objects.datasets import WRAPPERS, children
 _MAX_PARTS = 32
 
 
-def selection_checksum(dataset: Any) -> int:
-    """Of the indices of every `Subset` and the sizes of every `ConcatDataset`, also in wrappers.
+def selection_checksum(dataset: UserDataset) -> int:
+    """Returns a checksum of every `Subset`'s indices and `ConcatDataset`'s sizes in a dataset.
 
-    It covers the rows that a Hugging Face dataset selects too, and is 0 if there are none of these.
+    It looks into the user's wrappers too, and covers the rows that a Hugging Face dataset selects.
+    It is 0 if there are none of these.
     """
     running = 0
     seen = {id(dataset)}
     datasets = [dataset]
-    for each in datasets:  # It grows.
+    for each in datasets:  # The loop adds to this list.
         if isinstance(each, Subset):
             running = _with_numbers(running, each.indices)
         elif isinstance(each, ConcatDataset):
@@ -36,8 +37,8 @@ def selection_checksum(dataset: Any) -> int:
     return running
 
 
-def _held_datasets(wrapper: Any) -> list[Any]:
-    """The indexable objects in a wrapper's attributes, and in its short lists, tuples and dicts."""
+def _held_datasets(wrapper: UserDataset) -> list[UserDataset]:
+    """Returns the indexable objects in a wrapper's attributes, and in its short containers."""
     held = [value for _, value in members.attributes(wrapper)]
     for container in [each for each in held if type(each) in (list, tuple, dict)]:
         if len(container) <= _MAX_PARTS:
@@ -45,19 +46,19 @@ def _held_datasets(wrapper: Any) -> list[Any]:
     return [each for each in held if type(_getitem_of(type(each))) is types.FunctionType]
 
 
-def _getitem_of(kind: type) -> Any:
+def _getitem_of(kind: type) -> object:
     return getattr(kind, "__getitem__", None)
 
 
-def _hugging_face_rows(dataset: Any) -> Any:
-    """What `select`, `shuffle` or `train_test_split` has chosen, if it is such a dataset."""
+def _hugging_face_rows(dataset: UserDataset) -> Indices:
+    """Returns the rows that a Hugging Face dataset selects, or None for any other dataset."""
     if getattr(_getitem_of(type(dataset)), "__module__", None) != "datasets.arrow_dataset":
         return None
     table = vars(dataset).get("_indices")
     return () if table is None else table.column(0).to_numpy()
 
 
-def _with_numbers(running: int, numbers: Any) -> int:
+def _with_numbers(running: int, numbers: Indices) -> int:
     if type(numbers) is range and len(numbers) > 1 << 24:
         return zlib.crc32(repr(numbers).encode(), running)
     try:

@@ -1,13 +1,15 @@
-"""Values in a form that `torch.load(weights_only=True)` accepts, and a checksum of such."""
+"""Converting values to plain data, which `torch.load(weights_only=True)` accepts, and back."""
 
 import pickle
 import zlib
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker._types import PlainData, UserObject
 from stoker.objects import members
 
 _TAG = "__stoker__"
@@ -18,8 +20,8 @@ _ATOM_SECONDS = 3e-8
 _BYTE_SECONDS = 2e-9
 
 
-def to_plain(value: Any) -> Any:
-    """A deep copy. Objects of unknown types stay what they are, and must be picklable."""
+def to_plain(value: UserObject) -> PlainData:
+    """Returns a deep copy as plain data. Objects of unknown types are copied by pickling."""
     kind = type(value)
     if kind in _ATOMS:
         return value
@@ -44,8 +46,8 @@ def to_plain(value: Any) -> Any:
     return pickle.loads(pickle.dumps(value))
 
 
-def from_plain(value: Any) -> Any:
-    """A new copy of what `to_plain` was given."""
+def from_plain(value: PlainData) -> UserObject:
+    """Returns a new copy of the value that `to_plain` was given."""
     kind = type(value)
     if kind in (list, tuple):
         return kind(value if _ATOMS.issuperset(map(type, value)) else map(from_plain, value))
@@ -65,8 +67,8 @@ def from_plain(value: Any) -> Any:
     return array[()] if form == "scalar" else list(array) if form == "scalars" else array
 
 
-def copy_plain(value: Any) -> Any:
-    """A copy of the containers in plain data."""
+def copy_plain(value: PlainData) -> PlainData:
+    """Returns a copy of the containers in plain data."""
     kind = type(value)
     if kind is dict:
         return {key: copy_plain(member) for key, member in value.items()}
@@ -75,8 +77,8 @@ def copy_plain(value: Any) -> Any:
     return value
 
 
-def is_quick_to_copy(value: Any, seconds: float) -> bool:
-    """Whether `to_plain` would take less than about `seconds`. Finding out takes less still."""
+def is_quick_to_copy(value: UserObject, seconds: float) -> bool:
+    """Estimates, in less time than that, whether `to_plain` would take under `seconds`."""
     seen = set()
     waiting = [value]
     while waiting and seconds > 0:
@@ -101,8 +103,8 @@ def is_quick_to_copy(value: Any, seconds: float) -> bool:
     return seconds > 0
 
 
-def is_same(one: Any, other: Any) -> bool:
-    """Whether two results of `to_plain` are known to be equal."""
+def is_same(one: PlainData, other: PlainData) -> bool:
+    """Returns whether two results of `to_plain` are known to be equal."""
     kind = type(one)
     if kind is not type(other):
         return False
@@ -115,8 +117,8 @@ def is_same(one: Any, other: Any) -> bool:
     return pickle.dumps(one) == pickle.dumps(other)
 
 
-def checksum(value: Any, running: int = 0, *, with_sizes: bool = True) -> int:
-    """A checksum of plain data. Of any other object, only the name of its type counts.
+def checksum(value: PlainData, running: int = 0, *, with_sizes: bool = True) -> int:
+    """Returns a checksum of plain data. Of any other object, only the name of its type counts.
 
     Format 1 left the containers' sizes out, and so cannot see an empty one.
     """
@@ -136,5 +138,5 @@ def checksum(value: Any, running: int = 0, *, with_sizes: bool = True) -> int:
     return running
 
 
-def _tagged(form: str, dtype: str, shape: Any, memory: bytes) -> dict[str, Any]:
+def _tagged(form: str, dtype: str, shape: Iterable[int], memory: bytes) -> PlainData:
     return {_TAG: form, "dtype": dtype, "shape": list(shape), "bytes": to_plain(memory)}

@@ -1,13 +1,12 @@
-"""Datasets, samplers and iterators that have torchdata's `state_dict` and `load_state_dict`."""
+"""Saving and loading datasets, samplers and iterators that have their own `state_dict`."""
 
 import functools
 import inspect
-import warnings
-from typing import Any
 
 from torch.nn import Module
 
-from stoker.diagnostics.errors import DataWarning
+from stoker._types import PlainData, UserDataset, UserObject
+from stoker.diagnostics.data_warnings import warn
 from stoker.objects import members
 from stoker.objects.datasets import WRAPPERS, children, types_within
 from stoker.objects.serialization import checksum, from_plain, to_plain
@@ -17,7 +16,7 @@ _MAX_DEPTH = 3
 
 
 def is_stateful(obj: object) -> bool:
-    """Whether `obj` has both methods, and they save its progress."""
+    """Returns whether `obj` has `state_dict` and `load_state_dict`, and they save its progress."""
     kind = type(obj)
     if not _has_methods(kind) or _is_tensordict(kind):
         return False
@@ -25,7 +24,7 @@ def is_stateful(obj: object) -> bool:
 
 
 def needs_arguments(kind: type) -> bool:
-    """Whether the class has a `state_dict` that cannot be called without arguments."""
+    """Returns whether the class has a `state_dict` that cannot be called without arguments."""
     return _has_methods(kind) and _has_required_parameters(
         inspect.getattr_static(kind, "state_dict")
     )
@@ -39,13 +38,13 @@ def _has_methods(kind: type) -> bool:
 
 
 def _is_tensordict(kind: type) -> bool:
-    """Whether its `state_dict` is TensorDict's, which is the whole data and holds no progress."""
+    """Returns whether a class has TensorDict's `state_dict`, which is data and not progress."""
     home = getattr(getattr(kind, "state_dict", None), "__module__", "")
     return str(home).partition(".")[0] == "tensordict"
 
 
 @functools.lru_cache(maxsize=256)
-def _has_required_parameters(method: Any) -> bool:
+def _has_required_parameters(method: object) -> bool:
     if not inspect.isfunction(method):
         return False
     try:
@@ -60,7 +59,7 @@ def _is_hugging_faces(stream: object) -> bool:
 
 
 def clear_loaded_state(stream: object, depth: int = _MAX_DEPTH) -> None:
-    """Stop a Hugging Face stream, also in a wrapper, from beginning each pass at a loaded state."""
+    """Stops a Hugging Face stream, also in a wrapper, from beginning each pass at a state."""
     if _is_hugging_faces(stream):
         if "_starting_state_dict" in vars(stream):
             vars(stream)["_starting_state_dict"] = None
@@ -71,7 +70,7 @@ def clear_loaded_state(stream: object, depth: int = _MAX_DEPTH) -> None:
 
 
 def _loses_its_buffer(stream: object) -> bool:
-    """Whether this is a shuffled Hugging Face stream, whose state leaves samples out."""
+    """Returns whether this is a shuffled Hugging Face stream, whose state leaves samples out."""
     if not _is_hugging_faces(stream):
         return False
     stages = [vars(stream).get("_ex_iterable")]
@@ -83,8 +82,8 @@ def _loses_its_buffer(stream: object) -> bool:
     return False
 
 
-def stateful_datasets(dataset: Any, *, with_tensordicts: bool = False) -> list[Any]:
-    """`dataset`, or those inside torch's wrappers, whose state can be saved."""
+def stateful_datasets(dataset: UserDataset, *, with_tensordicts: bool = False) -> list[UserDataset]:
+    """Returns `dataset` if it is stateful, or else the stateful ones inside torch's wrappers."""
     if is_stateful(dataset) or (with_tensordicts and _is_tensordict(type(dataset))):
         return [dataset]
     if not isinstance(dataset, WRAPPERS) or not any(map(_has_methods, types_within(dataset))):
@@ -95,20 +94,23 @@ def stateful_datasets(dataset: Any, *, with_tensordicts: bool = False) -> list[A
     return found
 
 
-def has_stateful_dataset(dataset: Any) -> bool:
+def has_stateful_dataset(dataset: UserDataset) -> bool:
+    """Returns whether `dataset`, or one inside torch's wrappers, has a state of its own."""
     return bool(stateful_datasets(dataset))
 
 
-def get_state(obj: Any) -> Any:
+def get_state(obj: UserObject) -> PlainData:
+    """Returns `obj.state_dict()` as plain data."""
     return to_plain(obj.state_dict())
 
 
-def set_state(obj: Any, state: Any) -> None:
+def set_state(obj: UserObject, state: PlainData) -> None:
+    """Calls `obj.load_state_dict()` with a copy of what `get_state` returned."""
     obj.load_state_dict(from_plain(state))
 
 
-def set_exhausted_state(iterable: Any, state: Any, *, warns: bool = True) -> None:
-    """Load a state that was taken when `iterable` had run out, so that its next pass is whole.
+def set_exhausted_state(iterable: UserObject, state: PlainData, *, warns: bool = True) -> None:
+    """Loads a state that was taken when `iterable` had run out, so that its next pass is whole.
 
     Some rewind when they run out. Others would resume at their end, once, and that pass is spent
     here. One item tells the two apart.
@@ -119,12 +121,11 @@ def set_exhausted_state(iterable: Any, state: Any, *, warns: bool = True) -> Non
     else:
         clear_loaded_state(iterable)
         if warns and checksum(get_state(iterable)) != checksum(state):
-            warnings.warn(
+            warn(
+                "exhausted-state",
                 f"{type(iterable).__name__} was saved at its end, and the empty pass that resumed "
                 "it has changed its state, so later epochs may differ from an unbroken run's. "
                 "Have it go back to its start when it runs out.",
-                DataWarning,
-                stacklevel=2,
             )
         return
     set_state(iterable, state)

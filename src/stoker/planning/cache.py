@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
+from stoker.fetching.report import WorkerReport
 from stoker.forking.hooks import no_fork
 from stoker.transport.segments import new_file
 
@@ -51,7 +52,8 @@ class Cache:
 
     def __init__(self, budget: int, entries: int, shared: Any = None) -> None:
         """`entries` is how many keys to expect."""
-        self.budget, self.entries = budget, entries
+        self.budget = budget
+        self.entries = entries
         self._slots = max(min(4 * entries, budget // 128), 2)
         self._start = 8 * (_FIRST_SLOT + self._slots)
         self._size = max(budget, self._start)
@@ -83,17 +85,19 @@ class Cache:
         self._counts.append(False)
         return None
 
-    def witness(self, report: dict[str, Any]) -> None:
+    def add_to_report(self, report: WorkerReport) -> None:
         """Add the hits and misses to a batch's report."""
         counts = []
         with contextlib.suppress(IndexError):  # Other threads take from it too.
             while True:
                 counts.append(self._counts.popleft())
-        report["cache"] = sum(counts), len(counts) - sum(counts)
+        report["cache_hits"] = sum(counts)
+        report["cache_misses"] = len(counts) - sum(counts)
 
     def put(self, key: bytes, version: bytes, *parts: bytes | memoryview) -> None:
         """Store the parts end to end, if they fit."""
-        size, key = sum(map(len, parts)), _hash(key)
+        size = sum(map(len, parts))
+        key = _hash(key)
         with self._exclusively():
             if not self.has_room(size):
                 return

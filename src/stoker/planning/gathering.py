@@ -11,9 +11,10 @@ from torch.utils.data import default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.config import FetchSpec
+from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import SampleLoop
-from stoker.planning.checks import identical
+from stoker.objects.comparison import batch_signature
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import methods_of, recognise
 from stoker.planning.shared_memory import Keep
@@ -29,7 +30,8 @@ class GatherPlan:
     def __init__(self, spec: FetchSpec) -> None:
         self._spec = spec
         types: dict[type, None] = {}
-        self._source = source = recognise(spec.dataset, types)
+        source = recognise(spec.dataset, types)
+        self._source = source
         self._code = methods_of(kind for kind in types if kind is not np.ndarray)
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
@@ -43,10 +45,12 @@ class GatherPlan:
         return self._source.describe(), self._source.layout
 
     def agrees(self) -> bool:
-        dataset, source, pool = self._spec.dataset, self._source, Pool()
+        dataset = self._spec.dataset
+        source = self._source
+        pool = Pool()
         for index in {0, len(dataset) // 2, len(dataset) - 1}:
             planned = assemble(source.layout, iter(source.gather(np.array([index]), pool)))
-            if not identical(planned, default_collate([dataset[index]])):
+            if batch_signature(planned) != batch_signature(default_collate([dataset[index]])):
                 return False
         return True
 

@@ -1,22 +1,23 @@
 """Choosing a plan for a dataset, and checking it before it is trusted."""
 
-import warnings
 from collections.abc import Hashable
 from typing import Protocol
 
 import torch
 
 from stoker import _torch
-from stoker.diagnostics.errors import DataWarning
+from stoker.diagnostics.data_warnings import warn
 from stoker.diagnostics.explanation import Level, Step
-from stoker.fetching.fetchers import Fetcher, FetchSpec
+from stoker.fetching.config import FetchSpec
+from stoker.fetching.fetchers import Fetcher
 from stoker.fetching.sample_loop import SampleLoop
+from stoker.objects.datasets import innermost
 from stoker.planning.cache import Cache, new_cache
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
 from stoker.planning.parts import check_parts
 from stoker.planning.programs.plan import ProgramPlan
-from stoker.planning.recognisers import innermost, is_gathered
+from stoker.planning.recognisers import is_gathered
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
@@ -86,7 +87,8 @@ class Planner:
             raise NoPlan("batch_size=None leaves batching to the dataset")
         if _torch.function_modes():
             raise NoPlan("a default device or another torch function mode is active")
-        kept, self.cache = self.cache, None
+        kept = self.cache
+        self.cache = None
 
         def cache_for(files: int) -> Cache | None:
             if self.cache is None and files and cache_bytes and Cache.supported:
@@ -114,10 +116,9 @@ def _check(plan: Plan) -> bool:
     except Exception as error:
         raise NoPlan("its first, middle or last sample cannot be read as planned") from error
     if not agrees:
-        warnings.warn(
+        warn(
+            "plan-mismatch",
             f"The plan ({plan.steps()[0].what}) gave other values than the dataset does, so the "
             "dataset runs as written. Please report this; optimize=False skips the check.",
-            DataWarning,
-            stacklevel=2,
         )
     return agrees

@@ -1,6 +1,6 @@
 """From a dataset to its source: by exact type, with nothing overridden."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,14 +48,3 @@ def check_methods(dataset: Any) -> None:
 def methods_of(kinds: Iterable[type]) -> LibraryCode:
     """How torch's datasets of these types are read. Raises `NoPlan` if it has been replaced."""
     return library_code(tuple((kind, name) for kind in kinds for name in _METHODS))
-
-
-def innermost(dataset: Any) -> Iterator[Any]:
-    """The datasets inside any nesting of `Subset` and `ConcatDataset`."""
-    if type(dataset) is Subset:
-        yield from innermost(dataset.dataset)
-    elif type(dataset) is ConcatDataset and type(dataset.datasets) is list:
-        for part in dataset.datasets:
-            yield from innermost(part)
-    else:
-        yield dataset

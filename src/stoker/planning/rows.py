@@ -47,7 +47,9 @@ def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
-    size, shape, out = tensor.nbytes, tensor.shape, None
+    size = tensor.nbytes
+    shape = tensor.shape
+    out = None
     if len(indices) * size >= _MIN_POOLED * shape[0]:
         out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
     if size:  # torch checks no index for empty rows.
@@ -72,7 +74,8 @@ class ArrayRows:
         self.layout: Layout = self._leaf
 
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
-        array, leaf = self._array, self._leaf
+        array = self._array
+        leaf = self._leaf
         if (array.shape, array.strides, array.dtype) != self._form:
             raise GiveWay
         if 0 < len(indices) * self._row_bytes < MIN_POOLED_BYTES:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from stoker import _torch
-from stoker.diagnostics.errors import DataWarning
+from stoker.diagnostics.data_warnings import warn
 from stoker.fetching.collation import Collate
 from stoker.fetching.fetchers import Fetcher
 from stoker.planning.patches import LibraryCode
@@ -68,7 +67,7 @@ class WorkerState:
         with _torch.without_function_modes(), self._restored(), np.errstate(**self._numpy_errors):
             if not self._has_warned and not self.is_current():
                 self._has_warned = True
-                warnings.warn(_LATE_CHANGE, DataWarning, stacklevel=2)
+                warn("late-change", _LATE_CHANGE)
             return fetch(indices)
 
     @contextlib.contextmanager

@@ -46,7 +46,8 @@ class Columns(_Wrapper):
     def __init__(self, dataset: Any, recognise: Recognise) -> None:
         super().__init__(dataset)
         self._attribute = "tensors" if type(dataset) is TensorDataset else "datasets"
-        self._holder = held = getattr(dataset, self._attribute)
+        held = getattr(dataset, self._attribute)
+        self._holder = held
         keyed = type(held) is dict and type(dataset) is not TensorDataset
         if not (keyed or type(held) in (tuple, list)) or not held:
             raise NoPlan(f"{self._kind.__name__}.{self._attribute} is empty or of another type")

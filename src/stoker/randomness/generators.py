@@ -1,4 +1,4 @@
-"""One way to read, restore and seed every kind of generator, and sets of them by name."""
+"""One interface to read, restore and seed every kind of generator, and named sets of them."""
 
 import contextlib
 import ctypes
@@ -12,114 +12,129 @@ import numpy as np
 import numpy.random  # NumPy would import it lazily, in each worker anew.
 import torch
 
+from stoker._types import PlainData, UserObject
 from stoker.objects.serialization import from_plain, to_plain
 from stoker.randomness import mt19937
 from stoker.randomness.seeds import Words, derive, scramble
 
-States = dict[str, Any]
+#: The states of generators, by name.
+GeneratorStates = dict[str, PlainData]
 
-GLOBALS = ("torch", "numpy", "random")
-_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_NUMPYS: Any = np.random.normal.__self__  # type: ignore[attr-defined]
+GLOBAL_NAMES = ("torch", "numpy", "random")
+_PYTHON_GLOBAL: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY_GLOBAL: Any = np.random.normal.__self__  # type: ignore[attr-defined]
 
 
 class HasState(Protocol):
-    def read(self) -> Any:
-        """The state, as plain data."""
+    """Something whose state is saved along with the generators, such as a sampler's epoch."""
 
-    def write(self, state: Any) -> None: ...
+    def read(self) -> PlainData:
+        """Returns the state as plain data."""
+
+    def write(self, state: PlainData) -> None:
+        """Restores a state that `read` returned."""
 
 
-class Generator(HasState, Protocol):
+class GeneratorAdapter(HasState, Protocol):
+    """The interface that `adapt` gives a generator of torch, NumPy or Python."""
+
     def seeder(self, seeds: Words) -> Callable[[int], object]:
-        """A function that seeds this from the seed at a place."""
+        """Returns a function of a position, which seeds the generator with `seeds[position]`."""
 
-    def continues(self, before: Any, after: Any) -> bool:
-        """Whether draws alone, and no seeding, are seen to lead from one state to the other."""
+    def continues(self, before: PlainData, after: PlainData) -> bool:
+        """Returns whether draws alone, with no seeding, seem to lead from `before` to `after`."""
 
 
-class _Torch:
+class _TorchAdapter:
+    """The adapter for a `torch.Generator`."""
+
     def __init__(self, generator: torch.Generator) -> None:
         self._generator = generator
-        #: Most writes undo what came after the latest read.
-        self._latest: tuple[bytes, Any] = b"", None
+        #: The latest state that was read, with its tensor, since most writes restore that state.
+        self._latest: tuple[bytes, torch.Tensor | None] = b"", None
 
     def read(self) -> bytes:
         tensor = self._generator.get_state()
-        self._latest = latest = ctypes.string_at(tensor.data_ptr(), tensor.nbytes), tensor
+        latest = ctypes.string_at(tensor.data_ptr(), tensor.nbytes), tensor
+        self._latest = latest
         return latest[0]
 
     def write(self, state: bytes) -> None:
         known, tensor = self._latest
-        if state is not known:
+        if state is not known or tensor is None:
             tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
         self._generator.set_state(tensor)
 
     def seeder(self, seeds: Words) -> Callable[[int], object]:
-        numbers, seed = seeds.tolist(), self._generator.manual_seed
-        return lambda place: seed(numbers[place])
+        numbers = seeds.tolist()
+        seed = self._generator.manual_seed
+        return lambda position: seed(numbers[position])
 
     def continues(self, before: bytes, after: bytes) -> bool:
         return before[:8] == after[:8]  # The seed comes first.
 
 
-class _Bits:
-    """One of NumPy's bit generators."""
+class _BitGeneratorAdapter:
+    """The adapter for one of NumPy's bit generators."""
 
     def __init__(self, bits: Any) -> None:
         self._bits = bits
 
-    def read(self) -> Any:
+    def read(self) -> PlainData:
         return to_plain(self._bits.state)
 
-    def write(self, state: Any) -> None:
+    def write(self, state: PlainData) -> None:
         self._bits.state = from_plain(state)
 
     def seeder(self, seeds: Words) -> Callable[[int], object]:
-        bits, kind, numbers = self._bits, type(self._bits), seeds.tolist()
+        bits = self._bits
+        kind = type(self._bits)
+        numbers = seeds.tolist()
         others = scramble(seeds + np.uint64(1)).tolist()
         state: Any = {"bit_generator": kind.__name__, "has_uint32": 0, "uinteger": 0}
 
-        def seed_pcg(place: int) -> None:
-            a, b = numbers[place], others[place]
+        def seed_pcg(position: int) -> None:
+            a = numbers[position]
+            b = others[position]
             state["state"] = {"state": a << 64 | b, "inc": b << 64 | a | 1}
             bits.state = state
 
-        def seed(place: int) -> None:
-            bits.state = kind(numbers[place]).state
+        def seed(position: int) -> None:
+            bits.state = kind(numbers[position]).state
 
         return seed_pcg if kind in (np.random.PCG64, np.random.PCG64DXSM) else seed
 
-    def continues(self, before: Any, after: Any) -> bool:
+    def continues(self, before: PlainData, after: PlainData) -> bool:
         kind = before["bit_generator"]
         fixed = "inc" if kind.startswith("PCG") else "key" if kind == "Philox" else None
         return fixed is None or before["state"][fixed] == after["state"][fixed]
 
 
-class _Legacy(_Bits):
-    """A `RandomState` over another bit generator than the twister."""
+class _RandomStateAdapter(_BitGeneratorAdapter):
+    """The adapter for a `RandomState` over another bit generator than MT19937."""
 
     def __init__(self, generator: np.random.RandomState) -> None:
         super().__init__(generator._bit_generator)
         self._generator: Any = generator
 
-    def read(self) -> Any:
+    def read(self) -> PlainData:
         return to_plain(self._generator.get_state(legacy=False))
 
-    def write(self, state: Any) -> None:
+    def write(self, state: PlainData) -> None:
         self._generator.set_state(from_plain(state))
 
     def seeder(self, seeds: Words) -> Callable[[int], object]:
-        numbers, kind = seeds.tolist(), type(self._bits)
-        return lambda place: self._generator.set_state(kind(numbers[place]).state)
+        numbers = seeds.tolist()
+        kind = type(self._bits)
+        return lambda position: self._generator.set_state(kind(numbers[position]).state)
 
 
-_NUMPY_KINDS = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-GENERATOR_TYPES = (torch.Generator, random.Random, *_NUMPY_KINDS)
+_NUMPY_TYPES = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+GENERATOR_TYPES = (torch.Generator, random.Random, *_NUMPY_TYPES)
 
 
-def state_owner(generator: Any) -> Any:
-    """The object that has the state. None if that is a global one, or cannot be seeded."""
+def state_owner(generator: UserObject) -> UserObject:
+    """Returns the object that holds a generator's state, or None if it is global or unseedable."""
     if isinstance(generator, np.random.Generator):
         generator = generator.bit_generator
     if isinstance(generator, random.Random) and type(generator).random != random.Random.random:
@@ -128,35 +143,38 @@ def state_owner(generator: Any) -> Any:
 
 
 def global_objects() -> tuple[object, ...]:
-    """What `random.randint`, `numpy.random.rand` and their like are methods of."""
-    return torch.default_generator, _PYTHONS, _NUMPYS, _NUMPYS._bit_generator
+    """Returns the objects that `random.randint`, `numpy.random.rand` and their like draw from."""
+    return torch.default_generator, _PYTHON_GLOBAL, _NUMPY_GLOBAL, _NUMPY_GLOBAL._bit_generator
 
 
-def adapt(core: Any) -> Generator:
-    if isinstance(core, torch.Generator):
-        return _Torch(core)
-    if isinstance(core, random.Random):
-        return mt19937.of_python(core)
-    if isinstance(core, np.random.RandomState):
-        is_twister = type(core._bit_generator) is np.random.MT19937
-        return mt19937.of_numpy(core) if is_twister else _Legacy(core)
-    return _Bits(core)
+def adapt(owner: UserObject) -> GeneratorAdapter:
+    """Returns the adapter for an object that `state_owner` returned."""
+    if isinstance(owner, torch.Generator):
+        return _TorchAdapter(owner)
+    if isinstance(owner, random.Random):
+        return mt19937.of_python(owner)
+    if isinstance(owner, np.random.RandomState):
+        is_twister = type(owner._bit_generator) is np.random.MT19937
+        return mt19937.of_numpy(owner) if is_twister else _RandomStateAdapter(owner)
+    return _BitGeneratorAdapter(owner)
 
 
 class Generators(dict[str, Any]):
-    """`Generator`s by name. Anything else that is `HasState` can be saved along with them."""
+    """A dict of `GeneratorAdapter`s by name. It may also hold any other `HasState`."""
 
-    def read(self) -> States:
+    def read(self) -> GeneratorStates:
+        """Returns every generator's state."""
         return {name: generator.read() for name, generator in self.items()}
 
-    def write(self, states: Mapping[str, Any]) -> None:
+    def write(self, states: Mapping[str, PlainData]) -> None:
+        """Restores the generators that `states` names, and leaves the others alone."""
         for name, generator in self.items():
             if name in states:
                 generator.write(states[name])
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        """Undo every draw that the block takes."""
+        """Undoes every draw that the block takes."""
         states = self.read()
         try:
             yield
@@ -164,25 +182,27 @@ class Generators(dict[str, Any]):
             self.write(states)
 
     def seeders(self, seeds: Words) -> list[Callable[[int], object]]:
-        """Each generator's numbers depend on its name too, except for torch's own."""
+        """Returns each generator's `seeder`. Seeds depend on the name too, except torch's."""
         return [
             generator.seeder(seeds if name == "torch" else seeds ^ _salt(name))
             for name, generator in self.items()
         ]
 
     def seed(self, seed: int) -> None:
+        """Seeds every generator from one number."""
         for seeder in self.seeders(np.array([seed], np.uint64)):
             seeder(0)
 
 
 def global_generators() -> Generators:
-    return Generators(_globals(_NUMPYS._bit_generator))
+    """Returns the global generators of torch, NumPy and `random`."""
+    return Generators(_globals(_NUMPY_GLOBAL._bit_generator))
 
 
 @functools.lru_cache(maxsize=1)
-def _globals(numpy_bits: object) -> dict[str, Generator]:
-    cores = torch.default_generator, _NUMPYS, _PYTHONS
-    return dict(zip(GLOBALS, map(adapt, cores), strict=True))
+def _globals(numpy_bits: object) -> dict[str, GeneratorAdapter]:
+    owners = torch.default_generator, _NUMPY_GLOBAL, _PYTHON_GLOBAL
+    return dict(zip(GLOBAL_NAMES, map(adapt, owners), strict=True))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,15 +19,17 @@ from stoker.randomness.seeds import GAMMA, Words, scramble
 
 _WORDS = 624
 _SIZE = 4 * _WORDS
-# After the words: the place of the next one, and a normal draw that may be left over.
+# After the words: the position of the next one, and a normal draw that may be left over.
 _TAIL = struct.Struct("=iid")
 _FRESH = _TAIL.pack(0, 0, 0.0)
 # Each pair of a seeded state's words is a hash of the seed, with a multiplier of its own.
 _FACTORS = scramble(np.arange(_WORDS // 2, dtype=np.uint64) + np.uint64(GAMMA)) | np.uint64(1)
-_MAX_TWISTS = 4096
+_MAX_REFILLS = 4096
 
 
 class _Twister:
+    """The `GeneratorAdapter` for a Mersenne Twister. Subclasses read and write the state."""
+
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
@@ -40,14 +42,15 @@ class _Twister:
     def seeder(self, seeds: Words) -> Callable[[int], None]:
         words = seeds[:, None] * _FACTORS
         words ^= words >> np.uint64(32)
-        table, begin = words.tobytes(), self._begin
-        return lambda place: begin(table[place * _SIZE : place * _SIZE + _SIZE])
+        table = words.tobytes()
+        begin = self._begin
+        return lambda position: begin(table[position * _SIZE : position * _SIZE + _SIZE])
 
     def continues(self, before: bytes, after: bytes) -> bool:
         scratch = np.random.RandomState(0)
         twister = of_numpy(scratch)
         twister.write(before)
-        for _ in range(_MAX_TWISTS):
+        for _ in range(_MAX_REFILLS):
             if twister.read()[:_SIZE] == after[:_SIZE]:
                 return True
             scratch.random_sample(_WORDS // 2)
@@ -57,22 +60,26 @@ class _Twister:
         self.write(words + _FRESH)
 
 
-class _Python(_Twister):
+class _PublicPython(_Twister):
+    """Reaches a `random.Random`'s state through `getstate` and `setstate`."""
+
     def read(self) -> bytes:
-        _, (*words, place), normal = self._generator.getstate()
-        tail = _TAIL.pack(place, normal is not None, normal or 0.0)
+        _, (*words, position), normal = self._generator.getstate()
+        tail = _TAIL.pack(position, normal is not None, normal or 0.0)
         return struct.pack(f"={_WORDS}I", *words) + tail
 
     def write(self, state: bytes) -> None:
-        place, has_normal, normal = _TAIL.unpack_from(state, _SIZE)
+        position, has_normal, normal = _TAIL.unpack_from(state, _SIZE)
         words = struct.unpack_from(f"={_WORDS}I", state)
-        self._generator.setstate((3, (*words, place), normal if has_normal else None))
+        self._generator.setstate((3, (*words, position), normal if has_normal else None))
 
 
-class _NumPy(_Twister):
+class _PublicNumPy(_Twister):
+    """Reaches a `RandomState`'s state through `get_state` and `set_state`."""
+
     def read(self) -> bytes:
-        _, words, place, has_normal, normal = self._generator.get_state()
-        return bytes(words.tobytes() + _TAIL.pack(place, has_normal, normal))
+        _, words, position, has_normal, normal = self._generator.get_state()
+        return bytes(words.tobytes() + _TAIL.pack(position, has_normal, normal))
 
     def write(self, state: bytes) -> None:
         words = np.frombuffer(state, np.uint32, _WORDS)
@@ -80,65 +87,84 @@ class _NumPy(_Twister):
 
 
 class _DirectPython(_Twister):
+    """Reaches a `random.Random`'s state in its memory."""
+
     def __init__(self, generator: random.Random) -> None:
         super().__init__(generator)
         memory = _memory(id(generator) + object.__basicsize__, 4 + _SIZE)
-        self._place = memory[:4].cast("i")
+        self._position = memory[:4].cast("i")
         self._words: memoryview = memory[4:]
 
     def read(self) -> bytes:
         normal = self._generator.gauss_next
-        return self._words.tobytes() + _TAIL.pack(self._place[0], normal is not None, normal or 0.0)
+        return self._words.tobytes() + _TAIL.pack(
+            self._position[0], normal is not None, normal or 0.0
+        )
 
     def write(self, state: bytes) -> None:
-        place, has_normal, normal = _TAIL.unpack_from(state, _SIZE)
-        self._words[:], self._place[0] = state[:_SIZE], _checked(place)
+        position, has_normal, normal = _TAIL.unpack_from(state, _SIZE)
+        self._position[0] = _checked(position)
+        self._words[:] = state[:_SIZE]
         self._generator.gauss_next = normal if has_normal else None
 
     def _begin(self, words: bytes) -> None:
-        self._words[:], self._place[0], self._generator.gauss_next = words, 0, None
+        self._words[:] = words
+        self._position[0] = 0
+        self._generator.gauss_next = None
 
 
 class _DirectNumPy(_Twister):
+    """Reaches a `RandomState`'s state in its memory."""
+
     def __init__(self, generator: np.random.RandomState) -> None:
         super().__init__(generator)
         self._bits: Any = generator._bit_generator
         memory = _memory(self._bits.ctypes.state_address, _SIZE + 4)
         self._words: memoryview = memory[:_SIZE]
-        self._place = memory[_SIZE:].cast("i")
+        self._position = memory[_SIZE:].cast("i")
         memory = _memory(id(generator) + _normal_offset() - 8, 16)
-        self._has_normal, self._normal = memory[:4].cast("i"), memory[8:].cast("d")
+        self._has_normal = memory[:4].cast("i")
+        self._normal = memory[8:].cast("d")
 
     def read(self) -> bytes:
         has_normal = self._has_normal[0]
-        tail = _TAIL.pack(self._place[0], has_normal, self._normal[0] if has_normal else 0.0)
+        tail = _TAIL.pack(self._position[0], has_normal, self._normal[0] if has_normal else 0.0)
         return self._words.tobytes() + tail
 
     def write(self, state: bytes) -> None:
-        place, self._has_normal[0], self._normal[0] = _TAIL.unpack_from(state, _SIZE)
-        self._words[:], self._place[0] = state[:_SIZE], _checked(place)
+        position, self._has_normal[0], self._normal[0] = _TAIL.unpack_from(state, _SIZE)
+        self._position[0] = _checked(position)
+        self._words[:] = state[:_SIZE]
 
     def _begin(self, words: bytes) -> None:
-        self._words[:], self._place[0], self._has_normal[0] = words, 0, 0
+        self._words[:] = words
+        self._position[0] = 0
+        self._has_normal[0] = 0
 
 
 def of_python(generator: random.Random) -> _Twister:
-    return (_DirectPython if is_direct() else _Python)(generator)
+    """Returns the quickest adapter that works for a `random.Random`."""
+    return (_DirectPython if is_direct() else _PublicPython)(generator)
 
 
 def of_numpy(generator: np.random.RandomState) -> _Twister:
-    return (_DirectNumPy if is_direct() else _NumPy)(generator)
+    """Returns the quickest adapter that works for a `RandomState` over MT19937."""
+    return (_DirectNumPy if is_direct() else _PublicNumPy)(generator)
 
 
 @functools.cache
 def is_direct() -> bool:
-    """Whether the twisters' memory is where it is expected. Nothing is written to find out."""
+    """Returns whether the twisters' memory is laid out as expected. This only reads it."""
     is_large = random.Random.__basicsize__ >= object.__basicsize__ + 4 + _SIZE
     if sys.implementation.name != "cpython" or not is_large or _normal_offset() < 8:
         return False
-    python, numpy = random.Random(1), np.random.RandomState(1)
+    python = random.Random(1)
+    numpy = np.random.RandomState(1)
     try:
-        pairs = (_DirectPython(python), _Python(python)), (_DirectNumPy(numpy), _NumPy(numpy))
+        pairs = (
+            (_DirectPython(python), _PublicPython(python)),
+            (_DirectNumPy(numpy), _PublicNumPy(numpy)),
+        )
     except AttributeError:
         return False
     for _ in range(3):
@@ -160,7 +186,7 @@ def _memory(address: int, size: int) -> Any:
     return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
 
 
-def _checked(place: int) -> int:
-    if not 0 <= place <= _WORDS:
-        raise ValueError(f"{place} is not a place in a generator's state")
-    return place
+def _checked(position: int) -> int:
+    if not 0 <= position <= _WORDS:
+        raise ValueError(f"{position} is not a place in a generator's state")
+    return position

@@ -1,7 +1,7 @@
 """Finding the generators that some objects can reach, at the start of every epoch.
 
 The search goes a level at a time, and reads all objects of one type together, so that the parts of
-a large `ConcatDataset` cost no Python call each. It gives no names: `holdings` adds those.
+a large `ConcatDataset` cost no Python call each. It gives no names: `discovered` adds those.
 """
 
 import functools
@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
+from stoker._types import UserObject
 from stoker.objects import members, references
 from stoker.randomness.generators import GENERATOR_TYPES, state_owner
 
 #: A step in a path, such as `.rng` or `[0]`, and the object that it leads to.
-Member = tuple[str, Any]
+Member = tuple[str, UserObject]
 
 #: A longer container may be data. Its first `HEAD` members decide whether the rest is searched.
 SHORT = 32
@@ -37,13 +38,13 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, fun
 
 
 class Search:
-    """The generators that `roots` can reach without going through anything in `apart`."""
+    """One search for the generators that `roots` can reach."""
 
-    def __init__(self, roots: Iterable[Any], apart: Set[int] = frozenset()) -> None:
-        """`apart` has the `id` of each such object."""
-        self._apart = apart
-        #: The objects that have the states, by `id`.
-        self.generators: dict[int, Any] = {}
+    def __init__(self, roots: Iterable[UserObject], excluded: Set[int] = frozenset()) -> None:
+        """Runs the search. `excluded` has the `id` of each object that must not be entered."""
+        self._excluded = excluded
+        #: The objects that hold the generators' states, by `id`.
+        self.generators: dict[int, UserObject] = {}
         #: The `id` of each object that was met, and of each long container that was read whole.
         self.seen: set[int] = set()
         self.whole: set[int] = set()
@@ -54,19 +55,20 @@ class Search:
         while not _are_leaves(level):
             level = self._next_level(level)
 
-    def _next_level(self, level: list[Any]) -> list[Any]:
-        seen, apart = self.seen, self._apart
+    def _next_level(self, level: list[UserObject]) -> list[UserObject]:
+        seen = self.seen
+        excluded = self._excluded
         by_kind = defaultdict(list)
         for obj in level:
-            if type(obj) not in _LEAVES and id(obj) not in seen and id(obj) not in apart:
+            if type(obj) not in _LEAVES and id(obj) not in seen and id(obj) not in excluded:
                 seen.add(id(obj))
                 by_kind[type(obj)].append(obj)
         self.widths.append(len(seen))
-        following: list[Any] = []
+        following: list[UserObject] = []
         for kind, objects in by_kind.items():
             if issubclass(kind, GENERATOR_TYPES):
-                cores = [core for core in map(state_owner, objects) if core is not None]
-                self.generators |= {id(core): core for core in cores}
+                owners = [owner for owner in map(state_owner, objects) if owner is not None]
+                self.generators |= {id(owner): owner for owner in owners}
                 continue
             if len(seen) > self._limit and not _is_code(objects[0]):
                 objects = [obj for obj in objects if _begins_with_code(obj)]
@@ -76,7 +78,7 @@ class Search:
                 following += self._items(kind, objects)
         return following
 
-    def _attributes(self, kind: type, objects: list[Any]) -> list[Any]:
+    def _attributes(self, kind: type, objects: list[UserObject]) -> list[UserObject]:
         if kind in _FUNCTIONS:
             pairs = [pair for obj in objects for pair in (*held_by(obj), *read_by(obj))]
             return [member for _, member in pairs]
@@ -87,7 +89,7 @@ class Search:
             return found + [member for obj in objects for _, member in members.own_attributes(obj)]
         return found + members.attribute_values(kind, objects)
 
-    def _items(self, kind: type, containers: list[Any]) -> list[Any]:
+    def _items(self, kind: type, containers: list[UserObject]) -> list[UserObject]:
         base: Any = dict if issubclass(kind, dict) else list if issubclass(kind, list) else tuple
         values = dict.values if base is dict else base.__iter__
         short = [each for each in containers if base.__len__(each) <= SHORT]
@@ -99,7 +101,7 @@ class Search:
         firsts = list(itertools.chain.from_iterable(heads))
         found += firsts
         # Mostly they are all data, which their types or one search show.
-        met = set() if all(map(_is_flat, firsts)) else self.seen | self._apart
+        met = set() if all(map(_is_flat, firsts)) else self.seen | self._excluded
         may_draw = bool(met and Search(firsts, met).generators)
         for container, head in zip(long, heads, strict=True):
             size = base.__len__(container)
@@ -115,8 +117,8 @@ class Search:
         return found
 
 
-def held_by(obj: Any) -> list[Member]:
-    """A function's or an instance's members. Their order decides the names in saved states."""
+def held_by(obj: UserObject) -> list[Member]:
+    """Returns a function's or an instance's members, in the order that saved names rest on."""
     kind = type(obj)
     if kind is types.FunctionType:
         return _held_by_function(obj)
@@ -127,15 +129,15 @@ def held_by(obj: Any) -> list[Member]:
     return [] if kind in (list, tuple, dict) else _attributes_of(obj) + _held_by_class(kind)
 
 
-def read_by(obj: Any) -> list[Member]:
-    """The globals that an object's code reads, apart from installed packages' code."""
+def read_by(obj: UserObject) -> list[Member]:
+    """Returns the globals that an object's code reads, apart from installed packages' code."""
     if type(obj) is types.MethodType:
         obj = obj.__func__
     home = obj.__module__ if type(obj) is types.FunctionType else type(obj).__module__
     is_users = references.is_users_module(home)
     found = [(f".{name}", held) for name, held in references.globals_read(obj)]
     followed = []
-    for step, held in found:  # It grows.
+    for step, held in found:  # The loop adds to this list.
         kind = type(held)
         if kind is types.ModuleType:
             if (
@@ -155,19 +157,19 @@ def read_by(obj: Any) -> list[Member]:
     return followed
 
 
-def _attributes_of(obj: Any) -> list[Member]:
+def _attributes_of(obj: UserObject) -> list[Member]:
     return [(f".{name}", held) for name, held in members.own_attributes(obj)]
 
 
 def _held_by_class(kind: type) -> list[Member]:
-    """The generators that are class attributes, or that an entry method names or encloses."""
+    """Returns the generators that are class attributes, or that an entry method can reach."""
     found = []
     for base in references.users_classes(kind):
         for name, held in vars(base).items():
             if type(held) is types.FunctionType:
                 if name in references.ENTRY_METHODS:
                     pairs = _held_by_function(held)
-                    found += [pair for pair in pairs if issubclass(type(pair[1]), GENERATOR_TYPES)]
+                    found += _only_generators(pairs)
             elif issubclass(type(held), GENERATOR_TYPES):
                 found.append((f".{name}", held))
     return found
@@ -175,37 +177,41 @@ def _held_by_class(kind: type) -> list[Member]:
 
 def _held_by_function(function: types.FunctionType) -> list[Member]:
     named = [(name, function.__globals__.get(name)) for name in function.__code__.co_names]
-    generators = [pair for pair in named if issubclass(type(pair[1]), GENERATOR_TYPES)]
+    generators = _only_generators(named)
     return [(f".{name}", held) for name, held in generators + references.enclosed(function)]
 
 
-def _are_leaves(objects: Iterable[Any]) -> bool:
+def _only_generators(pairs: list[Member]) -> list[Member]:
+    return [(name, held) for name, held in pairs if issubclass(type(held), GENERATOR_TYPES)]
+
+
+def _are_leaves(objects: Iterable[UserObject]) -> bool:
     return _LEAVES.issuperset(map(type, objects))
 
 
-def _is_flat(obj: Any) -> bool:
-    """Whether `obj` is a leaf, or a small tuple, list or dict of leaves."""
+def _is_flat(obj: UserObject) -> bool:
+    """Returns whether `obj` is a leaf, or a small tuple, list or dict of leaves."""
     if (kind := type(obj)) in (tuple, list, dict):
         return len(obj) <= SHORT and _are_leaves(obj.values() if kind is dict else obj)
     return kind in _LEAVES
 
 
-def _is_code(obj: Any) -> bool:
+def _is_code(obj: UserObject) -> bool:
     return callable(obj) or issubclass(type(obj), (Dataset, *GENERATOR_TYPES))
 
 
-def _begins_with_code(obj: Any) -> bool:
+def _begins_with_code(obj: UserObject) -> bool:
     return members.is_container(obj) and any(_is_code(m) for _, m in members.items(obj, HEAD))
 
 
-def _is_configuration(mapping: dict[Any, Any], size: int) -> bool:
-    """Whether a dict holds things of several types, not all of them leaves, and so no records."""
+def _is_configuration(mapping: dict[Any, UserObject], size: int) -> bool:
+    """Returns whether a dict holds values of several types, not all leaves, and so no records."""
     kinds = set(map(type, dict.values(mapping))) if size <= _MAX_TRANSFORMS else set()
     return len(kinds) > 1 and not kinds <= _LEAVES
 
 
-def _is_part(first: Any, size: int) -> bool:
-    """Whether a container that begins with `first` holds datasets or transforms, not records."""
+def _is_part(first: UserObject, size: int) -> bool:
+    """Returns whether a container that begins with `first` holds datasets or transforms."""
     kind = type(first)
     if issubclass(kind, Dataset):
         return True

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from stoker._types import Index
 from stoker.objects.datasets import forwards_index
 from stoker.randomness.discovered import MAX_CHEAP_GENERATORS, DiscoveredGenerators
-from stoker.randomness.generators import Generators, States
+from stoker.randomness.generators import Generators, GeneratorStates
 from stoker.randomness.parts import PartGenerators
 from stoker.randomness.seeds import SeedDomain, Seeds
 
@@ -18,10 +18,10 @@ class Seeder:
     """Seeds the generators that `find` gives, for each sample and each batch."""
 
     def __init__(self, find: Callable[[], Generators], *, borrowed: bool) -> None:
-        """`borrowed` generators are the training process's, and `give_back` restores them."""
+        """`borrowed` generators are the training loop's too, and `restore` puts them back."""
         self._find = find
         self._borrowed = borrowed
-        self._before: States = {}
+        self._borrowed_states: GeneratorStates = {}
         self._chunk = Seeds(0, 0, 0)
         self._seeders: list[Callable[[int], object]] = []
 
@@ -31,46 +31,50 @@ class Seeder:
 
     @functools.cached_property
     def _parts(self) -> PartGenerators | None:
-        """Set if each sample is to seed only its own part's generators."""
+        """The generators by part of the dataset, if they are too many to seed for each sample."""
         found = self._generators
-        if type(found) is DiscoveredGenerators and len(found.cores) > MAX_CHEAP_GENERATORS:
+        if type(found) is DiscoveredGenerators and len(found.owners) > MAX_CHEAP_GENERATORS:
             return PartGenerators(found) if forwards_index(found.roots["dataset"]) else None
         return None
 
-    def take(self, generators: Generators | None = None) -> Generators:
-        """Borrow these generators, or by default all."""
+    def borrow(self, generators: Generators | None = None) -> Generators:
+        """Returns these generators, or by default all, and saves their states for `restore`."""
         generators = self._generators if generators is None else generators
         if self._borrowed:
-            before = self._before
+            before = self._borrowed_states
             before |= {name: each.read() for name, each in generators.items() if name not in before}
         return generators
 
-    def give_back(self) -> None:
-        if self._before:
-            for name, state in self._before.items():
+    def restore(self) -> None:
+        """Puts the borrowed generators back to the states that they had."""
+        if self._borrowed_states:
+            for name, state in self._borrowed_states.items():
                 self._generators[name].write(state)
-            self._before = {}
+            self._borrowed_states = {}
 
-    def seed_batch(self, seeds: Seeds, purpose: SeedDomain) -> None:
-        parts = self._parts if purpose is SeedDomain.COLLATE else None
-        self.take(None if parts is None else parts.common).seed(seeds.of_batch(purpose))
+    def seed_batch(self, seeds: Seeds, domain: SeedDomain) -> None:
+        """Seeds the generators for a step that works on the whole batch."""
+        parts = self._parts if domain is SeedDomain.COLLATE else None
+        self.borrow(None if parts is None else parts.common).seed(seeds.of_batch(domain))
 
     def for_samples(
-        self, seeds: Seeds, indices: Callable[[], Sequence[Any]] | None = None
+        self, seeds: Seeds, indices: Callable[[], Sequence[Index]] | None = None
     ) -> Callable[[int], None]:
-        """A function that seeds the generators for the sample at a place in the batch.
+        """Returns a function that seeds the generators for the sample at a position in the batch.
 
         `indices` lists the batch's indices, which spares the generators of the other parts.
         """
         if indices is None or (parts := self._parts) is None:
-            return self._for_all_samples(self.take(), seeds)
-        seed_common = self._for_all_samples(self.take(parts.common), seeds)
+            return self._for_all_samples(self.borrow(), seeds)
+        seed_common = self._for_all_samples(self.borrow(parts.common), seeds)
         listed = indices()
         words = seeds.of_samples(len(listed))
 
-        def seed(place: int) -> None:
-            seed_common(place)
-            for seeder in self.take(parts.of_sample(listed[place])).seeders(words[place:][:1]):
+        def seed(position: int) -> None:
+            seed_common(position)
+            for seeder in self.borrow(parts.of_sample(listed[position])).seeders(
+                words[position:][:1]
+            ):
                 seeder(0)
 
         return seed
@@ -82,15 +86,15 @@ class Seeder:
         if rest or (key, step) != (self._chunk.key, self._chunk.step):
             start = -_CHUNK
 
-        def seed(place: int) -> None:
+        def seed(position: int) -> None:
             nonlocal start
-            if not 0 <= place - start < _CHUNK:
-                chunk = Seeds(key, first + place * step, step)
+            if not 0 <= position - start < _CHUNK:
+                chunk = Seeds(key, first + position * step, step)
                 self._seeders = generators.seeders(chunk.of_samples(_CHUNK))
                 self._chunk = chunk
-                start = place
-            place -= start
+                start = position
+            position -= start
             for seeder in self._seeders:
-                seeder(place)
+                seeder(position)
 
         return seed

@@ -11,12 +11,13 @@ Words = NDArray[np.uint64]
 _MASK = 2**64 - 1
 # SplitMix64's constants (Steele, Lea and Flood, 2014).
 GAMMA = 0x9E3779B97F4A7C15
-_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
 _u = np.uint64
 
 
 class SeedDomain(enum.IntEnum):
-    """Keeps apart the seeds that come from one key."""
+    """What a seed is for. It is mixed in, so that seeds from one key are independent."""
 
     ORDER = 1
     SAMPLES = 2
@@ -28,7 +29,7 @@ class SeedDomain(enum.IntEnum):
 
 
 def derive(*parts: int) -> int:
-    """64 well-mixed bits that depend on every part, and on their order."""
+    """Returns 64 well-mixed bits that depend on every part, and on their order."""
     key = 0
     for part in parts:
         key = ((key ^ (part & _MASK)) + GAMMA) & _MASK
@@ -39,7 +40,7 @@ def derive(*parts: int) -> int:
 
 
 def scramble(words: Words) -> Words:
-    """Mix the bits of each word, in place. No two words get the same result."""
+    """Mixes the bits of each word, in place. No two words get the same result."""
     words ^= words >> _u(30)
     words *= _u(_FIRST)
     words ^= words >> _u(27)
@@ -49,14 +50,17 @@ def scramble(words: Words) -> Words:
 
 
 class Seeds(NamedTuple):
-    """For a batch whose samples have the positions `first`, `first + step` and so on."""
+    """The seeds of a batch whose samples are at `first`, `first + step` and so on in the epoch."""
 
     key: int
     first: int
     step: int
 
     def of_samples(self, count: int) -> Words:
-        """Within an epoch even the low halves differ, which are all that torch's generator uses."""
+        """Returns the seeds of the first `count` samples.
+
+        Within an epoch even their low halves differ, which are all that torch's generator uses.
+        """
         positions = np.arange(count, dtype=np.uint64) * _u(self.step) + _u(self.first)
         high = scramble(positions + _u(self.key)) & _u(_MASK << 32 & _MASK)
         low = (positions + (positions >> _u(32)) * _u(GAMMA)).astype(np.uint32)
@@ -66,5 +70,6 @@ class Seeds(NamedTuple):
             low ^= low >> np.uint32(15)
         return high | low
 
-    def of_batch(self, purpose: SeedDomain) -> int:
-        return derive(self.key, self.first, purpose)
+    def of_batch(self, domain: SeedDomain) -> int:
+        """Returns the seed of a step that works on the whole batch."""
+        return derive(self.key, self.first, domain)

@@ -1,96 +1,91 @@
-"""The feed for `num_workers=0`."""
+"""`InlineSource`, the batch source for `num_workers=0`."""
 
 import functools
 from time import perf_counter
-from typing import Any
 
-from torch.utils.data import DataLoader
-
+from stoker._types import Batch
 from stoker.checkpoint.progress import EpochProgress
 from stoker.fetching import datapipes, worker_state
-from stoker.fetching.producer import BatchProducer, WorkerContext
+from stoker.fetching.producer import WorkerContext
+from stoker.fetching.report import TIMINGS_ONLY
 from stoker.fetching.stream_tracker import StreamStateTracker
 from stoker.fetching.worker_state import WorkerState
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.randomness.discovered import MAX_CHEAP_GENERATORS
 from stoker.randomness.generators import Generators, global_generators
+from stoker.runtime.batch_source import BatchSource
 from stoker.runtime.execution_plan import ExecutionPlan
+from stoker.runtime.producer_factory import make_producer
 from stoker.runtime.resources import LoaderResources
 from stoker.sampling.cursor import IndexBatch
 from stoker.sampling.sampler_info import group_rank_and_world
 
 
-class InlineSource:
-    """Makes each batch in the training thread, when it is wanted.
+class InlineSource(BatchSource):
+    """Makes each batch in the training loop's thread, when it is wanted.
 
-    Only `concurrency` does anything ahead of `next()`: the model shares the generators.
+    Only `concurrency=` does anything ahead of `next()`, because the model shares the generators.
     """
 
-    workers = 0
-    #: Why it no longer works.
-    stopped: str | None = None
-
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        supplies: LoaderResources,
-        strategy: ExecutionPlan,
-        progress: EpochProgress,
+        self, execution: ExecutionPlan, resources: LoaderResources, progress: EpochProgress
     ) -> None:
-        if loader.timeout != 0:
+        config = execution.config
+        if config.timeout != 0:
             raise AssertionError(
                 "_SingleProcessDataLoaderIter requires timeout == 0: "
                 "a timeout needs num_workers > 0"
             )
-        datapipes.shard_pipe(loader.dataset, *group_rank_and_world())
-        self._pool, self._progress = supplies.pool, progress
-        self._transfer, self._traps = supplies.transfer_for(loader), supplies.traps
-        self._recipe, self._ahead = strategy.recipe, strategy.batches_ahead
-        ledger, plan = supplies.ledger, strategy.plan
-        find = functools.partial(ledger.all_generators, strategy.recipe)
-        self._post = post = WorkerContext(
-            self._pool, find, is_trainer=True, unrestored=ledger.unrestored
+        datapipes.shard_pipe(config.dataset, *group_rank_and_world())
+        self._execution = execution
+        self._dataset = config.dataset
+        self._batches_ahead = execution.batches_ahead
+        self._progress = progress
+        self._pool = resources.pool
+        self._cache = resources.planner.cache
+        self._checks = resources.checks
+        self._transfer = resources.transfer_for(config)
+        self._context = WorkerContext(
+            self._pool,
+            functools.partial(resources.epochs.all_generators, config),
+            is_main_thread=True,
+            call_pool=resources.call_pool_for(execution) if execution.concurrency else None,
+            unrestored=resources.epochs.unrestored,
         )
-        self._planned = None
-        may_draw = True
-        if not isinstance(plan, str):
-            self._planned = functools.partial(plan.fetcher, self._pool, None)
-            post.runs_user_code = plan.level != "full"
-            may_draw = post.runs_user_code or plan.draws
-            if (cache := supplies.planner.cache) is not None:
-                post.witnesses.append(cache.witness)
-        if strategy.concurrency:
-            post.runway = supplies.runway_for(strategy)
+
         #: The generators that are read before each batch, so that it can be begun again.
         self._undoable = Generators()
-        if may_draw and progress.duty.keys is None:
-            self._undoable = found = find()
-            post.generators = lambda: found  # No second search.
+        plan = execution.compiled
+        may_draw = plan is None or plan.level != "full" or plan.draws
+        if may_draw and progress.config.seed_keys is None:
+            found = self._context.find_generators()
+            self._undoable = found
+            self._context.find_generators = lambda: found  # No second search.
         if len(self._undoable) > MAX_CHEAP_GENERATORS:
             self._undoable = global_generators()
             progress.irreversible = "the many generators that the dataset holds"
-        if not strategy.recipe.is_stream and has_stateful_dataset(loader.dataset):
+        if not config.is_stream and has_stateful_dataset(config.dataset):
             progress.irreversible = "the dataset's own state"
         # Another rank may be given this one's state, and has to know whether draws matter.
-        self._is_watched = progress.sampler_info.world > 1 and not progress.drew
-        self._open(progress.marks[0])
+        self._watches_draws = progress.sampler_info.world_size > 1 and not progress.has_drawn
+        self._open(progress.delivered_states[0])
 
-    def next(self) -> None:
-        """Stage the next outcome."""
+    def stage_next(self) -> None:
         progress = self._progress
         try:
-            index_batch = self._pull_ahead() if self._ahead else progress.pull()
+            index_batch = self._pull_with_prefetch() if self._batches_ahead else progress.pull()
         except Exception:
-            progress.is_feed_changing = False  # The sampler's end, or its own error.
+            progress.is_source_changing = False  # The sampler's end, or its own error.
             raise
-        progress.before_batch = before = self._undoable.read() if self._undoable else {}
+        before = self._undoable.read() if self._undoable else {}
+        progress.before_batch = before
         try:
-            batch = self._shift.fetch(index_batch[3], progress.terms(index_batch))
+            batch = self._producer.fetch(index_batch.indices, progress.task_options(index_batch))
         except StopIteration:
-            more = self._shift.report()[2] or {}
-            progress.receive(0, more)
-            progress.is_feed_changing = False
-            self._traps.check_report(more, self._recipe.dataset)
+            report = self._producer.report()
+            progress.receive(0, report)
+            progress.is_source_changing = False
+            self._checks.check_report(report, self._dataset)
             raise
         except Exception as error:
             self._stage(index_batch, None, error)
@@ -98,50 +93,50 @@ class InlineSource:
             self._undoable.write(before)
             raise
         else:
-            if self._is_watched and self._undoable.read() != before:
-                progress.drew, self._is_watched = True, False
+            if self._watches_draws and self._undoable.read() != before:
+                progress.has_drawn = True
+                self._watches_draws = False
             self._stage(index_batch, batch, None)
 
     def restart(self) -> None:
-        """After an interrupt, go on from the last delivered batch."""
         progress = self._progress
-        self._shift.close()
+        self._producer.close()
         was_in_batch = progress.before_batch is not None
         self._undoable.write(progress.before_batch or {})
         progress.roll_back()
-        self._open(progress.marks[0] if self._recipe.is_stream else {})
+        self._open(progress.delivered_states[0] if self._execution.config.is_stream else {})
         progress.before_batch = None
-        progress.is_feed_changing = False
+        progress.is_source_changing = False
         if was_in_batch and progress.irreversible is not None:
-            self._traps.note_irreversible(progress.irreversible)
-        self._traps.note_replay(progress, self._recipe.dataset)
-
-    def wind_down(self) -> bool:
-        """Whether another feed can take over."""
-        return True
+            self._checks.warn_interrupted_batch(progress.irreversible)
+        self._checks.check_replay(progress, self._dataset)
 
     def stop(self, reason: str) -> None:
         self.stopped = reason
-        self._shift.close()
+        self._producer.close()
 
-    def _open(self, mark: WorkerState) -> None:
+    def _open(self, state: WorkerState) -> None:
         progress = self._progress
         #: The sampler's end or error, which waits for the batches before it.
-        self._ending: BaseException | None = None
-        self._post.is_mid_epoch = progress.delivered > 0
-        self._shift = shift = BatchProducer(
-            self._recipe, self._planned, progress.duty, self._post, mark
+        self._sampler_end: BaseException | None = None
+        self._producer = make_producer(
+            self._execution.fetch_spec,
+            progress.worker_config(),
+            self._context,
+            state,
+            plan=self._execution.compiled,
+            cache=self._cache,
         )
-        if type(shift.marker) is StreamStateTracker:
-            if "batches" not in mark:
-                progress.marks[0] = worker_state.merged(mark, shift.marker.start_mark())
-                progress.received = progress.marks.copy()
-            progress.ask_stream = shift.marker.own_states
+        if type(tracker := self._producer.tracker) is StreamStateTracker:
+            if "batches" not in state:
+                progress.set_worker_states([worker_state.merged(state, tracker.initial_state())])
+            progress.read_stream_state = tracker.own_states
 
-    def _stage(self, index_batch: IndexBatch, batch: Any, error: Exception | None) -> None:
-        progress, report = self._progress, self._shift.report()
-        if report[2] is not None:
-            progress.receive(0, report[2])
+    def _stage(self, index_batch: IndexBatch, batch: Batch, error: Exception | None) -> None:
+        progress = self._progress
+        report = self._producer.report()
+        if has_more := len(report) > TIMINGS_ONLY:
+            progress.receive(0, report)
         delivery = progress.prepare(index_batch, 0, report, batch, error)
         self._pool.count_batch()
         if self._transfer is not None and delivery.size is not None:
@@ -150,25 +145,26 @@ class InlineSource:
                 delivery.batch = self._transfer.deliver(batch)
             except Exception as failure:
                 delivery.fail(failure)
-            progress.stats.delivering += perf_counter() - start
+            progress.stats.deliver_seconds += perf_counter() - start
         progress.staged = delivery
-        progress.is_feed_changing = False
+        progress.is_source_changing = False
         del delivery  # An error's traceback has this frame.
-        if report[2] is not None:
-            self._traps.check_report(report[2], self._recipe.dataset)
+        if has_more:
+            self._checks.check_report(report, self._dataset)
 
-    def _pull_ahead(self) -> IndexBatch:
+    def _pull_with_prefetch(self) -> IndexBatch:
+        """Returns the next batch's indices, after announcing the following ones to the producer."""
         progress = self._progress
         try:
-            while len(progress.backlog) <= self._ahead and self._ending is None:
+            while len(progress.backlog) <= self._batches_ahead and self._sampler_end is None:
                 progress.pull_ahead()
-        except Exception as ending:
-            self._ending = ending.with_traceback(None) if type(ending) is StopIteration else ending
+        except Exception as end:
+            self._sampler_end = end.with_traceback(None) if type(end) is StopIteration else end
         for index_batch in progress.backlog:
-            self._shift.prefetch(index_batch.indices, None)
-        if not progress.backlog and self._ending is not None:
+            self._producer.prefetch(index_batch.indices, None)
+        if not progress.backlog and self._sampler_end is not None:
             try:
-                raise self._ending
+                raise self._sampler_end
             finally:
-                self._ending = None
+                self._sampler_end = None
         return progress.pull()

@@ -1,128 +1,151 @@
-"""Replacing a dead worker, which is resuming that one worker from its latest mark."""
+"""`Recovery`, which replaces a dead worker by resuming it from its last received state."""
 
 import dataclasses
 from collections import Counter
 
 from stoker.checkpoint.progress import EpochProgress
-from stoker.diagnostics.errors import IMPORT_FAILED, WarnOnce, WorkerError
+from stoker.diagnostics.data_warnings import WarnOnce
+from stoker.diagnostics.errors import IMPORT_FAILED, WorkerError
 from stoker.execution.protocol import Executor, WorkerExit
 from stoker.fetching.worker_state import WorkerState, has_own_state
 from stoker.objects.fingerprint import DatasetFingerprint
 from stoker.objects.stateful import is_stateful
 from stoker.runtime import worker_messages
-from stoker.runtime.executor_factory import briefing_for
 from stoker.runtime.torch_modes import TorchModes
 from stoker.runtime.worker_spec import WorkerSpec
 
 # A kill from outside can fall twice on one batch, but hardly twice on one sample.
-_MAX_DEATHS_A_SAMPLE, _MAX_DEATHS_A_BATCH = 2, 4
+_MAX_DEATHS_A_SAMPLE = 2
+_MAX_DEATHS_A_BATCH = 4
 _MAX_DEATHS_IN_A_ROW = 8
 
 
 class Recovery:
     """Starts workers in place of those that died, if they would give the same data."""
 
-    def __init__(self, job: WorkerSpec, likeness: DatasetFingerprint, warner: WarnOnce) -> None:
-        self._job, self._likeness, self._warner = job, likeness, warner
-        #: Deaths by task and place; and by worker, since it last answered.
-        self._strikes: Counter[tuple[int | None, int | None]] = Counter()
-        self.streaks: dict[int, int] = {}
-        self._modes = TorchModes()
+    def __init__(self, spec: WorkerSpec, fingerprint: DatasetFingerprint, warner: WarnOnce) -> None:
+        self._spec = spec
+        self._fingerprint = fingerprint
+        self._warner = warner
+        #: How many workers have died on each task and position.
+        self._deaths: Counter[tuple[int | None, int | None]] = Counter()
+        #: How often each worker has died since it last answered a task.
+        self.deaths_in_a_row: dict[int, int] = {}
+        self._torch_modes = TorchModes()
         #: Tasks that are being redone, one sample at a time.
-        self._careful: set[int] = set()
+        self._isolated_tasks: set[int] = set()
 
     def next_epoch(self) -> None:
-        self._strikes.clear()
-        self._careful.clear()
+        """Forgets the deaths of the last epoch's tasks."""
+        self._deaths.clear()
+        self._isolated_tasks.clear()
 
     def replace(
-        self, death: WorkerExit, owed: list[int], progress: EpochProgress, executor: Executor
+        self, worker_exit: WorkerExit, tasks: list[int], progress: EpochProgress, executor: Executor
     ) -> WorkerError | None:
-        """Start a worker in the dead one's place, or return why not."""
-        worker, dataset = death.status.worker, self._job.recipe.dataset
-        if self._job.concurrency > 1 and death.status.task not in self._careful:
-            death.status.place = None  # Any of the samples in flight may be to blame.
-        self._careful.update(owed)
-        activity = worker_messages.doing(death.status, progress, dataset)
-        refusal = self._obstacle(death, progress) or self._repetition(death, progress, activity)
+        """Starts a worker for a dead one's `tasks`, or returns the error that says why not."""
+        worker = worker_exit.status.worker
+        dataset = self._spec.fetch_spec.dataset
+        if self._spec.concurrency > 1 and worker_exit.status.task not in self._isolated_tasks:
+            worker_exit.status.position = None  # Any of the samples in flight may be to blame.
+        self._isolated_tasks.update(tasks)
+        activity = worker_messages.activity_of(worker_exit.status, progress, dataset)
+        refusal = self._obstacle(worker_exit, progress) or self._repetition(
+            worker_exit, progress, activity
+        )
         if refusal:
-            return worker_messages.death_error(death, activity, refusal)
-        is_repeated = any(self._strikes[task, None] > 1 for task in owed)
-        careful = len(owed) if self._job.concurrency > 1 or is_repeated else 0
-        executor.replace(worker, self._job_from(progress, careful))
+            return worker_messages.death_error(worker_exit, activity, refusal)
+        is_repeated = any(self._deaths[task, None] > 1 for task in tasks)
+        isolated_batches = len(tasks) if self._spec.concurrency > 1 or is_repeated else 0
+        executor.replace(worker, self._spec_from(progress, isolated_batches))
         progress.stats.restarts += 1
         return None
 
-    def job_after_interrupt(self, progress: EpochProgress) -> WorkerSpec:
-        """The job for a whole set of new workers."""
+    def spec_after_interrupt(self, progress: EpochProgress) -> WorkerSpec:
+        """Returns the spec for all new workers, or raises if they would give other data."""
         self.next_epoch()
-        for mark in progress.marks:
-            if (reason := self._difference(mark)) is not None:
+        for state in progress.delivered_states:
+            if (reason := self._difference(state)) is not None:
                 raise RuntimeError(
                     f"This epoch was ended by an interrupt. Its workers are not started again, as "
                     f"{reason}. Call iter() on the loader to start a new epoch."
                 )
-        return self._job_from(progress, careful=0)
+        return self._spec_from(progress, isolated_batches=0)
 
-    def warn(self, death: WorkerExit, progress: EpochProgress) -> None:
-        activity = worker_messages.doing(death.status, progress, self._job.recipe.dataset)
+    def warn_replaced(self, worker_exit: WorkerExit, progress: EpochProgress) -> None:
+        """Warns that a worker has been replaced."""
+        activity = worker_messages.activity_of(
+            worker_exit.status, progress, self._spec.fetch_spec.dataset
+        )
+        ending = worker_messages.how_it_ended(worker_exit)
         self._warner.warn(
-            "restart",
-            f"DataLoader worker {death.status.worker} {worker_messages.ending(death)} while "
+            "worker-replaced",
+            f"DataLoader worker {worker_exit.status.worker} {ending} while "
             f"{activity}, and was replaced. Its generators and the dataset's own state_dict were "
             "restored, so the data is unchanged, unless it depends on other state hidden in the "
             "dataset, which was not. Give such a dataset state_dict() and load_state_dict(). "
             "stats().restarts counts further restarts.",
         )
 
-    def _job_from(self, progress: EpochProgress, careful: int) -> WorkerSpec:
+    def _spec_from(self, progress: EpochProgress, isolated_batches: int) -> WorkerSpec:
         return dataclasses.replace(
-            self._job,
-            briefing=briefing_for(progress),
-            marks=progress.received.copy(),
-            doubts_stream=False,
-            careful=careful,
-            modes=self._modes,
+            self._spec,
+            epoch=progress.worker_config(),
+            states=progress.received_states.copy(),
+            checks_stream=False,
+            isolated_batches=isolated_batches,
+            torch_modes=self._torch_modes,
         )
 
-    def _obstacle(self, death: WorkerExit, progress: EpochProgress) -> str | None:
-        recipe, mark = self._job.recipe, progress.received[death.status.worker]
-        if death.import_failed:
+    def _obstacle(self, worker_exit: WorkerExit, progress: EpochProgress) -> str | None:
+        """Returns why this worker cannot be replaced at all, if so."""
+        fetch_spec = self._spec.fetch_spec
+        state = progress.received_states[worker_exit.status.worker]
+        if worker_exit.import_failed:
             return IMPORT_FAILED
-        if death.deliberate:
+        if worker_exit.is_deliberate:
             return "A worker that exits on purpose is not replaced."
-        if recipe.is_stream and not (is_stateful(recipe.dataset) or has_own_state(mark)):
+        if fetch_spec.is_stream and not (is_stateful(fetch_spec.dataset) or has_own_state(state)):
             return (
                 "It is not replaced, as replaying a stream could lose or repeat samples. "
                 "Give the stream state_dict() and load_state_dict()."
             )
-        reason = self._difference(mark)
+        reason = self._difference(state)
         return None if reason is None else f"It is not replaced, as {reason}."
 
-    def _difference(self, mark: WorkerState) -> str | None:
-        """Why a new worker that began at `mark` would give other data than the old one."""
-        if "unsaved" in mark:
-            return f"the dataset's own state_dict failed: {mark['unsaved']}"
-        if "abandoned" in mark:
+    def _difference(self, state: WorkerState) -> str | None:
+        """Returns why a new worker at `state` would give other data than the old one, if so."""
+        if "unsaved" in state:
+            return f"the dataset's own state_dict failed: {state['unsaved']}"
+        if "abandoned" in state:
             return "its stream's state is from an epoch that was abandoned"
-        if changed := self._likeness.difference():
+        if changed := self._fingerprint.difference():
             return f"{changed} has changed since the workers started"
         return None
 
-    def _repetition(self, death: WorkerExit, progress: EpochProgress, activity: str) -> str | None:
-        seen = death.status
-        self._strikes[seen.task, seen.place] += 1
-        strikes = self._strikes[seen.task, seen.place]
-        self.streaks[seen.worker] = streak = self.streaks.get(seen.worker, 0) + 1
-        if seen.task is not None and seen.place is not None and strikes >= _MAX_DEATHS_A_SAMPLE:
+    def _repetition(
+        self, worker_exit: WorkerExit, progress: EpochProgress, activity: str
+    ) -> str | None:
+        """Counts a death, and returns a reason to give up if it keeps happening."""
+        status = worker_exit.status
+        self._deaths[status.task, status.position] += 1
+        deaths = self._deaths[status.task, status.position]
+        in_a_row = self.deaths_in_a_row.get(status.worker, 0) + 1
+        self.deaths_in_a_row[status.worker] = in_a_row
+        if (
+            status.task is not None
+            and status.position is not None
+            and deaths >= _MAX_DEATHS_A_SAMPLE
+        ):
             verdict = "The same sample has killed a worker before."
-            fatal = progress.fatal.get(seen.task, {})
-            if self._job.recipe.is_stream or len(fatal) >= progress.duty.skips:
+            fatal_samples = progress.fatal_samples.get(status.task, {})
+            if self._spec.fetch_spec.is_stream or len(fatal_samples) >= progress.config.skip_errors:
                 return verdict
-            error = worker_messages.death_error(death, activity, verdict)
-            progress.fatal[seen.task], self.streaks[seen.worker] = fatal | {seen.place: error}, 0
-        elif seen.task is not None and strikes >= _MAX_DEATHS_A_BATCH:
-            return f"The same batch has killed {strikes} workers."
-        elif streak >= _MAX_DEATHS_IN_A_ROW:
-            return f"It has died {streak} times without finishing a batch."
+            error = worker_messages.death_error(worker_exit, activity, verdict)
+            progress.fatal_samples[status.task] = fatal_samples | {status.position: error}
+            self.deaths_in_a_row[status.worker] = 0
+        elif status.task is not None and deaths >= _MAX_DEATHS_A_BATCH:
+            return f"The same batch has killed {deaths} workers."
+        elif in_a_row >= _MAX_DEATHS_IN_A_ROW:
+            return f"It has died {in_a_row} times without finishing a batch."
         return None

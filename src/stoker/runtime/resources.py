@@ -1,70 +1,84 @@
-"""What all of one loader's iterators share."""
+"""`LoaderResources`: what all of one loader's epochs and iterators share."""
 
 import os
-from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
 
 from stoker.checkpoint.epoch_manager import EpochManager
-from stoker.delivery.pinning import pinning_device
-from stoker.delivery.transfer import Transfer, new_transfer, resolved
+from stoker.config import LoaderConfig
+from stoker.delivery.pinning import PinTransfer, pinning_device
+from stoker.delivery.transfer import Transfer, resolved, transfer_to
 from stoker.fetching.call_pool import CallPool, new_call_pool
 from stoker.forking.hooks import register_fork_reset
-from stoker.loader.options import option
 from stoker.planning.planner import Planner
 from stoker.runtime.data_checks import DataChecks
-from stoker.runtime.execution_plan import NOTHING_TO_CACHE, ExecutionPlan, choose
+from stoker.runtime.execution_plan import ExecutionPlan, plan_execution
+from stoker.runtime.explain import NOTHING_TO_CACHE
 from stoker.transport.pool import Pool
 from stoker.transport.receiver import SpareSegments
 
 
 class LoaderResources:
-    def __init__(self, ledger: EpochManager) -> None:
-        self.ledger, self.traps = ledger, DataChecks(ledger.warner)
-        self.planner, self.pool, self.spare_segments = Planner(), Pool(), SpareSegments()
-        self._runway: CallPool | None = None
-        self._transfer: tuple[Any, Transfer | None] = None, None
+    """One loader's memory pools, planner, checks and long-lived threads."""
 
-    def transfer_for(self, loader: DataLoader[Any]) -> Transfer | None:
-        if (device := option(loader, "device")) is None and not loader.pin_memory:
-            return None
-        device = device and resolved(device)
-        pin_device = None if device else pinning_device(loader.pin_memory, loader.pin_memory_device)
-        if device is None:
-            return new_transfer(None, pin_device)
-        # torch's allocator keeps memory apart for each stream, so one serves for all epochs.
-        if self._transfer[0] != (key := (device, os.getpid())):
-            self._transfer = key, new_transfer(device, None)
-        return self._transfer[1]
+    def __init__(self, epochs: EpochManager) -> None:
+        self.epochs = epochs
+        self.warner = epochs.warner
+        self.checks = DataChecks(self.warner)
+        self.planner = Planner()
+        self.pool = Pool()
+        self.spare_segments = SpareSegments()
+        self._call_pool: CallPool | None = None
+        self._transfer: Transfer | None = None
+        #: The device and the process for which `_transfer` was made.
+        self._transfer_key: tuple[torch.device, int] | None = None
 
-    def runway_for(self, strategy: ExecutionPlan) -> CallPool:
-        """The same from epoch to epoch, as a dataset's connections belong to a thread or a loop."""
-        if self._runway is None or self._runway.width != strategy.concurrency:
-            self._runway = new_call_pool(strategy.recipe.dataset, strategy.concurrency)
-            register_fork_reset(self)
-        return self._runway
-
-    def reset_after_fork(self) -> None:
-        self._runway = None
-
-    def prepare(self, loader: DataLoader[Any]) -> ExecutionPlan:
-        strategy = choose(loader, self.planner)
-        if strategy.cache_bytes and not strategy.caches:
+    def plan_epoch(self, config: LoaderConfig) -> ExecutionPlan:
+        """Returns how an epoch is to run, and warns of options that it cannot use."""
+        execution = plan_execution(config, self.planner)
+        if execution.cache_bytes and not execution.uses_cache:
             message = f"cache= is unused, as {NOTHING_TO_CACHE}. Leave it out, or see explain()."
-            self.ledger.warner.warn("cache", message)
-        if not strategy.concurrency and option(loader, "concurrency") > 1:
-            self.ledger.warner.warn(
-                "concurrency",
+            self.warner.warn("cache-unused", message)
+        if not execution.concurrency and config.concurrency > 1:
+            self.warner.warn(
+                "concurrency-unused",
                 "concurrency= is unused, as the dataset's __getitems__ reads whole batches. "
                 "Leave it out, or overlap the reads in there.",
             )
-        return strategy
+        return execution
 
-    def free_memory(self) -> None:
-        if self._runway is not None:
-            self._runway.close()
-        self._runway, self._transfer = None, (None, None)
+    def transfer_for(self, config: LoaderConfig) -> Transfer | None:
+        """Returns the transfer that `device=` or `pin_memory=` asks for, if any."""
+        if config.device is None:
+            pin_device = pinning_device(config.pin_memory, config.pin_memory_device)
+            return None if pin_device is None else PinTransfer(pin_device)
+        device = resolved(config.device)
+        # torch's allocator keeps memory apart for each stream, so one serves for all epochs.
+        if self._transfer_key != (key := (device, os.getpid())):
+            self._transfer = transfer_to(device)
+            self._transfer_key = key
+        return self._transfer
+
+    def call_pool_for(self, execution: ExecutionPlan) -> CallPool:
+        """Returns the same pool in each epoch, as a dataset's connections belong to its threads."""
+        if self._call_pool is None or self._call_pool.width != execution.concurrency:
+            self._call_pool = new_call_pool(execution.config.dataset, execution.concurrency)
+            register_fork_reset(self)
+        return self._call_pool
+
+    def reset_after_fork(self) -> None:
+        self._call_pool = None
+
+    def free(self) -> None:
+        """Frees the pooled memory, the cache and the threads. A later epoch makes new ones."""
+        if self._call_pool is not None:
+            self._call_pool.close()
+        self._call_pool = None
+        self._transfer_key = None
+        self._transfer = None
         self.planner.cache = None
-        self.pool.reset_after_fork()
-        self.spare_segments.reset_after_fork()
-        self.planner, self.pool, self.spare_segments = Planner(), Pool(), SpareSegments()
+        self.pool.clear()
+        self.spare_segments.clear()
+        self.planner = Planner()
+        self.pool = Pool()
+        self.spare_segments = SpareSegments()

@@ -1,18 +1,14 @@
-"""A loader's workers, kept busy: it hands out tasks, waits for news, and sees to the dead."""
+"""`WorkerPool`, which keeps a loader's workers busy and replaces those that die."""
 
 from collections import deque
-from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
-from torch.utils.data import DataLoader
-
-from stoker import _torch
 from stoker.checkpoint.progress import EpochProgress
 from stoker.diagnostics.errors import WorkerError
-from stoker.execution.protocol import Executor, Failure, Result, StreamEnd, Task, WorkerExit
+from stoker.execution.protocol import Failure, Result, StreamEnd, Task, WorkerExit
 from stoker.execution.scheduler import Scheduler
 from stoker.fetching import worker_state
+from stoker.fetching.report import TIMINGS_ONLY, WorkerReport
 from stoker.objects.fingerprint import DatasetFingerprint
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.runtime import executor_factory, worker_messages
@@ -23,80 +19,73 @@ from stoker.runtime.resources import LoaderResources
 from stoker.sampling.cursor import IndexBatch, to_user_indices
 from stoker.sampling.sampler_cursor import detached
 
-#: Seconds without any news, after which a loader with no timeout warns.
-STALL = 60.0
+#: Seconds without any result, after which a loader with no timeout warns.
+STALL_SECONDS = 60.0
 
 
 class LostTask(Failure):
-    """A task whose worker died and was not replaced. The epoch ends in its turn."""
+    """The outcome of a task whose worker died and was not replaced. It ends the epoch."""
 
 
 class WorkerPool:
+    """Joins a scheduler to an executor: hands out tasks, and collects their results."""
+
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        supplies: LoaderResources,
-        strategy: ExecutionPlan,
-        progress: EpochProgress,
+        self, execution: ExecutionPlan, resources: LoaderResources, progress: EpochProgress
     ) -> None:
-        self._supplies, self._dataset, self.progress = supplies, loader.dataset, progress
-        self._workers, self._prefetch = len(progress.marks), loader.prefetch_factor or 0
-        self._in_order = _torch.is_in_order(loader)
-        self._timeout = loader.timeout or None
-        self._in_processes = strategy.place is Placement.PROCESSES
-        # A worker with a state of its own must get the same batches in every run.
-        self._free = progress.duty.keys is not None
-        self._free &= not strategy.recipe.is_stream and not has_stateful_dataset(self._dataset)
-        if strategy.batches_ahead:
-            # The batch in hand, those being read ahead, and one to spare while a task travels.
-            self._free, self._prefetch = False, max(self._prefetch, strategy.batches_ahead + 2)
-        #: Otherwise results wait in their channels, which hold only so many, until they are needed.
-        self.collects_early = self._free or self._prefetch > 4
-        self._deaths: dict[int, WorkerExit] = {}
-        self._tidings: deque[dict[str, Any]] = deque()
-        self._recovery: Recovery | None = None
+        config = execution.config
+        self.progress = progress
         self.scheduler: Scheduler[Result] = Scheduler(0, 0, in_order=True)
-        self._is_compiled = not self._in_processes and not isinstance(strategy.plan, str)
-        self._likeness: DatasetFingerprint | None = None
-        self._start_executor: Callable[[Any], Executor]
-        if not self._in_processes:
-            self._start_executor = executor_factory.on_threads(loader, supplies, strategy)
-            self.executor = self._start_executor(progress)
-            if loader.persistent_workers and self._is_compiled:
-                self._likeness = DatasetFingerprint(self._dataset)
-            return
-        job = executor_factory.job_for(loader, supplies, strategy, progress)
-        self._start_executor = executor_factory.in_processes(
-            loader, supplies, self._prefetch, free=self._free
+        self._config = config
+        self._checks = resources.checks
+        self._warner = resources.warner
+        self._workers = len(progress.delivered_states)
+        self._in_processes = execution.placement is Placement.PROCESSES
+        self._is_compiled = not self._in_processes and execution.compiled is not None
+        self._prefetch = config.prefetch_factor
+        #: Whether any worker may make any batch. Otherwise the data depends on which one does.
+        self._any_worker = (
+            progress.config.seed_keys is not None
+            and not config.is_stream
+            and not has_stateful_dataset(config.dataset)
         )
-        self.executor = self._start_executor(job)
-        # Only now, as pickling for a spawned worker moves tensors into shared memory.
-        self._likeness = DatasetFingerprint(
-            self._dataset, collate_fn=loader.collate_fn, worker_init_fn=loader.worker_init_fn
-        )
-        self._recovery = Recovery(job, self._likeness, supplies.ledger.warner)
+        if execution.batches_ahead:
+            self._any_worker = False
+            # The current batch, those being read ahead, and one to spare while a task travels.
+            self._prefetch = max(self._prefetch, execution.batches_ahead + 2)
+        #: Whether results are read before they are needed. A channel holds only so many.
+        self.collects_early = self._any_worker or self._prefetch > 4
+        #: The workers that have died and not been replaced.
+        self._exits: dict[int, WorkerExit] = {}
+        self._unchecked_reports: deque[WorkerReport] = deque()
+        self._recovery: Recovery | None = None
+        self._fingerprint: DatasetFingerprint | None = None
 
-    def replace_executor(self) -> None:
-        """Start workers from their last delivered marks, when the old executor has been closed."""
-        progress = self.progress
-        progress.roll_back()
-        self._deaths.clear()
-        given = progress if self._recovery is None else self._recovery.job_after_interrupt(progress)
-        self.executor = self._start_executor(given)
-
-    def warn_of_restart(self) -> None:
-        self.progress.is_feed_changing = False
         if self._in_processes:
-            self._supplies.traps.note_restart_after_interrupt()
-        self._supplies.traps.note_replay(self.progress, self._dataset)
+            spec = executor_factory.worker_spec_for(execution, resources, progress)
+            self._start_processes = executor_factory.process_starter(
+                config, resources, self._prefetch, withdrawable=self._any_worker
+            )
+            self.executor = self._start_processes(spec)
+            # Only now, as pickling for a spawned worker moves tensors into shared memory.
+            self._fingerprint = DatasetFingerprint(
+                config.dataset, collate_fn=config.collate_fn, worker_init_fn=config.worker_init_fn
+            )
+            self._recovery = Recovery(spec, self._fingerprint, self._warner)
+        else:
+            self._start_threads = executor_factory.thread_starter(execution, resources)
+            self.executor = self._start_threads(progress)
+            if config.persistent_workers and self._is_compiled:
+                self._fingerprint = DatasetFingerprint(config.dataset)
 
     def begin_epoch(self) -> None:
+        """Hands out the first tasks."""
         self.scheduler = Scheduler(
             self._workers,
             self._prefetch,
-            in_order=self._in_order,
-            free=self._free,
-            turn=self.progress.turn,
+            in_order=self._config.in_order,
+            any_worker=self._any_worker,
+            turn=self.progress.next_worker,
         )
         for _ in range(self._workers * self._prefetch):
             if (error := self.dispatch()) is not None:
@@ -106,26 +95,23 @@ class WorkerPool:
                     del error  # Its traceback has this frame.
 
     def next_epoch(self, progress: EpochProgress) -> None:
+        """Begins another epoch with the same workers."""
         # An abandoned epoch's tasks still run, since they move the workers' generators.
         self.scheduler.abandon()
         while not self.scheduler.idle:
-            self.await_news()
-        self.progress.is_feed_changing = False
-        progress.marks = list(map(worker_state.for_next_epoch, self.progress.received))
-        progress.received, progress.drew = progress.marks.copy(), self.progress.drew
+            self.await_events()
+        last = self.progress
+        last.is_source_changing = False
+        progress.set_worker_states(list(map(worker_state.for_next_epoch, last.received_states)))
+        progress.has_drawn = last.has_drawn
         self.progress = progress
-        self.executor.next_epoch(executor_factory.briefing_for(progress))
+        self.executor.next_epoch(progress.worker_config())
         if self._recovery is not None:
             self._recovery.next_epoch()
         self.begin_epoch()
 
-    def check_dataset(self) -> None:
-        if self._likeness is not None:
-            changed = self._likeness.difference()
-            self._supplies.traps.check_change(changed, is_compiled=self._is_compiled)
-
     def dispatch(self) -> Exception | None:
-        """Hand out the next task, if there is one. Returns the sampler's error, if it has one."""
+        """Hands out the next task, if there is one. Returns the sampler's error, if it has one."""
         progress = self.progress
         try:
             index_batch = progress.pull()
@@ -134,95 +120,122 @@ class WorkerPool:
         except Exception as error:
             return error
         if not progress.cursor.is_builtin:
-            index_batch = progress.pending[index_batch.number] = detached(index_batch)
-        if (worker := self.scheduler.assign(index_batch[0])) is not None:
+            index_batch = detached(index_batch)
+            progress.pending[index_batch.number] = index_batch
+        if (worker := self.scheduler.assign(index_batch.number)) is not None:
             self._submit(index_batch, worker)
         return None
 
-    def await_news(self) -> None:
-        if self._deaths and self._see_to_the_dead():
+    def await_events(self) -> None:
+        """Waits until a result arrives or a worker exits, and records that."""
+        if self._exits and self._replace_dead_workers():
             return
-        if self._free:
+        if self._any_worker:
             self._rebalance()
-        self.progress.is_feed_changing = False  # Waiting changes nothing.
-        if not self.executor.wait(self._timeout or STALL):
+        self.progress.is_source_changing = False  # Waiting changes nothing.
+        if not self.executor.wait(self._config.timeout or STALL_SECONDS):
             self._report_stall()
-        self.progress.is_feed_changing = True
+        self.progress.is_source_changing = True
         self.collect()
 
     def collect(self) -> None:
+        """Records the results and exits that have arrived."""
         scheduler = self.scheduler
         start = perf_counter() if self._in_processes else None
         for event in self.executor.collect():
-            if type(event) is not Result:
-                self._deaths[event.status.worker] = event  # type: ignore[union-attr, assignment]
+            if isinstance(event, WorkerExit):
+                self._exits[event.status.worker] = event
                 continue
             if self._recovery is not None:
-                self._recovery.streaks[event.worker] = 0
-            if event.report is not None and (more := event.report[2]) is not None:
-                self.progress.receive(event.worker, more)
-                if not DataChecks.TIDINGS.isdisjoint(more):
-                    self._tidings.append(more)
+                self._recovery.deaths_in_a_row[event.worker] = 0
+            if (report := event.report) is not None and len(report) > TIMINGS_ONLY:
+                self.progress.receive(event.worker, report)
+                if not DataChecks.REPORT_KEYS.isdisjoint(report):
+                    self._unchecked_reports.append(report)
             if type(event.outcome) is StreamEnd:
                 scheduler.end(event.number)
-                continue
-            scheduler.complete(event.number, event)
+            else:
+                scheduler.complete(event.number, event)
         if start is not None:
-            self.progress.stats.receiving += perf_counter() - start
-        while self._tidings:
-            self.progress.is_feed_changing = False  # A warning may be raised as an error.
-            self._supplies.traps.check_report(self._tidings.popleft(), self._dataset)
-            self.progress.is_feed_changing = True
+            self.progress.stats.receive_seconds += perf_counter() - start
+        while self._unchecked_reports:
+            self.progress.is_source_changing = False  # A warning may be raised as an error.
+            self._checks.check_report(self._unchecked_reports.popleft(), self._config.dataset)
+            self.progress.is_source_changing = True
+
+    def replace_executor(self) -> None:
+        """Starts workers from their last delivered states, once the old executor is closed."""
+        progress = self.progress
+        progress.roll_back()
+        self._exits.clear()
+        if self._recovery is None:
+            self.executor = self._start_threads(progress)
+        else:
+            self.executor = self._start_processes(self._recovery.spec_after_interrupt(progress))
+
+    def warn_of_restart(self) -> None:
+        """Warns that the executor was replaced, where that can change the data."""
+        self.progress.is_source_changing = False
+        if self._in_processes:
+            self._checks.warn_interrupted_workers()
+        self._checks.check_replay(self.progress, self._config.dataset)
+
+    def check_dataset(self) -> None:
+        """Warns if the dataset has changed since the workers started."""
+        if self._fingerprint is not None:
+            self._checks.check_unchanged(self._fingerprint, is_compiled=self._is_compiled)
 
     def _submit(self, index_batch: IndexBatch, worker: int) -> None:
-        indices = to_user_indices(index_batch[3]) if self._in_processes else index_batch[3]
-        self.executor.submit(
-            Task(index_batch[0], worker, indices, self.progress.terms(index_batch))
-        )
+        indices = index_batch.indices
+        if self._in_processes:
+            indices = to_user_indices(indices)
+        options = self.progress.task_options(index_batch)
+        self.executor.submit(Task(index_batch.number, worker, indices, options))
 
     def _rebalance(self) -> None:
-        while (pair := self.scheduler.imbalance()) and pair[1] not in self._deaths:
-            if (number := self.executor.withdraw(pair[0])) is None:
+        """Moves waiting tasks from busy workers to idle ones."""
+        while (imbalance := self.scheduler.imbalance()) is not None:
+            busy, idle = imbalance
+            if idle in self._exits or (number := self.executor.withdraw(busy)) is None:
                 return
-            self.scheduler.move(number, pair[1])
-            self._submit(self.progress.pending[number], pair[1])
+            self.scheduler.move(number, idle)
+            self._submit(self.progress.pending[number], idle)
 
-    def _see_to_the_dead(self) -> bool:
-        """Whether a task was lost. A dead worker is replaced only once something waits for it."""
+    def _replace_dead_workers(self) -> bool:
+        """Replaces each dead worker that has tasks, and returns whether any task was lost."""
         assert self._recovery is not None
-        for worker, death in list(self._deaths.items()):
-            if not (owed := self.scheduler.owed_by(worker)):
+        for worker, worker_exit in list(self._exits.items()):
+            if not (tasks := self.scheduler.unanswered_by(worker)):
                 continue
-            error = self._recovery.replace(death, owed, self.progress, self.executor)
+            error = self._recovery.replace(worker_exit, tasks, self.progress, self.executor)
             if error is not None:
-                self._give_up(owed, worker, error)
+                self._give_up(tasks, worker, error)
                 return True
-            del self._deaths[worker]
-            for number in owed:
+            del self._exits[worker]
+            for number in tasks:
                 self._submit(self.progress.pending[number], worker)
-            self.progress.is_feed_changing = False
-            self._recovery.warn(death, self.progress)
-            self.progress.is_feed_changing = True
+            self.progress.is_source_changing = False
+            self._recovery.warn_replaced(worker_exit, self.progress)
+            self.progress.is_source_changing = True
         return False
 
-    def _give_up(self, owed: list[int], worker: int, error: WorkerError) -> None:
+    def _give_up(self, tasks: list[int], worker: int, error: WorkerError) -> None:
         if self.scheduler.finished:
             raise error
-        for number in owed:
+        for number in tasks:
             self.scheduler.complete(number, Result(number, worker, LostTask(error)))
 
     def _report_stall(self) -> None:
-        warner = self._supplies.ledger.warner
-        if self._timeout is None and "stall" in warner.given:
+        timeout = self._config.timeout
+        if not timeout and "stall" in self._warner.issued:
             return
-        busy = filter(self.scheduler.owed_by, range(self._workers))
-        report = worker_messages.stall_report(
-            [*map(self.executor.look, busy)], self.progress, self._dataset
-        )
-        if self._timeout is not None:
-            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds\n{report}")
-        warner.warn(
+        busy = filter(self.scheduler.unanswered_by, range(self._workers))
+        statuses = [self.executor.status(worker) for worker in busy]
+        report = worker_messages.stall_report(statuses, self.progress, self._config.dataset)
+        if timeout:
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds\n{report}")
+        self._warner.warn(
             "stall",
-            f"DataLoader has waited {STALL:g} seconds for a batch, and goes on waiting. "
+            f"DataLoader has waited {STALL_SECONDS:g} seconds for a batch, and goes on waiting. "
             f"timeout= would make this an error.\n{report}",
         )

@@ -1,1 +1,7 @@
-"""Which indices come next."""
+"""Deciding which indices come next, in a way that can be saved and resumed.
+
+The loader reads a sampler through a `cursor.Cursor`, which `cursor_factory` chooses from what
+`sampler_info` and `builtin` tell about it. torch's own samplers get one of `array_cursors`, over
+the arrays that `orders`, `weighted` and `permutation` compute. Any other sampler is iterated by
+`sampler_cursor`. `samplers` and `by_length` have the public classes.
+"""

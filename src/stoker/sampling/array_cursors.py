@@ -3,20 +3,21 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from stoker import _torch
+from stoker._types import Indices, UserSampler
 from stoker.diagnostics.errors import StateError
 from stoker.objects.serialization import from_plain, to_plain
-from stoker.randomness.generators import Generators
+from stoker.randomness.generators import Generators, GeneratorStates
 from stoker.sampling import orders
-from stoker.sampling.cursor import Cursor, IndexArray, IndexBatch, Saved
+from stoker.sampling.cursor import Cursor, CursorState, IndexArray, IndexBatch
 from stoker.sampling.orders import Block
 
-_NONE: Block = np.empty(0, np.int32)
+_EMPTY: Block = np.empty(0, np.int32)
 
 
 class Slicer:
@@ -24,29 +25,34 @@ class Slicer:
 
     def __init__(self, blocks: Iterator[Block]) -> None:
         self._blocks = blocks
-        self.rest = _NONE
+        self.rest = _EMPTY
 
     def take(self, count: int) -> Block:
-        batch, self.rest = self.rest[:count], self.rest[count:]
+        """Returns the next `count` indices, or fewer at the end."""
+        batch = self.rest[:count]
+        self.rest = self.rest[count:]
         if len(batch) == count:
             return batch
         # A copy, so that the spent block is freed before the next is made.
-        parts, missing = [batch.copy()] if len(batch) else [], count - len(batch)
-        batch = self.rest = _NONE
+        parts = [batch.copy()] if len(batch) else []
+        missing = count - len(batch)
+        batch = _EMPTY
+        self.rest = _EMPTY
         while missing and (block := next(self._blocks, None)) is not None:
             parts.append(block[:missing])
             self.rest = block[missing:]
             missing -= len(parts[-1])
-        return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else _NONE
+        return np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else _EMPTY
 
     def after(self, count: int) -> Iterator[Block]:
-        """The blocks that are left once `count` indices are dropped."""
+        """Returns the blocks that are left once `count` indices are dropped."""
         self.skip(count)
         yield self.rest
         yield from self._blocks
 
     def skip(self, count: int) -> None:
-        for part in orders.counts(count, orders.BLOCK):
+        """Drops the next `count` indices."""
+        for part in orders.counts(count, orders.BLOCK_SIZE):
             self.take(part)
 
 
@@ -55,29 +61,32 @@ class ArrayCursor(Cursor):
 
     def __init__(
         self,
-        batcher: Any,
+        batch_sampler: UserSampler,
         blocks: Callable[[int], Iterator[Block]],
         generators: Generators,
-        weighted: Any = None,
+        weighted_sampler: UserSampler = None,
     ) -> None:
-        """`blocks` gives the order from a position on. `weighted` is the sampler, if it is so."""
+        """`blocks` gives the order from a position on. `weighted_sampler` is for checking."""
         super().__init__(generators)
-        self._batcher, self._blocks = batcher, blocks
+        self._batch_sampler = batch_sampler
+        self._blocks = blocks
         self._slicer: Slicer | None = None
-        self._fixed = 0
+        #: The batch size, if torch would read it only once in this pass, and otherwise 0.
+        self._fixed_size = 0
         #: Whether the sampler has run out, as it has after a short batch. It may draw as it does.
         self._is_drained = False
-        self._weighted = weighted
+        self._weighted_sampler = weighted_sampler
         #: A checksum of the weights that the order was drawn from.
-        self._weights: int | None = None
+        self._weights_checksum: int | None = None
 
     def pull(self, pending: dict[int, IndexBatch] | None = None) -> IndexBatch:
-        """Cutting from the block in hand draws nothing and cannot fail, so it needs no undoing."""
-        slicer, batcher = self._slicer, self._batcher
-        size = 1 if batcher is None else self._fixed or batcher.batch_size
+        """Cuts from the current block if it can. That draws nothing, so needs no `before_pull`."""
+        slicer = self._slicer
+        batch_sampler = self._batch_sampler
+        size = 1 if batch_sampler is None else self._fixed_size or batch_sampler.batch_size
         if slicer is None or pending is None or not 0 < size <= len(rest := slicer.rest):
             return super().pull(pending)
-        indices = int(rest[0]) if batcher is None else IndexArray(rest[:size])
+        indices = int(rest[0]) if batch_sampler is None else IndexArray(rest[:size])
         index_batch = tuple.__new__(IndexBatch, (self.batches, self.samples, size, indices))
         slicer.rest = rest[size:]
         pending[self.batches] = index_batch
@@ -85,44 +94,50 @@ class ArrayCursor(Cursor):
         self.samples += size
         return index_batch
 
-    def save(self, pending: Sequence[IndexBatch]) -> Saved:
-        saved = super().save(pending) | {"drained": self._is_drained}
+    def save(self, pending: Sequence[IndexBatch]) -> CursorState:
+        saved = super().save(pending)
+        saved["drained"] = self._is_drained
         is_over = not pending and (self._is_drained or not self._has_more())
-        return saved if self._weights is None or is_over else saved | {"weights": self._weights}
+        if self._weights_checksum is not None and not is_over:
+            saved["weights"] = self._weights_checksum
+        return saved
 
-    def restore(self, saved: Saved) -> list[IndexBatch]:
+    def restore(self, saved: CursorState) -> list[IndexBatch]:
         self._check_weights(saved)
         return super().restore(saved)
 
-    def _check_weights(self, saved: Saved) -> None:
-        if self._weighted is None:
+    def _check_weights(self, saved: CursorState) -> None:
+        if self._weighted_sampler is None:
             return
-        self._weights = _checksum(self._weighted.weights)
-        if saved.get("weights", self._weights) != self._weights:
+        self._weights_checksum = _checksum(self._weighted_sampler.weights)
+        if saved.get("weights", self._weights_checksum) != self._weights_checksum:
             raise StateError(
                 "the sampler has other weights than the saved epoch's order was drawn from, so "
                 "samples would repeat or be missed. Give it the weights that it had when that "
                 "epoch began, and change them after the first batch."
             )
 
-    def _least_size(self) -> int:
-        """The size below which a last batch is dropped."""
-        batcher = self._batcher
-        drops_last = batcher is not None and batcher.drop_last
-        return self._fixed or (batcher.batch_size if drops_last else 1)
+    def _min_size(self) -> int:
+        """Returns the size below which a last batch is dropped."""
+        batch_sampler = self._batch_sampler
+        drops_last = batch_sampler is not None and batch_sampler.drop_last
+        return self._fixed_size or (batch_sampler.batch_size if drops_last else 1)
 
     def _has_more(self) -> bool:
-        if self._weighted is None:
+        if self._weighted_sampler is None:
             return True
-        return bool(self.start + self.samples + self._least_size() <= self._weighted.num_samples)
+        return bool(
+            self.start + self.samples + self._min_size() <= self._weighted_sampler.num_samples
+        )
 
     def close(self) -> None:
         self._slicer = Slicer(iter(()))
 
     def open(self) -> None:
         # A BatchSampler looks at its sampler only at the first pull.
-        self.origins, self._slicer = [{}], None
-        if self._batcher is None:
+        self.start_states = [{}]
+        self._slicer = None
+        if self._batch_sampler is None:
             super().open()
 
     def _open(self) -> None:
@@ -134,114 +149,141 @@ class ArrayCursor(Cursor):
     def _begin(self) -> Slicer:
         self._slicer = Slicer(self._order())
         # Unless it drops the last, torch reads `batch_size` for each batch, and schedules use that.
-        if self._batcher is not None and self._batcher.drop_last and _torch.SLICES_BATCHES:
-            self._fixed = self._batcher.batch_size
+        if (
+            self._batch_sampler is not None
+            and self._batch_sampler.drop_last
+            and _torch.SLICES_BATCHES
+        ):
+            self._fixed_size = self._batch_sampler.batch_size
         return self._slicer
 
-    def _next(self) -> tuple[Any, int]:
-        slicer, batcher = self._slicer or self._begin(), self._batcher
-        if self._weighted is not None and not self.samples:
-            self._weights = _checksum(self._weighted.weights)
-        block = slicer.take(wanted := 1 if batcher is None else self._fixed or batcher.batch_size)
+    def _next(self) -> tuple[Indices, int]:
+        slicer = self._slicer or self._begin()
+        batch_sampler = self._batch_sampler
+        if self._weighted_sampler is not None and not self.samples:
+            self._weights_checksum = _checksum(self._weighted_sampler.weights)
+        block = slicer.take(
+            wanted := 1 if batch_sampler is None else self._fixed_size or batch_sampler.batch_size
+        )
         self._is_drained = len(block) < wanted
-        if (size := len(block)) < self._least_size():
+        if (size := len(block)) < self._min_size():
             self.close()
             raise StopIteration
-        return (int(block[0]) if batcher is None else IndexArray(block)), size
+        return (int(block[0]) if batch_sampler is None else IndexArray(block)), size
 
-    def _replay(self, saved: Saved) -> list[IndexBatch]:
-        slicer, index_batches, reached = self._slicer or self._begin(), [], 0
+    def _replay(self, saved: CursorState) -> list[IndexBatch]:
+        slicer = self._slicer or self._begin()
+        index_batches = []
+        reached = 0
         for number, offset, size in saved["pending"]:
             slicer.skip(offset - reached)
             index_batches.append(self._index_batch(number, offset, slicer.take(size)))
             reached = offset + size
         slicer.skip(saved["samples"] - reached)
-        self._arrive(saved)
+        self._restore_counts(saved)
         return index_batches
 
     def _index_batch(self, number: int, offset: int, block: Block) -> IndexBatch:
-        indices = int(block[0]) if self._batcher is None else IndexArray(block)
+        indices = int(block[0]) if self._batch_sampler is None else IndexArray(block)
         return IndexBatch(number, offset, len(block), indices)
 
-    def _arrive(self, saved: Saved) -> None:
-        self.batches, self.samples, self.ended = saved["batches"], saved["samples"], saved["ended"]
+    def _restore_counts(self, saved: CursorState) -> None:
+        self.batches = saved["batches"]
+        self.samples = saved["samples"]
+        self.ended = saved["ended"]
         self._is_drained = saved["drained"]
         if self._is_drained:
             self.close()
 
 
-class StreamingRandomCursor(ArrayCursor):
-    """For a `RandomSampler` that draws from its generator again and again during an epoch.
+class _BlockStart(NamedTuple):
+    """A block's number, how many indices came before it, and the generators' states then."""
 
-    Others may draw from it in between, so the past cannot be replayed. The state before the block
-    in hand is saved instead, with the indices that are pending.
+    number: int
+    offset: int
+    states: GeneratorStates | None
+
+
+class StreamingRandomCursor(ArrayCursor):
+    """The cursor for a `RandomSampler` that draws from its generator throughout an epoch.
+
+    Others may draw from that generator in between, so the past cannot be replayed. The state before
+    the current block is saved instead, with the indices that are pending.
     """
 
-    def __init__(self, batcher: Any, sampler: Any, generators: Generators) -> None:
-        super().__init__(batcher, functools.partial(orders.shuffled, sampler), generators)
-        #: The number of the block in hand, how many indices came before it, and the states then.
-        self._mark: tuple[int, int, Any] = 0, 0, None
+    def __init__(
+        self, batch_sampler: UserSampler, sampler: UserSampler, generators: Generators
+    ) -> None:
+        super().__init__(batch_sampler, functools.partial(orders.shuffled, sampler), generators)
+        self._block_start = _BlockStart(0, 0, None)
 
-    def save(self, pending: Sequence[IndexBatch]) -> Saved:
-        blocks = [np.ravel(getattr(t.indices, "array", t.indices)) for t in pending]
-        return super().save(pending) | {"mark": self._mark, "blocks": to_plain(blocks)}
+    def save(self, pending: Sequence[IndexBatch]) -> CursorState:
+        blocks = [
+            each.indices.array if type(each.indices) is IndexArray else np.ravel(each.indices)
+            for each in pending
+        ]
+        saved = super().save(pending)
+        saved["mark"] = (*self._block_start,)
+        saved["blocks"] = to_plain(blocks)
+        return saved
 
     def _order(self) -> Iterator[Block]:
-        number, before, _ = self._mark
+        number, offset, _ = self._block_start
         blocks = self._blocks(number)
         while True:
             states = self.generators.read()
             if (block := next(blocks, None)) is None:
                 return
-            self._mark = number, before, states
-            number, before = number + 1, before + len(block)
+            self._block_start = _BlockStart(number, offset, states)
+            number += 1
+            offset += len(block)
             yield block
 
-    def _replay(self, saved: Saved) -> list[IndexBatch]:
-        _, before, states = self._mark = tuple(saved["mark"])
-        self.generators.write(states or {})
-        self._begin().skip(saved["samples"] - before)
-        self._arrive(saved)
+    def _replay(self, saved: CursorState) -> list[IndexBatch]:
+        self._block_start = _BlockStart(*saved["mark"])
+        self.generators.write(self._block_start.states or {})
+        self._begin().skip(saved["samples"] - self._block_start.offset)
+        self._restore_counts(saved)
         pairs = zip(saved["pending"], from_plain(saved["blocks"]), strict=True)
         return [self._index_batch(number, offset, block) for (number, offset, _), block in pairs]
 
 
 class SeekableCursor(ArrayCursor):
-    """Under `seed=`: an order that can begin at any position, and be dealt to any ranks."""
+    """The cursor for `seed=`, whose order can begin at any position and on any number of ranks."""
 
     def __init__(
         self,
-        batcher: Any,
+        batch_sampler: UserSampler,
         blocks: Callable[[int], Iterator[Block]],
         ranks: int,
-        weighted: Any = None,
+        weighted_sampler: UserSampler = None,
     ) -> None:
         """`blocks` gives this rank's share of what follows a position."""
-        super().__init__(batcher, blocks, Generators(), weighted)
+        super().__init__(batch_sampler, blocks, Generators(), weighted_sampler)
         self._ranks = ranks
 
-    def save(self, pending: Sequence[IndexBatch]) -> Saved:
+    def save(self, pending: Sequence[IndexBatch]) -> CursorState:
         # Where all ranks have got. Others may have had more samples in a short last batch.
-        size = 1 if self._batcher is None else self._batcher.batch_size
+        size = 1 if self._batch_sampler is None else self._batch_sampler.batch_size
         done = pending[0].offset if pending else -(-self.samples // size) * size
-        return super().save(pending) | {"start": self.start, "ranks": self._ranks, "done": done}
+        return {**super().save(pending), "start": self.start, "ranks": self._ranks, "done": done}
 
-    def restore(self, saved: Saved) -> list[IndexBatch]:
+    def restore(self, saved: CursorState) -> list[IndexBatch]:
         self._check_weights(saved)
         pending = saved["pending"]
-        first = pending[0][1] if pending else saved["samples"]
+        first = next((offset for _, offset, _ in pending), saved["samples"])
         self.start = saved["start"] + first * self._ranks
         self.open()
         if first + sum(size for _, _, size in pending) == saved["samples"]:
             return []  # Nothing after them was delivered, so they are batched anew.
         shifted = [(number, offset - first, size) for number, offset, size in pending]
-        return self._replay(saved | {"pending": shifted, "samples": saved["samples"] - first})
+        return self._replay({**saved, "pending": shifted, "samples": saved["samples"] - first})
 
-    def restore_other_rank(self, saved: Saved) -> list[IndexBatch]:
+    def restore_other_rank(self, saved: CursorState) -> list[IndexBatch]:
         self.start = saved["start"] + saved["done"] * saved["ranks"]
         self.open()
         return []
 
 
-def _checksum(weights: Any) -> int:
+def _checksum(weights: torch.Tensor) -> int:
     return zlib.crc32(torch.as_tensor(weights).detach().double().cpu().contiguous().numpy().data)

@@ -1,16 +1,17 @@
-"""Telling torch's own samplers, whose orders are known, from any other."""
+"""Recognising torch's own samplers, whose orders Stoker can compute as arrays."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 from torch.utils import data
 
 from stoker import _torch
+from stoker._types import UserSampler
 from stoker.sampling import orders, samplers
 from stoker.sampling.orders import Block
 from stoker.sampling.weighted import weighted
 
-Order = Callable[[Any], Iterator[Block]]
+Order = Callable[[UserSampler], Iterator[Block]]
 
 _ORDERS: dict[type, Order] = {
     data.SequentialSampler: orders.sequential,
@@ -26,25 +27,35 @@ _ORDERS: dict[type, Order] = {
 _HOMES = {
     data.Sampler.__module__,
     data.DistributedSampler.__module__,
-    samplers.RandomSampler.__module__,
+    samplers.__name__,
 }
 
 
-def order_of(sampler: Any) -> Order | None:
+def order_of(sampler: UserSampler) -> Order | None:
+    """Returns the function that computes a built-in sampler's order, or None for any other."""
     return _ORDERS[type(sampler)] if _is_one_of(sampler, _ORDERS) else None
 
 
-def is_subset(sampler: Any) -> bool:
+def is_subset(sampler: UserSampler) -> bool:
+    """Returns whether `sampler` is an unchanged `SubsetRandomSampler`."""
     return _is_one_of(sampler, (data.SubsetRandomSampler, samplers.SubsetRandomSampler))
 
 
-def split(sampler: Any) -> tuple[Any, Any]:
-    """A stock `BatchSampler` and what it batches; or None, and `sampler` itself."""
-    is_batcher = _is_one_of(sampler, (data.BatchSampler, samplers.BatchSampler))
-    return (sampler, sampler.sampler) if is_batcher else (None, sampler)
+class SamplerParts(NamedTuple):
+    """A sampler, and the built-in `BatchSampler` around it, or None if there is none."""
+
+    batch_sampler: UserSampler
+    sampler: UserSampler
 
 
-def _is_one_of(sampler: Any, kinds: Any) -> bool:
+def split(sampler: UserSampler) -> SamplerParts:
+    """Takes a built-in `BatchSampler` apart. Any other sampler is left whole."""
+    if _is_one_of(sampler, (data.BatchSampler, samplers.BatchSampler)):
+        return SamplerParts(sampler, sampler.sampler)
+    return SamplerParts(None, sampler)
+
+
+def _is_one_of(sampler: UserSampler, kinds: Container[type]) -> bool:
     if type(sampler) not in kinds or _torch.function_modes():
         return False
     return getattr(type(sampler).__iter__, "__globals__", {}).get("__name__") in _HOMES

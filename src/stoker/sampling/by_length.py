@@ -1,7 +1,8 @@
-"""`LengthBatchSampler`."""
+"""`LengthBatchSampler`, which groups samples of similar length."""
 
 import heapq
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,8 +27,18 @@ class LengthBatchSampler(Sampler[list[int]]):
         shuffle: With `False`, every epoch has the same batches, shortest first.
         seed: Must be the same on all ranks.
         num_replicas: The number of ranks; by default the process group's, or 1.
-        rank: This process's. Every rank gets the same number of batches.
+        rank: This process's rank. Every rank gets the same number of batches.
+
+    Raises:
+        ValueError: If neither limit is given, a sample is longer than `max_tokens`, or `rank` is
+            out of range.
+
+    Example:
+        >>> list(LengthBatchSampler([9, 2, 8, 3], max_tokens=18, shuffle=False))
+        [[1, 3], [2, 0]]
     """
+
+    __module__ = "stoker"
 
     def __init__(
         self,
@@ -49,15 +60,19 @@ class LengthBatchSampler(Sampler[list[int]]):
         if not 0 <= rank < num_replicas:
             raise ValueError(f"rank should be from 0 to {num_replicas - 1}, not {rank}")
         self.lengths = _checked(lengths, max_tokens, batch_size)
-        self.max_tokens, self.batch_size = max_tokens, batch_size
-        self.shuffle, self.seed, self.epoch = shuffle, seed, 0
-        self.num_replicas, self.rank = num_replicas, rank
+        self.max_tokens = max_tokens
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.seed = seed
+        self.epoch = 0
+        self.num_replicas = num_replicas
+        self.rank = rank
         self._keys = _tolerant(self.lengths) if shuffle else self.lengths
         sizes = _batch_sizes(np.sort(self._keys), max_tokens, batch_size)
         self._ends = [0, *itertools.accumulate(_split(sizes, -len(sizes) % num_replicas))]
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next epoch. Without it they count up by themselves."""
+        """Chooses the epoch of the next pass. Without this call, epochs count up from 0."""
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -94,7 +109,7 @@ def _checked(lengths: Any, max_tokens: int | None, batch_size: int | None) -> ND
 
 
 def _tolerant(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each length, raised to the longest of those that count as equal to it."""
+    """Returns each length, raised to the longest of those that count as equal to it."""
     bands = (np.log1p(lengths) / np.log(_TOLERANCE)).astype(np.int64)
     longest = np.zeros(bands.max(initial=0) + 1, np.int64)
     np.maximum.at(longest, bands, lengths)
@@ -105,8 +120,9 @@ def _tolerant(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
 def _batch_sizes(
     ascending: NDArray[np.int64], max_tokens: int | None, batch_size: int | None
 ) -> list[int]:
-    """Fill batches from the longest sample down, and list them from the shortest up."""
-    sizes, left = [], len(ascending)
+    """Fills batches from the longest sample down, and lists their sizes from the shortest up."""
+    sizes = []
+    left = len(ascending)
     while left:
         fits = max_tokens // max(int(ascending[left - 1]), 1) if max_tokens else left
         sizes.append(int(min(fits, batch_size or left, left)))
@@ -115,12 +131,13 @@ def _batch_sizes(
 
 
 def _split(sizes: list[int], more: int) -> list[int]:
-    """Halve the largest batch, `more` times or until each has one sample."""
+    """Halves the largest batch, `more` times or until each has one sample."""
     starts = itertools.accumulate(sizes, initial=0)
     heap = sorted((-size, start) for size, start in zip(sizes, starts, strict=False))
     for _ in range(more):
-        size, start = -heap[0][0], heap[0][1]
+        negated_size, start = heap[0]
+        size = -negated_size
         if size > 1:
             heapq.heapreplace(heap, (-(size // 2), start))
             heapq.heappush(heap, (size // 2 - size, start + size // 2))
-    return [-size for size, _ in sorted(heap, key=lambda batch: batch[1])]
+    return [-size for size, _ in sorted(heap, key=operator.itemgetter(1))]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stoker._types import UserDataset, UserSampler
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import Generators, adapt, global_generators
 from stoker.randomness.seeds import derive
@@ -20,10 +21,11 @@ from stoker.sampling.sampler_info import SamplerInfo
 from stoker.sampling.weighted import weighted
 
 
-def generators_of(sampler_info: SamplerInfo, dataset: Any, *, seeded: bool) -> Generators:
-    """What a sampler's order depends on. Under `seed=`, that is only what it holds itself."""
+def generators_of(sampler_info: SamplerInfo, dataset: UserDataset, *, seeded: bool) -> Generators:
+    """Returns the generators that a sampler's order depends on: under `seed=`, only its own."""
     _, sampler = builtin.split(sampler_info.sampler)
-    order, found = builtin.order_of(sampler), Generators()
+    order = builtin.order_of(sampler)
+    found = Generators()
     if order is None and not builtin.is_subset(sampler):
         found |= DiscoveredGenerators([dataset], sampler=sampler)
         found |= {} if seeded else global_generators()
@@ -37,49 +39,49 @@ def generators_of(sampler_info: SamplerInfo, dataset: Any, *, seeded: bool) -> G
     return found
 
 
-def torch_cursor(sampler_info: SamplerInfo, dataset: Any, *, batched: bool) -> Cursor:
-    batcher, sampler = builtin.split(sampler_info.sampler)
+def torch_cursor(sampler_info: SamplerInfo, dataset: UserDataset, *, batched: bool) -> Cursor:
+    """Returns a cursor that gives torch's order, and takes torch's draws."""
+    batch_sampler, sampler = builtin.split(sampler_info.sampler)
     generators = generators_of(sampler_info, dataset, seeded=False)
-    if (order := builtin.order_of(sampler)) is None or (batched and batcher is None):
+    if (order := builtin.order_of(sampler)) is None or (batched and batch_sampler is None):
         return SamplerCursor(sampler_info, sampler, generators, batched=batched, seed=None)
     if order is orders.shuffled and sampler.generator is not None and not is_one_pass(sampler):
-        return StreamingRandomCursor(batcher, sampler, generators)
+        return StreamingRandomCursor(batch_sampler, sampler, generators)
     weighted_sampler = sampler if order is weighted else None
-    return ArrayCursor(batcher, lambda start: order(sampler), generators, weighted_sampler)
+    return ArrayCursor(batch_sampler, lambda start: order(sampler), generators, weighted_sampler)
 
 
 def seeded_cursor(
     sampler_info: SamplerInfo,
-    dataset: Any,
+    dataset: UserDataset,
     key: int,
-    given: torch.Generator | None,
+    loader_generator: torch.Generator | None,
     *,
     batched: bool,
 ) -> Cursor:
-    """`given` is the loader's own generator, which `seed=` takes the place of."""
-    batcher, sampler = builtin.split(sampler_info.sampler)
+    """Returns the cursor for `seed=`, whose `key` takes the place of the loader's generator."""
+    batch_sampler, sampler = builtin.split(sampler_info.sampler)
     order = builtin.order_of(sampler)
     if order is not None or builtin.is_subset(sampler):
         sampler = copy.copy(sampler)
-        if (generator := getattr(sampler, "generator", None)) not in (
-            None,
-            given,
-            torch.default_generator,
-        ):
+        generator: Any = getattr(sampler, "generator", None)
+        if generator not in (None, loader_generator, torch.default_generator):
             key = derive(key, generator.initial_seed())  # Ranks may be told apart by it.
         sampler.generator = torch.Generator().manual_seed(key)
-    if order is None or (batched and batcher is None):
+    if order is None or (batched and batch_sampler is None):
         generators = generators_of(sampler_info, dataset, seeded=True)
         return SamplerCursor(sampler_info, sampler, generators, batched=batched, seed=key)
     if order is orders.distributed:
-        return SeekableCursor(batcher, functools.partial(_share, sampler), sampler.num_replicas)
+        return SeekableCursor(
+            batch_sampler, functools.partial(_rank_share, sampler), sampler.num_replicas
+        )
     weighted_sampler = sampler if order is weighted else None
-    return SeekableCursor(batcher, _blocks_from(order, sampler, key), 1, weighted_sampler)
+    return SeekableCursor(batch_sampler, _blocks_from(order, sampler, key), 1, weighted_sampler)
 
 
 def name_of(sampler_info: SamplerInfo) -> str:
-    """The sampler's class, and for torch's own the options that decide its order."""
-    sampler = builtin.split(sampler_info.sampler)[1]
+    """Returns the sampler's class name, with the options that decide a built-in one's order."""
+    sampler = builtin.split(sampler_info.sampler).sampler
     names: tuple[str, ...] = ()
     if (order := builtin.order_of(sampler)) is orders.distributed:
         names = "shuffle", "seed"
@@ -90,8 +92,8 @@ def name_of(sampler_info: SamplerInfo) -> str:
 
 
 def extent_of(sampler_info: SamplerInfo) -> str | None:
-    """What one of torch's samplers draws from, which need not be the loader's dataset."""
-    sampler = builtin.split(sampler_info.sampler)[1]
+    """Describes what a built-in sampler draws from, which need not be the loader's dataset."""
+    sampler = builtin.split(sampler_info.sampler).sampler
     order = builtin.order_of(sampler)
     if order is orders.distributed:
         is_padded = getattr(sampler, "pad", True) and not sampler.drop_last
@@ -102,15 +104,18 @@ def extent_of(sampler_info: SamplerInfo) -> str | None:
 
 
 def is_seekable(sampler_info: SamplerInfo) -> bool:
-    """Whether, under `seed=`, the order can be taken up with other ranks or batch sizes."""
-    return builtin.order_of(builtin.split(sampler_info.sampler)[1]) is not None
+    """Returns whether, under `seed=`, the order can resume with other ranks or batch sizes."""
+    return builtin.order_of(builtin.split(sampler_info.sampler).sampler) is not None
 
 
-def is_one_pass(sampler: Any) -> bool:
+def is_one_pass(sampler: UserSampler) -> bool:
+    """Returns whether a `RandomSampler` gives each index exactly once."""
     return not sampler.replacement and sampler.num_samples == len(sampler.data_source)
 
 
-def _blocks_from(order: builtin.Order, sampler: Any, key: int) -> Callable[[int], Iterator[Block]]:
+def _blocks_from(
+    order: builtin.Order, sampler: UserSampler, key: int
+) -> Callable[[int], Iterator[Block]]:
     if order is orders.sequential:
         return lambda start: orders.ranges(start, len(sampler.data_source), 1)
     if order is orders.shuffled and not sampler.replacement:
@@ -118,7 +123,9 @@ def _blocks_from(order: builtin.Order, sampler: Any, key: int) -> Callable[[int]
     return functools.partial(_drawn_from, order, sampler, key)
 
 
-def _drawn_from(order: builtin.Order, sampler: Any, key: int, start: int) -> Iterator[Block]:
+def _drawn_from(
+    order: builtin.Order, sampler: UserSampler, key: int, start: int
+) -> Iterator[Block]:
     sampler.generator.manual_seed(key)
     return Slicer(order(sampler)).after(start)
 
@@ -131,13 +138,14 @@ def _permutations(size: int, total: int, key: int, start: int) -> Iterator[Block
         start += stop - first
 
 
-def _share(sampler: Any, start: int) -> Iterator[Block]:
-    """What is left after `start` is padded, or cut, as a whole epoch is."""
+def _rank_share(sampler: UserSampler, start: int) -> Iterator[Block]:
+    """Returns this rank's indices after `start`. The rest is padded or cut as an epoch is."""
     if start == 0:
         return orders.distributed(sampler)
-    left, ranks = max(len(sampler.dataset) - start, 0), sampler.num_replicas
+    left = max(len(sampler.dataset) - start, 0)
+    ranks = sampler.num_replicas
     if sampler.drop_last:
         left -= left % ranks
     elif getattr(sampler, "pad", True):
         left += -left % ranks
-    return orders.dealt(sampler, start, start + left)
+    return orders.rank_share(sampler, start, start + left)

@@ -13,24 +13,27 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
+#: A run of indices in an epoch's order.
 Block = NDArray[np.signedinteger[Any]]
 
-BLOCK = 1 << 14
+BLOCK_SIZE = 1 << 14
 
 
 def sequential(sampler: data.SequentialSampler) -> Iterator[Block]:
+    """Returns the order of a `SequentialSampler`."""
     return ranges(0, len(sampler.data_source), 1)
 
 
 def shuffled(sampler: data.RandomSampler, first: int = 0) -> Iterator[Block]:
-    """From the block with the number `first` on."""
-    size, generator = len(sampler.data_source), sampler.generator
+    """Yields the order of a `RandomSampler`, from the block with the number `first` on."""
+    size = len(sampler.data_source)
+    generator = sampler.generator
     private = generator is None
     if private:
         generator = torch.Generator().manual_seed(draw_seed(None))
     if sampler.replacement:
         # Nobody can see a private generator run ahead of torch's draws of 32.
-        step = BLOCK if private else 32
+        step = BLOCK_SIZE if private else 32
         for count in counts(sampler.num_samples - first * step, step):
             yield torch.randint(size, (count,), generator=generator).cpu().numpy()
         return
@@ -41,41 +44,45 @@ def shuffled(sampler: data.RandomSampler, first: int = 0) -> Iterator[Block]:
 
 
 def distributed(sampler: data.DistributedSampler[Any]) -> Iterator[Block]:
-    size, total = len(sampler.dataset), sampler.total_size  # type: ignore[arg-type]
+    """Returns the order of a `DistributedSampler`."""
+    size = len(sampler.dataset)  # type: ignore[arg-type]
+    total = sampler.total_size
     fits = total <= size if sampler.drop_last else total >= size > 0
     if not fits or len(range(sampler.rank, total, sampler.num_replicas)) != sampler.num_samples:
         # The dataset or the sampler changed after construction: torch decides what that means.
         return iter([np.fromiter(data.DistributedSampler.__iter__(sampler), np.int64)])
-    return dealt(sampler, 0, total)
+    return rank_share(sampler, 0, total)
 
 
-def dealt(sampler: data.DistributedSampler[Any], start: int, stop: int) -> Iterator[Block]:
-    """This rank's share of those positions of the order that all ranks have in common."""
+def rank_share(sampler: data.DistributedSampler[Any], start: int, stop: int) -> Iterator[Block]:
+    """Returns this rank's share of the positions `start` to `stop` of the order of all ranks."""
     size = len(sampler.dataset)  # type: ignore[arg-type]
-    places = (block % size for block in ranges(start + sampler.rank, stop, sampler.num_replicas))
+    positions = (block % size for block in ranges(start + sampler.rank, stop, sampler.num_replicas))
     if not sampler.shuffle:
-        return places
+        return positions
     order = permutation(size, torch.Generator().manual_seed(sampler.seed + sampler.epoch))
-    return map(order.take, places)
+    return map(order.take, positions)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
+    """Draws a seed as torch's loader and samplers do."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
 
 
 def permutation(size: int, generator: torch.Generator | None) -> Block:
+    """Returns what `torch.randperm` gives, in the smallest dtype that holds it."""
     # The dtype changes neither the draws nor the order.
     dtype = torch.int32 if size < 2**31 else torch.int64
     return torch.randperm(size, generator=generator, dtype=dtype).cpu().numpy()
 
 
 def counts(total: int, step: int) -> Iterator[int]:
-    """Split `total` into parts of at most `step`."""
+    """Splits `total` into parts of at most `step`."""
     return (min(step, total - start) for start in range(0, total, step))
 
 
 def flatten(blocks: Iterable[Block]) -> Iterator[int]:
-    """The indices as Python ints, few of which exist at once."""
+    """Yields the indices of the blocks as Python ints, few of which exist at once."""
     for block in blocks:
         for start in range(0, len(block), 1024):
             yield from block[start : start + 1024].tolist()
@@ -83,5 +90,6 @@ def flatten(blocks: Iterable[Block]) -> Iterator[int]:
 
 
 def ranges(start: int, stop: int, step: int) -> Iterator[Block]:
-    for first in range(start, stop, step * BLOCK):
-        yield np.arange(first, min(first + step * BLOCK, stop), step, dtype=np.int64)
+    """Yields `range(start, stop, step)` in blocks."""
+    for first in range(start, stop, step * BLOCK_SIZE):
+        yield np.arange(first, min(first + step * BLOCK_SIZE, stop), step, dtype=np.int64)

@@ -7,21 +7,24 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from stoker.sampling.orders import BLOCK, Block, counts
+from stoker.sampling.orders import BLOCK_SIZE, Block, counts
 
 _BANDS = 48
 
 
 def weighted(sampler: data.WeightedRandomSampler) -> Iterator[Block]:
-    weights, count, replacement = sampler.weights, sampler.num_samples, sampler.replacement
+    """Yields the order of a `WeightedRandomSampler`."""
+    weights = sampler.weights
+    count = sampler.num_samples
+    replacement = sampler.replacement
     generator = sampler.generator or torch.default_generator
-    usual = (
+    is_usual = (
         type(weights) is torch.Tensor
         and (weights.dtype, weights.ndim, weights.device.type) == (torch.float64, 1, "cpu")
         and len(weights) >= (1 if replacement else count)
         and count > 0
     )
-    if not usual:
+    if not is_usual:
         drawn = torch.multinomial(weights, count, replacement, generator=sampler.generator)
         yield drawn.cpu().numpy()
         return
@@ -39,15 +42,15 @@ def weighted(sampler: data.WeightedRandomSampler) -> Iterator[Block]:
 def _with_replacement(
     weights: torch.Tensor, count: int, generator: torch.Generator
 ) -> Iterator[Block]:
-    """Look uniform draws up in the cumulative distribution."""
+    """Looks uniform draws up in the cumulative distribution."""
     cumulative = weights.cumsum(0).numpy()
     cumulative /= cumulative[-1]
     cumulative[-1] = 1
     # torch takes every draw at the first pull. Move the generator that far, and replay a copy.
     replay = generator.clone_state()
-    for size in counts(count, BLOCK):
+    for size in counts(count, BLOCK_SIZE):
         torch.rand(size, dtype=torch.float64, generator=generator)
-    for size in counts(count, BLOCK):
+    for size in counts(count, BLOCK_SIZE):
         draws = torch.rand(size, dtype=torch.float64, generator=replay)
         yield cumulative.searchsorted(draws.numpy())
 
@@ -55,14 +58,14 @@ def _with_replacement(
 def _without_replacement(
     weights: torch.Tensor, count: int, generator: torch.Generator
 ) -> Iterator[Block]:
-    """Give the indices with the largest weight over an exponential draw, largest first."""
+    """Gives the indices with the largest weight over an exponential draw, largest first."""
     scores = torch.empty_like(weights).exponential_(generator=generator)
     torch.div(weights, scores, out=scores)
     if count == 1:
         yield scores.argmax(0, keepdim=True).numpy()
         return
     given = 0
-    if len(scores) > BLOCK:
+    if len(scores) > BLOCK_SIZE:
         for band in _descending(scores.numpy()):
             yield band[: count - given]
             given += len(band)
@@ -72,7 +75,7 @@ def _without_replacement(
 
 
 def _descending(scores: np.typing.NDArray[np.float64]) -> Iterator[Block]:
-    """Sort a band of scores at a time, and stop at the first tie, whose order is `topk`'s own."""
+    """Sorts a band of scores at a time, up to the first tie, whose order is `topk`'s own."""
     sample = np.sort(scores[:: len(scores) // 4096])[::-1]
     step = len(sample) // _BANDS
     for high, low in itertools.pairwise([np.inf, *sample[step::step], 0.0]):

@@ -1,4 +1,4 @@
-"""Framed messages, and descriptors, over one worker's own socket."""
+"""`Channel`: framed messages and file descriptors over one worker's socket."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)
 class Channel:
     """One end of a socket. A closed peer is a `ConnectionError`.
 
-    A worker's end blocks. The loader's end never blocks on a write, or each side could wait for
+    A worker's end blocks. The main process's end never blocks on a write, or each could wait for
     the other to read: what does not fit stays in the backlog until `flush`.
     """
 
@@ -41,13 +41,16 @@ class Channel:
         self.has_peer_exited: Callable[[], bool] = lambda: False
 
     def send(self, message: bytes) -> None:
+        """Queues a message, and writes as much of the backlog as the socket takes."""
         self.queue(message)
         self.flush()
 
     def queue(self, message: bytes) -> None:
+        """Adds a message to the backlog."""
         self.backlog.append(memoryview(_LENGTH.pack(len(message)) + message))
 
     def flush(self) -> None:
+        """Writes as much of the backlog as the socket takes."""
         backlog = self.backlog
         while backlog:
             try:
@@ -60,7 +63,7 @@ class Channel:
                 backlog[0] = backlog[0][sent:]
 
     def receive(self) -> bytes | bytearray | None:
-        """The next message. An end that does not block gives None if none has begun."""
+        """Returns the next message. An end that does not block returns None if none has begun."""
         try:
             start = self.socket.recv(_LENGTH.size)
         except BlockingIOError:
@@ -70,7 +73,7 @@ class Channel:
         return self._read(_LENGTH.unpack(start)[0])
 
     def send_descriptor(self, descriptor: int) -> bool:
-        """Send one byte with the descriptor, or without if too many are in flight."""
+        """Sends a descriptor, or returns False if too many are in transit."""
         try:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
             self.socket.sendmsg([b"\1"], [rights], _QUIET)
@@ -82,7 +85,7 @@ class Channel:
         return True
 
     def receive_descriptor(self) -> int | None:
-        """What `send_descriptor` sent."""
+        """Returns the descriptor that `send_descriptor` sent, or None if it could not."""
         self._await_more()
         marker, descriptors, _, _ = socket.recv_fds(self.socket, 1, 1)
         if not marker:
@@ -92,7 +95,7 @@ class Channel:
         return descriptors[0] if descriptors else None
 
     def hang_up(self) -> None:
-        """End the conversation, even if other processes have inherited the socket."""
+        """Shuts the socket down, even if other processes have inherited it."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 

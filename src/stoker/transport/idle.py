@@ -31,13 +31,14 @@ class IdleSegments:
             _stores.add(weakref.ref(self, _stores.discard))
 
     def add(self, segment: Segment) -> None:
+        """Adds a segment that no batch uses any more."""
         global _upper_bound
         segment.idle_order = next(_clock)
-        _upper_bound += segment.size * self._counted
+        _upper_bound += segment.size if self._counted else 0
         self._by_size.setdefault(segment.size, []).append(segment)
 
     def take(self, size: int) -> Segment | None:
-        """Remove and return the most recently added segment of exactly this size."""
+        """Removes and returns the most recently added segment of exactly this size."""
         global _upper_bound
         if not (segments := self._by_size.get(size)):
             return None
@@ -45,10 +46,11 @@ class IdleSegments:
             segment = segments.pop()
         except IndexError:  # Another thread took it.
             return None
-        _upper_bound -= size * self._counted
+        _upper_bound -= size if self._counted else 0
         return segment
 
     def take_all(self) -> list[Segment]:
+        """Removes and returns every segment."""
         taken = []
         for size in list(self._by_size):
             while (segment := self.take(size)) is not None:
@@ -56,14 +58,15 @@ class IdleSegments:
         return taken
 
     def is_used(self) -> bool:
-        """Whether a segment has ever been added."""
+        """Returns whether a segment has ever been added."""
         return bool(self._by_size)
 
     def listed(self) -> list[Segment]:
+        """Returns every segment, without removing any."""
         return [segment for each in list(self._by_size.values()) for segment in each.copy()]
 
     def free(self, segment: Segment) -> bool:
-        """Drop a segment. Returns False if another thread took it first."""
+        """Drops a segment. Returns False if another thread took it first."""
         with contextlib.suppress(KeyError, ValueError):
             self._by_size[segment.size].remove(segment)
             return True
@@ -74,12 +77,12 @@ class IdleSegments:
 
 
 def is_over_limit() -> bool:
-    """A quick test, which may be true wrongly until the next `enforce_limit`."""
+    """Returns whether the idle bytes may exceed the limit. Only `enforce_limit` counts them."""
     return _upper_bound > LIMIT
 
 
 def enforce_limit(in_use: int = 0) -> None:
-    """Free the segments of any owner that have been idle longest, down to `LIMIT`.
+    """Frees the segments of any owner that have been idle longest, down to `LIMIT`.
 
     `in_use` is the size of the caller's live batches. If that is more than `LIMIT`, as much may
     stay idle, so that very large batches are still reused within an epoch.
@@ -93,13 +96,18 @@ def enforce_limit(in_use: int = 0) -> None:
     _upper_bound = left + max(_upper_bound - before, 0)
 
 
-def free_oldest(candidates: Iterable[tuple[IdleSegments, Segment]], most: int) -> int:
-    """Free candidates, oldest first, until at most `most` bytes are left. Returns those bytes."""
-    ordered = sorted(candidates, key=lambda pair: pair[1].idle_order)
+def free_oldest(candidates: Iterable[tuple[IdleSegments, Segment]], limit: int) -> int:
+    """Frees candidates, oldest first, until at most `limit` bytes are left. Returns those bytes."""
+    ordered = sorted(candidates, key=_idle_order)
     left = sum(segment.size for _, segment in ordered)
     for store, segment in ordered:
-        if left <= most:
+        if left <= limit:
             break
         store.free(segment)
         left -= segment.size
     return left
+
+
+def _idle_order(candidate: tuple[IdleSegments, Segment]) -> int:
+    _, segment = candidate
+    return segment.idle_order

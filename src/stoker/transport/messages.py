@@ -1,4 +1,4 @@
-"""What the two ends of the transport tell each other.
+"""The messages between a worker's `Sender` and the main process's `Receiver`.
 
 What is sent with every batch goes as plain tuples: pickle looks a class up at each end of each
 message, which costs more than the rest of it.
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class NewSegment(NamedTuple):
-    """A new segment. Without a name, its descriptor follows on the channel."""
+    """Announces a shared segment. Without a name, its descriptor follows on the channel."""
 
     key: int
     size: int
@@ -22,12 +22,12 @@ Span = tuple[int, int, int]
 class Payload(NamedTuple):
     """One pickled value, with its large buffers beside it."""
 
-    label: int
+    task: int
     pickled: bytes | Span
     buffers: list[Span | bytearray]
     #: Segments that the sender has unmapped.
     dropped: list[int]
 
 
-#: The receiver's word on segments it was lent: those returned, and those the user keeps for good.
+#: The keys of the segments that a worker gets back, and of those that the user keeps for good.
 SegmentReturns = tuple[list[int], list[int]]

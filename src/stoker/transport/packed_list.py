@@ -1,4 +1,4 @@
-"""`PackedList`."""
+"""`PackedList`, a list that worker processes share without copying it."""
 
 import array
 import io
@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from stoker._types import Reduction, UserObject
 from stoker.diagnostics.errors import add_note
 from stoker.transport import segments
 
@@ -23,7 +24,9 @@ _OWN_FIELDS = ("_descriptor", "_memory", "_edges")
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    """A pickler that saves a view of a tensor without the rest of its storage."""
+
+    def reducer_override(self, obj: UserObject) -> Reduction:
         # A row of a tensor would take the whole tensor along.
         is_plain = type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested
         if is_plain and obj.untyped_storage().nbytes() > obj.nbytes and not obj.requires_grad:
@@ -41,18 +44,28 @@ class PackedList(Sequence[T_co]):
 
     Reading a Python list changes its items' reference counts, so each worker ends up with a copy
     of it. Workers copy nothing of this, however they are started. Each read gives a new object.
+
+    Args:
+        items: Any iterable of picklable objects. If one is not, pickle's error gets a note that
+            says which.
+
+    Example:
+        >>> files = PackedList({"path": f"{n}.jpg", "label": n % 2} for n in range(3))
+        >>> len(files), files[2]
+        (3, {'path': '2.jpg', 'label': 0})
     """
 
     __module__ = "stoker"
 
     def __init__(self, items: Iterable[T_co] = ()) -> None:
         # The buffer has the items, then where each begins and the last ends, then their number.
-        data, edges = bytearray(), array.array("Q", [0])
-        for place, item in enumerate(items):
+        data = bytearray()
+        edges = array.array("Q", [0])
+        for position, item in enumerate(items):
             try:
                 data += _dumps(item)
             except Exception as error:
-                add_note(error, f"Item {place} cannot be pickled into a PackedList.")
+                add_note(error, f"Item {position} cannot be pickled into a PackedList.")
                 raise
             edges.append(len(data))
         edges.append(len(edges) - 1)
@@ -70,14 +83,14 @@ class PackedList(Sequence[T_co]):
     def __getitem__(self, index: slice) -> list[T_co]: ...
 
     def __getitem__(self, index: int | slice) -> Any:
-        places = range(len(self))
+        positions = range(len(self))
         if isinstance(index, slice):
-            return [self[place] for place in places[index]]
+            return [self[position] for position in positions[index]]
         try:
-            place = places[operator.index(index)]
+            position = positions[operator.index(index)]
         except IndexError:
             raise IndexError(f"index {index} is out of range for {len(self)} items") from None
-        return pickle.loads(self._memory[self._edges[place] : self._edges[place + 1]])
+        return pickle.loads(self._memory[self._edges[position] : self._edges[position + 1]])
 
     def __repr__(self) -> str:
         return f"<PackedList of {len(self):,} items in {len(self._memory):,} bytes>"
@@ -94,7 +107,8 @@ class PackedList(Sequence[T_co]):
         if isinstance(buffer, bytes):
             self._hold(buffer)
         else:
-            self._map(buffer[0].detach(), buffer[1])
+            duplicate, size = buffer
+            self._map(duplicate.detach(), size)
 
     def _hold(self, data: bytes | bytearray) -> None:
         self._descriptor: int | None = None
@@ -114,4 +128,5 @@ class PackedList(Sequence[T_co]):
 
     def _read(self, memory: memoryview) -> None:
         words = memory.cast("Q")
-        self._memory, self._edges = memory, words[-words[-1] - 2 : -1]
+        self._memory = memory
+        self._edges = words[-words[-1] - 2 : -1]

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from stoker import _torch
+from stoker._types import Batch, Reduction, UserObject
 from stoker.objects import members
 from stoker.transport.local_classes import reduce_definition
 from stoker.transport.pool import MIN_POOLED_BYTES, tensor_over
@@ -32,24 +33,26 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def dumps(value: object, in_band: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
-    """Pickle `value`. Memory that `in_band` declines must be given to `pickle.loads` as arrays."""
+    """Pickles `value`. Memory that `in_band` declines must be given to `pickle.loads` as arrays."""
     file = io.BytesIO()
     _Pickler(file, _PROTOCOL, buffer_callback=in_band).dump(value)
     return file.getvalue()
 
 
-def unsendable_field(batch: Any) -> str:
-    """The innermost part of `batch` that cannot be pickled, in words."""
-    path, seen = "", {id(batch)}
+def unsendable_field(batch: Batch) -> str:
+    """Describes the innermost part of `batch` that cannot be pickled."""
+    path = ""
+    seen = {id(batch)}
     while True:
         parts = [(f".{name}", part) for name, part in members.attributes(batch)]
         if members.is_container(batch):
             parts += [(f"[{key!r}]", part) for key, part in members.items(batch)]
-        failing = (pair for pair in parts if id(pair[1]) not in seen and not _can_pickle(pair[1]))
+        failing = ((step, p) for step, p in parts if id(p) not in seen and not _can_pickle(p))
         if len(seen) > _MAX_DEPTH or (found := next(failing, None)) is None:
             what = f"a {type(batch).__name__}"
             return f"its field {path} is {what}" if path else f"it is {what}"
-        path, batch = path + found[0], found[1]
+        step, batch = found
+        path += step
         seen.add(id(batch))
 
 
@@ -61,21 +64,24 @@ def _can_pickle(value: object) -> bool:
     return True
 
 
-def reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+def reduce_storage(storage: torch.UntypedStorage) -> Reduction:
+    """Reduces a CPU storage to its bytes, which stay out of band if they are many."""
     return _rebuild_storage, (_memory(storage.data_ptr(), storage.nbytes(), storage),)
 
 
-def reduce_array(array: np.typing.NDArray[Any]) -> Any:
-    """The newest protocol keeps odd arrays as they are. torch's makes writable, plain copies."""
+def reduce_array(array: np.typing.NDArray[Any]) -> Reduction:
+    """Reduces a read-only or strided array to a writable, plain copy, as torch's workers do."""
     if array.flags.behaved and array.flags.forc and array.dtype.isnative:
         return NotImplemented
     return array.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
 class _Pickler(pickle.Pickler):
+    """The pickler behind `dumps`."""
+
     dispatch_table: Any = _REDUCERS
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: UserObject) -> Reduction:
         kind = type(obj)
         if kind is torch.Tensor:
             return _reduce_tensor(obj)
@@ -90,7 +96,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def _reduce_tensor(tensor: torch.Tensor) -> Reduction:
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return NotImplemented
     if tensor.requires_grad:

@@ -29,22 +29,22 @@ _NUMPY_DTYPES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8", to
 
 
 class Lease(View):
-    """The use of a segment, which `give_back` receives at the end unless a fork shared it."""
+    """One use of a segment, which goes to `on_release` at the end unless a fork has shared it."""
 
-    __slots__ = ("forks", "give_back", "segment")
+    __slots__ = ("fork_count_at_start", "on_release", "segment")
 
-    def __init__(self, segment: Segment, give_back: Callable[[Segment], None]) -> None:
+    def __init__(self, segment: Segment, on_release: Callable[[Segment], None]) -> None:
         self.segment = segment
-        self.forks = fork_count()
-        self.give_back: Callable[[Segment], None] | None = give_back
+        self.fork_count_at_start = fork_count()
+        self.on_release: Callable[[Segment], None] | None = on_release
         super().__init__(segment.address, segment.size, segment)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # An interrupt may have cut `__init__` short.
-        give_back = getattr(self, "give_back", None)
-        if give_back and not is_finalizing() and self.forks == fork_count():
-            self.give_back = None
-            give_back(self.segment)
+        on_release = getattr(self, "on_release", None)
+        if on_release and not is_finalizing() and self.fork_count_at_start == fork_count():
+            self.on_release = None
+            on_release(self.segment)
 
 
 class Pool:
@@ -62,38 +62,43 @@ class Pool:
         register_fork_reset(self)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """An uninitialised contiguous tensor."""
+        """Returns an uninitialised contiguous tensor, in pooled memory if it is large enough."""
         size = math.prod(shape) * dtype.itemsize
         if size < MIN_POOLED_BYTES or (lease := self.lease(size)) is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return tensor_over(lease.bytes()[:size], dtype, shape)
 
     def lease(self, size: int) -> Lease | None:
-        """At least `size` bytes, and at most twice that; None if no more can be pooled."""
+        """Lends at least `size` bytes and at most twice that, or returns None if it cannot."""
         if (segment := self._reuse(size)) is None:
             self._free_outgrown(size)
             if (segment := self._create(_round_up(size))) is None:
                 return None
         # A batch that the user keeps must not keep the pool's other memory alive.
-        lease = Lease(segment, functools.partial(_give_back, weakref.ref(self), self._batches))
+        lease = Lease(segment, functools.partial(_release, weakref.ref(self), self._batches))
         self._leased.add(weakref.ref(lease, self._leased.discard))
         return lease
 
     def add(self, segment: Segment) -> None:
+        """Adds an idle segment."""
         segment.idle_since = self._batches
         self._idle.add(segment)
 
     def count_batch(self) -> None:
+        """Counts a batch, and now and then frees the segments that have been idle too long."""
         self._batches += 1
         if self._batches % MAX_IDLE_BATCHES == 0 and self._idle.is_used():
             for segment in self._idle.listed():
                 if self._batches - segment.idle_since > self.max_idle_batches:
                     self._idle.free(segment)
 
-    def reset_after_fork(self) -> None:
+    def clear(self) -> None:
+        """Frees the idle segments."""
         self._idle.clear()
 
-    def _take_back(self, segment: Segment, since: int) -> None:
+    reset_after_fork = clear
+
+    def _return_segment(self, segment: Segment, since: int) -> None:
         if self._batches - since <= self.max_idle_batches:
             self.add(segment)
             if self._counted and idle.is_over_limit():
@@ -108,7 +113,7 @@ class Pool:
         return None
 
     def _free_outgrown(self, size: int) -> None:
-        """Before the pool grows, free idle segments that are too small for `size`."""
+        """Frees idle segments that are too small for `size`, before the pool grows."""
         smaller = [(self._idle, segment) for segment in self._idle.listed() if segment.size < size]
         idle.free_oldest(smaller, _MAX_OUTGROWN)
 
@@ -117,20 +122,20 @@ class Pool:
 
 
 def leased_bytes(references: set[weakref.ref[Lease]]) -> int:
-    """The size of the leases that have yet to be given back."""
+    """Returns the total size of the leases that have yet to be released."""
     leases = filter(None, [reference() for reference in references.copy()])
-    return sum(lease.segment.size for lease in leases if lease.give_back is not None)
+    return sum(lease.segment.size for lease in leases if lease.on_release is not None)
 
 
-def _give_back(reference: weakref.ref[Pool], since: int, segment: Segment) -> None:
+def _release(reference: weakref.ref[Pool], since: int, segment: Segment) -> None:
     if (pool := reference()) is not None:
-        pool._take_back(segment, since)
+        pool._return_segment(segment, since)
 
 
 def tensor_over(
     memory: Bytes, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int] = ()
 ) -> torch.Tensor:
-    """A tensor whose storage is exactly `memory`, so that saving it saves nothing else."""
+    """Returns a tensor whose storage is exactly `memory`, so that saving it saves nothing else."""
     is_usual = not strides and dtype in _NUMPY_DTYPES
     tensor = torch.from_numpy(
         memory.view(_NUMPY_DTYPES[dtype]).reshape(shape) if is_usual else memory
@@ -144,7 +149,7 @@ def tensor_over(
 
 
 def memory_of(contiguous: torch.Tensor) -> Bytes:
-    """A tensor's bytes, of any dtype. `numpy()` would forbid resizing its storage for good."""
+    """Returns a tensor's bytes, of any dtype. `numpy()` would forbid resizing its storage."""
     return View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
 
 

@@ -1,4 +1,4 @@
-"""The loader's end of the transport: maps a worker's segments, and lends them to the user."""
+"""`Receiver`, the main process's end of the transport, and what it keeps in reserve."""
 
 import contextlib
 import functools
@@ -6,8 +6,8 @@ import os
 import pickle
 import weakref
 from collections import deque
-from typing import Any
 
+from stoker._types import UserObject
 from stoker.forking.hooks import register_fork_reset
 from stoker.transport import idle, segments
 from stoker.transport.channel import Channel
@@ -27,6 +27,7 @@ class SpareSegments:
         register_fork_reset(self)
 
     def put(self, worker: int, unused: list[Segment]) -> None:
+        """Keeps the segments that a worker with this number has left."""
         store = self._idle.setdefault(worker, idle.IdleSegments())
         for segment in unused:
             store.add(segment)
@@ -34,13 +35,17 @@ class SpareSegments:
             idle.enforce_limit()
 
     def take(self, worker: int) -> list[Segment]:
+        """Removes and returns the segments for a new worker, with keys from 0."""
         taken = self._idle.pop(worker).take_all() if worker in self._idle else []
         for key, segment in enumerate(taken):
             segment.key = key
         return taken
 
-    def reset_after_fork(self) -> None:
+    def clear(self) -> None:
+        """Frees the segments."""
         self._idle = {}
+
+    reset_after_fork = clear
 
 
 class SpareDescriptors:
@@ -79,6 +84,8 @@ class _Returned(idle.IdleSegments):
 
 
 class Receiver:
+    """Maps one worker's segments, lends them to the user as batches, and returns them."""
+
     def __init__(
         self,
         channel: Channel,
@@ -92,7 +99,7 @@ class Receiver:
         #: The segments that the worker has.
         self._segments = {segment.key: segment for segment in inherited}
         self._untouched = set(self._segments)
-        #: The keys of those out on lease, oldest first, with the parcel that each came in.
+        #: The keys of the segments on lease, oldest first, with the number of each one's payload.
         self._held: dict[int, int] = {}
         self._returned = _Returned()
         self._leased: set[weakref.ref[Lease]] = set()
@@ -102,7 +109,7 @@ class Receiver:
         spare_descriptors.hold()
 
     def receive(self) -> Payload | None:
-        """The next parcel, or None if none has begun to arrive."""
+        """Returns the next payload, or None if none has begun to arrive."""
         while (raw := self._channel.receive()) is not None:
             message = pickle.loads(raw)
             if not isinstance(message, NewSegment):
@@ -113,17 +120,18 @@ class Receiver:
                 return payload
             try:
                 self._spare_descriptors.close()
-                self._accept(message)
+                self._map_segment(message)
             finally:
                 self._spare_descriptors.hold()
         return None
 
-    def open(self, payload: Payload) -> Any:
+    def open(self, payload: Payload) -> UserObject:
+        """Unpickles a payload. Its tensors and arrays stay in the worker's segments."""
         pickled, buffers = self.contents(payload)
         return pickle.loads(pickled, buffers=buffers)
 
-    def contents(self, payload: Payload) -> tuple[Any, list[Any]]:
-        """A pickle and its buffers, which keep their segments on lease."""
+    def contents(self, payload: Payload) -> tuple[bytes | memoryview, list[Bytes | bytearray]]:
+        """Returns a payload's pickle and its buffers, which keep their segments on lease."""
         self._payloads += 1
         if not payload.buffers and isinstance(payload.pickled, bytes):
             return payload.pickled, []
@@ -136,14 +144,16 @@ class Receiver:
             return leased[key][start : start + size]
 
         copy = segments.mapped_count() > _MAX_MAPPINGS
-        buffers: list[Any] = [resolve(b) if isinstance(b, tuple) else b for b in payload.buffers]
-        pickled: Any = payload.pickled
-        if isinstance(pickled, tuple):
-            pickled = resolve(pickled)
+        buffers: list[Bytes | bytearray] = [
+            resolve(b) if isinstance(b, tuple) else b for b in payload.buffers
+        ]
+        pickled = (
+            payload.pickled if isinstance(payload.pickled, bytes) else resolve(payload.pickled).data
+        )
         return pickled, list(map(bytearray, buffers)) if copy else buffers
 
-    def settle(self) -> SegmentReturns | None:
-        """What the sender has yet to be told."""
+    def take_returns(self) -> SegmentReturns | None:
+        """Returns what has become of the lent segments since the last call, for the sender."""
         if not self._held:
             return None
         returned = []
@@ -154,49 +164,49 @@ class Receiver:
         oldest = self._payloads - self._max_idle_batches
         freed = self._returned.freed
         gone = {freed.popleft() for _ in range(len(freed))} if freed else ()
-        kept = [key for key, payload in self._held.items() if payload < oldest or key in gone]
+        kept = [key for key, number in self._held.items() if number < oldest or key in gone]
         for key in kept:
             del self._held[key]
         return returned, kept
 
     def enforce_limit(self) -> None:
-        """Bound the idle memory of the process, unless this worker will soon need its share."""
+        """Bounds the idle memory of the process, unless this worker will soon need its share."""
         if self.expected <= 0 and idle.is_over_limit():
             idle.enforce_limit(leased_bytes(self._leased))
 
     def retire(self) -> list[Segment]:
-        """With the sender gone, give up every segment, and return those worth using again."""
+        """Gives up every segment once the worker is gone, and returns those worth using again."""
         unused = [segment for key, segment in self._segments.items() if key not in self._untouched]
         self._segments = {}
         self._held = {}
         return unused + self._returned.take_all()
 
-    def _accept(self, offer: NewSegment) -> None:
-        if offer.name is not None:
-            segment = segments.attach_named(offer.name, offer.size)
+    def _map_segment(self, announcement: NewSegment) -> None:
+        if announcement.name is not None:
+            segment = segments.attach_named(announcement.name, announcement.size)
         elif (descriptor := self._channel.receive_descriptor()) is None:
             return
         else:
             try:
-                segment = segments.map_descriptor(descriptor, offer.size)
+                segment = segments.map_descriptor(descriptor, announcement.size)
             finally:
                 os.close(descriptor)
-        segment.key = offer.key
-        self._segments[offer.key] = segment
+        segment.key = announcement.key
+        self._segments[announcement.key] = segment
 
     def _lease(self, key: int) -> Lease:
         self._held[key] = self._payloads
         self._untouched.discard(key)
-        lease = Lease(self._segments.pop(key), functools.partial(_give_back, weakref.ref(self)))
+        lease = Lease(self._segments.pop(key), functools.partial(_release, weakref.ref(self)))
         self._leased.add(weakref.ref(lease, self._leased.discard))
         return lease
 
-    def _take_back(self, segment: Segment) -> None:
+    def _return_segment(self, segment: Segment) -> None:
         if segment.key in self._held:
             self._returned.add(segment)
             self.enforce_limit()
 
 
-def _give_back(reference: weakref.ref[Receiver], segment: Segment) -> None:
+def _release(reference: weakref.ref[Receiver], segment: Segment) -> None:
     if (receiver := reference()) is not None:
-        receiver._take_back(segment)
+        receiver._return_segment(segment)

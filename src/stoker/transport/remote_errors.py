@@ -6,19 +6,24 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from stoker._types import Reduction
 from stoker.diagnostics.errors import add_note
 from stoker.transport.pickling import dumps
 
 
 @dataclass(slots=True)
 class RemoteError:
+    """An exception in a form that can always be pickled."""
+
     pickled: bytes | None
     summary: str
     note: str
 
     @classmethod
     def capture(cls, error: BaseException, worker: int) -> "RemoteError":
-        pickled, original = _pickle(error), traceback.TracebackException.from_exception(error)
+        """Packs an exception in a worker, with its traceback as text."""
+        pickled = _pickle(error)
+        original = traceback.TracebackException.from_exception(error)
         if pickled is not None:
             original.__notes__ = []  # They travel with the error.
         note = (
@@ -28,6 +33,7 @@ class RemoteError:
         return cls(pickled, traceback.format_exception_only(error)[0].strip(), note)
 
     def rebuild(self) -> BaseException:
+        """Returns the exception in the main process, or a `RuntimeError` with its text."""
         error: BaseException = RuntimeError(self.summary)
         if self.pickled is not None:
             with contextlib.suppress(Exception):
@@ -55,7 +61,7 @@ class _Fields:
 
     error: BaseException
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         kind = type(self.error)
         base = next(base for base in kind.__mro__ if base.__module__ == "builtins")
         # OSError and its kin keep more than `args`, and list that in their own reduction.
@@ -64,7 +70,7 @@ class _Fields:
         return _from_fields, (kind, base, tuple(map(_sendable, args)), state)
 
 
-def _from_fields(kind: Any, base: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+def _from_fields(kind: Any, base: Any, args: tuple[Any, ...], state: dict[str, object]) -> Any:
     error = base.__new__(kind, *args)
     base.__init__(error, *args)
     vars(error).update(state)

@@ -1,4 +1,4 @@
-"""Stretches of memory, private or shared. A mapped segment costs no file descriptor."""
+"""Allocating and mapping memory, private or shared. A mapped segment costs no file descriptor."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,7 @@ _mapped: set[int] = set()
 
 
 class Segment:
-    """`size` bytes at `address`, valid while this object lives."""
+    """A block of `size` bytes at `address`, which stays valid while this object lives."""
 
     __slots__ = (
         "__weakref__",
@@ -43,6 +43,7 @@ class Segment:
         self.address = address
         self.size = size
         self.owner = owner
+        #: The number by which a worker and the main process refer to a shared segment.
         self.key = -1
         #: When it last became idle: by its pool's count of batches, and among all segments.
         self.idle_since = 0
@@ -50,7 +51,7 @@ class Segment:
 
 
 class View:
-    """Shows memory to NumPy. Every array made from it keeps it, and so `owner`, alive."""
+    """Exposes memory to NumPy. Every array made from it keeps it, and so `owner`, alive."""
 
     __slots__ = ("__array_interface__", "__weakref__", "owner")
 
@@ -68,6 +69,7 @@ class View:
 
 
 def private_segment(size: int) -> Segment:
+    """Allocates a page-aligned segment that only this process uses."""
     # NumPy asks the kernel for huge pages, which makes the first write cheaper too.
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return Segment(memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, size, memory)
@@ -75,7 +77,7 @@ def private_segment(size: int) -> Segment:
 
 @functools.cache
 def has_memfd() -> bool:
-    """Whether shared memory can be had outside `/dev/shm`, whose size containers keep small."""
+    """Returns whether shared memory can be had outside `/dev/shm`, which containers keep small."""
     try:
         os.close(_linux.memfd_create("stoker"))
     except OSError:
@@ -84,7 +86,7 @@ def has_memfd() -> bool:
 
 
 def create_anonymous(size: int) -> tuple[Segment, int]:
-    """A new shared segment, and a descriptor for the caller to pass on and close."""
+    """Creates a shared segment, and a descriptor for the caller to pass on and close."""
     descriptor = _linux.memfd_create("stoker")
     try:
         os.ftruncate(descriptor, size)
@@ -95,7 +97,7 @@ def create_anonymous(size: int) -> tuple[Segment, int]:
 
 
 def new_file(size: int) -> int:
-    """The descriptor of a sparse file with no name: in memory, or else in the temporary folder."""
+    """Creates a sparse file with no name, in memory if possible, and returns its descriptor."""
     if has_memfd():
         descriptor = _linux.memfd_create("stoker-shared")
     else:
@@ -110,13 +112,13 @@ def new_file(size: int) -> int:
 
 
 def prepare_names() -> None:
-    """Start the tracker of named segments, so that forked workers share this process's."""
+    """Starts the tracker of named segments, so that forked workers share this process's."""
     if sys.platform != "win32":
         resource_tracker.ensure_running()
 
 
 def create_named(size: int) -> tuple[Segment, SharedMemory]:
-    """A new shared segment for `attach_named`, and its name's handle."""
+    """Creates a shared segment for `attach_named`, and returns it with its name's handle."""
     block = SharedMemory(create=True, size=size)
     try:
         if hasattr(os, "posix_fallocate"):
@@ -129,17 +131,20 @@ def create_named(size: int) -> tuple[Segment, SharedMemory]:
 
 
 def attach_named(name: str, size: int) -> Segment:
+    """Maps a segment that another process has created, and removes its name."""
     block = SharedMemory(name)
     unlink(block)
     return _map_block(block, size)
 
 
 def unlink(block: SharedMemory) -> None:
+    """Removes a segment's name, if the other process has not."""
     with contextlib.suppress(FileNotFoundError):
         block.unlink()
 
 
 def map_descriptor(descriptor: int, size: int, *, populate: bool = False) -> Segment:
+    """Maps a file as a shared segment. The descriptor may be closed afterwards."""
     # Not Python's mmap, which keeps a descriptor open for each mapping.
     libc = _libc()
     flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
@@ -153,17 +158,18 @@ def map_descriptor(descriptor: int, size: int, *, populate: bool = False) -> Seg
 
 
 def mapped_count() -> int:
+    """Returns how many segments this process has mapped."""
     return len(_mapped)
 
 
 def prefault(segment: Segment) -> None:
-    """Fill the page table of a segment inherited by fork in one call, not a fault a page."""
+    """Fills the page table of a segment inherited by fork in one call, not a fault a page."""
     if _linux.IS_AVAILABLE:
         _libc().madvise(segment.address, segment.size, _MADV_POPULATE_READ)
 
 
 def discard_pages(segment: Segment) -> None:
-    """Free a shared segment's memory now, although another process still has it mapped."""
+    """Frees a shared segment's memory now, although another process still has it mapped."""
     if _linux.IS_AVAILABLE:
         _libc().madvise(segment.address, segment.size, mmap.MADV_REMOVE)
 
@@ -187,7 +193,9 @@ def _map_block(block: Any, size: int) -> Segment:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, flag = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    pointer = ctypes.c_void_p
+    size = ctypes.c_size_t
+    flag = ctypes.c_int
     libc.mmap.argtypes = (pointer, size, flag, flag, flag, ctypes.c_long)
     libc.mmap.restype = pointer
     libc.munmap.argtypes = (pointer, size)

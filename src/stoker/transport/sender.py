@@ -1,4 +1,4 @@
-"""A worker's end of the transport: a pool of shared segments, and batches sent through it."""
+"""`Sender`, a worker's end of the transport."""
 
 import ctypes
 import itertools
@@ -26,25 +26,30 @@ _MAX_LEASES = 96
 
 @dataclass(slots=True)
 class _PendingLease:
-    """A segment on its way out, with what is needed to call that off."""
+    """A segment that is about to be sent, with what is needed to keep it in the worker instead."""
 
     segment: Segment
     lease: weakref.ref[Lease]
-    give_back: Callable[[Segment], None] | None
+    on_release: Callable[[Segment], None] | None
 
 
 @dataclass(slots=True)
 class OutgoingPayload:
+    """A pickled value that `Sender.send` has yet to send."""
+
     pickled: bytes
     spans: list[Span]
-    loans: dict[int, _PendingLease]
+    pending_leases: dict[int, _PendingLease]
 
 
 class Sender(Pool):
-    """When shared memory cannot be had, batches go through the channel itself."""
+    """A worker's pool of shared segments, through which it sends batches.
+
+    When shared memory cannot be had, batches go through the channel itself.
+    """
 
     def __init__(self, channel: Channel, inherited: list[Segment], *, named: bool) -> None:
-        # What the trainer returns comes with a task that needs it, and is not idle for long.
+        # What the main process returns comes with a task that needs it, and is not idle for long.
         super().__init__(counted=False)
         self._channel = channel
         self._named = named
@@ -53,15 +58,15 @@ class Sender(Pool):
         self._lent: dict[int, Segment] = {}
         self._dropped: list[int] = []
         self._keys = itertools.count(len(inherited))
-        self._cold = set(range(len(inherited)))
+        self._not_faulted = set(range(len(inherited)))
         # A dataset may collate on threads of its own, or in a child.
         self._writing = threading.RLock()
         self._pid = os.getpid()
         while inherited:
-            self.add(self._watch(inherited.pop()))
+            self.add(self._report_when_dropped(inherited.pop()))
 
     def pack(self, value: object) -> OutgoingPayload:
-        """Pickle `value`. Drop every reference to it before `send`, or it has to be copied."""
+        """Pickles `value`. Drop every reference to it before `send`, or it has to be copied."""
         spans: list[Span] = []
         leases: dict[int, Lease] = {}
 
@@ -78,49 +83,52 @@ class Sender(Pool):
             return False
 
         pickled = dumps(value, in_band)
-        loans = {}
+        pending_leases = {}
         for key, lease in leases.items():
-            loans[key] = _PendingLease(lease.segment, weakref.ref(lease), lease.give_back)
-            lease.give_back = None
-        return OutgoingPayload(pickled, spans, loans)
+            pending_leases[key] = _PendingLease(lease.segment, weakref.ref(lease), lease.on_release)
+            lease.on_release = None
+        return OutgoingPayload(pickled, spans, pending_leases)
 
-    def send(self, label: int, packed: OutgoingPayload) -> None:
+    def send(self, task: int, outgoing: OutgoingPayload) -> None:
+        """Sends what `pack` returned, as the answer to a task."""
         still_used = {}
-        for key, loan in packed.loans.items():
-            if (lease := loan.lease()) is None:
-                self._lent[key] = loan.segment
+        for key, pending in outgoing.pending_leases.items():
+            if (lease := pending.lease()) is None:
+                self._lent[key] = pending.segment
             else:
-                # User code here could write to it after delivery, or see the trainer's writes.
-                lease.give_back = loan.give_back
+                # User code here could write to it after delivery, or see the main process's writes.
+                lease.on_release = pending.on_release
                 still_used[key] = lease.bytes()
-        buffers: list[Span | bytearray] = list(packed.spans)
-        for place, (key, start, size) in enumerate(packed.spans):
+        buffers: list[Span | bytearray] = list(outgoing.spans)
+        for position, (key, start, size) in enumerate(outgoing.spans):
             if key in still_used:
                 memory = still_used[key][start : start + size]
-                buffers[place] = self._lend_copy(memory) or bytearray(memory.data)
-        pickled: bytes | Span = packed.pickled
-        if len(packed.pickled) >= MIN_POOLED_BYTES:
-            pickled = self._lend_copy(np.frombuffer(packed.pickled, np.uint8)) or pickled
+                buffers[position] = self._lend_copy(memory) or bytearray(memory.data)
+        pickled: bytes | Span = outgoing.pickled
+        if len(outgoing.pickled) >= MIN_POOLED_BYTES:
+            pickled = self._lend_copy(np.frombuffer(outgoing.pickled, np.uint8)) or pickled
         self.count_batch()
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
         with self._writing:
-            self._channel.send(pickle.dumps((*Payload(label, pickled, buffers, dropped),)))
+            self._channel.send(pickle.dumps((*Payload(task, pickled, buffers, dropped),)))
 
-    def settle(self, settlement: SegmentReturns) -> None:
-        returned, kept = settlement
+    def apply_returns(self, returns: SegmentReturns) -> None:
+        """Takes back the segments that the main process has returned, and forgets the kept ones."""
+        returned, kept = returns
         for key in returned:
             self.add(self._lent.pop(key))
         for key in kept:
             del self._lent[key]
 
     def storage(self, size: int) -> torch.UntypedStorage:
+        """Returns a storage in shared memory, in place of one of torch's in `/dev/shm`."""
         return self.tensor((size,), torch.uint8).untyped_storage()
 
     def lease(self, size: int) -> Lease | None:
         return self._lease(size) if len(self._leases) < _MAX_LEASES else None
 
     def close(self) -> None:
-        """Remove the names that the receiver has not come for."""
+        """Removes the names that the receiver has not come for."""
         for block in self._names:
             segments.unlink(block)
 
@@ -128,8 +136,8 @@ class Sender(Pool):
         if (lease := super().lease(size)) is not None:
             key = lease.segment.key
             self._leases[key] = lease
-            if key in self._cold:
-                self._cold.remove(key)
+            if key in self._not_faulted:
+                self._not_faulted.remove(key)
                 segments.prefault(lease.segment)
         return lease
 
@@ -148,7 +156,7 @@ class Sender(Pool):
     def _lend_copy(self, memory: Bytes) -> Span | None:
         if (lease := self._lease(len(memory))) is None:
             return None
-        lease.give_back = None
+        lease.on_release = None
         self._lent[lease.segment.key] = lease.segment
         return _fill(lease.segment, memory)
 
@@ -158,15 +166,15 @@ class Sender(Pool):
         with self._writing:
             key = next(self._keys)
             try:
-                segment = self._offer(key, size)
+                segment = self._announce(key, size)
             except OSError:
                 return None
         if segment is None:
             return None
         segment.key = key
-        return self._watch(segment)
+        return self._report_when_dropped(segment)
 
-    def _offer(self, key: int, size: int) -> Segment | None:
+    def _announce(self, key: int, size: int) -> Segment | None:
         if self._named:
             segment, block = segments.create_named(size)
             self._names = [*self._names[-4096:], block]
@@ -179,7 +187,7 @@ class Sender(Pool):
         finally:
             os.close(descriptor)
 
-    def _watch(self, segment: Segment) -> Segment:
+    def _report_when_dropped(self, segment: Segment) -> Segment:
         weakref.finalize(segment, self._dropped.append, segment.key).atexit = False
         return segment
 

@@ -25,6 +25,7 @@ _LOCAL_SIZES = (
 
 
 def local_ranks() -> int:
+    """Returns how many ranks share this machine."""
     for name in _LOCAL_SIZES:
         if match := re.match(r"[1-9]\d*", os.environ.get(name, "")):
             return int(match[0])
@@ -33,7 +34,9 @@ def local_ranks() -> int:
 
 
 def cores() -> int:
-    ranks, allowed = local_ranks(), float(os.cpu_count() or 1)
+    """Returns this rank's share of the cores, within its affinity and its cgroup's quota."""
+    ranks = local_ranks()
+    allowed = float(os.cpu_count() or 1)
     is_ours_alone = False
     if _linux.IS_AVAILABLE:
         allowed = len(ours := os.sched_getaffinity(0))
@@ -46,6 +49,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
+    """Returns this rank's share of the free bytes, within its cgroup's limit."""
     free = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
         for limit, used, spare in (
@@ -76,7 +80,7 @@ def _statistic(folder: Path, name: str) -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's group and those above it, any of which may have a limit."""
+    """Yields this process's cgroup and those above it, any of which may have a limit."""
     lines = []
     with contextlib.suppress(OSError):
         lines = MEMBERSHIP.read_text().splitlines()

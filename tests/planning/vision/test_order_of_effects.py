@@ -55,7 +55,8 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+# Pickled for torch's workers, the transform would change another copy of the dataset.
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 @pytest.mark.parametrize("name", BODIES)
 def test_an_own_class_reads_in_its_own_order(name, workers, fused):
     body, effect = BODIES[name]

@@ -1,42 +1,47 @@
-"""Each rank's own file in a checkpoint's folder."""
+"""Reading and writing each rank's own file in a checkpoint's folder."""
 
 import os
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
+from accelerate import Accelerator
 
-from stoker.diagnostics.errors import DataWarning, StateError
+from stoker._types import PlainData
+from stoker.diagnostics.data_warnings import warn
+from stoker.diagnostics.errors import StateError
 from stoker.integrations import resume_points
 
 
-def write(folder: str | os.PathLike[str], accelerator: Any, content: dict[str, Any]) -> None:
+def write(
+    folder: str | os.PathLike[str], accelerator: Accelerator, content: Mapping[str, object]
+) -> None:
+    """Writes this rank's file, which appears only once it is whole."""
     path = _path(folder, accelerator.process_index)
     path.parent.mkdir(parents=True, exist_ok=True)
     envelope = {"format_version": resume_points.VERSION, "ranks": accelerator.num_processes}
-    torch.save(content | envelope, unfinished := path.with_suffix(".part"))
+    torch.save({**content, **envelope}, unfinished := path.with_suffix(".part"))
     unfinished.replace(path)
 
 
 def exist(folder: str | os.PathLike[str]) -> bool:
+    """Returns whether any rank has written a file into the folder."""
     return _any_in(folder) is not None
 
 
-def read(folder: str | os.PathLike[str], accelerator: Any) -> dict[str, Any] | None:
-    """None, with a warning, for a checkpoint that was saved without the adapter."""
+def read(folder: str | os.PathLike[str], accelerator: Accelerator) -> PlainData:
+    """Returns this rank's content, or warns and returns None if the adapter did not save any."""
     own = _path(folder, accelerator.process_index)
     path = own if own.exists() else _any_in(folder)
     if path is None:
-        warnings.warn(
+        warn(
+            "inexact-checkpoint",
             f"{folder} was saved without Stoker's adapter, or with the model alone, so the data "
             "goes on as it does with torch's loader, which is not exact.",
-            DataWarning,
-            stacklevel=2,
         )
         return None
     try:
-        content: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise StateError(f"{path} cannot be read: {error}") from error
     resume_points.check(content)

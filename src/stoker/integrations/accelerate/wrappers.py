@@ -5,7 +5,7 @@ import enum
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import accelerate
 import torch
@@ -13,18 +13,22 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset
 
-from stoker.checkpoint.state_format import State
+from stoker._types import Batch
 from stoker.integrations import resume_points, versions
-from stoker.integrations.accelerate.read_ahead import ReadAhead
-from stoker.randomness.seeds import SeedDomain, derive
+from stoker.integrations.accelerate.read_ahead import ReadAhead, ReadAheadState
+from stoker.loader import extension
 
 OLDEST = "1.2"
 
 versions.require_release(accelerate, OLDEST)
 
 
-def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> None:
-    """Change what Accelerate has prepared in place, as it keeps its own references."""
+def adopt(
+    wrapper: DataLoaderShard | DataLoaderDispatcher,
+    options: Mapping[str, Any],
+    device: torch.device,
+) -> None:
+    """Puts Stoker's loader into a wrapper that Accelerate has prepared, and makes it resumable."""
     if type(wrapper) in (_Shard, _Dispatcher):
         return
     if (kind := _OURS.get(type(wrapper))) is None:
@@ -33,9 +37,9 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
             f"prepare makes, and this is a {type(wrapper).__name__}. Pass it through prepare."
         )
     versions.require_names(accelerate, wrapper, *kind._needed)
-    stock = wrapper.base_dataloader
-    base = ReadAhead(stock.dataset, num_workers=stock.num_workers, **options)
-    vars(base).update({name: v for name, v in vars(stock).items() if name != "num_workers"})
+    original = wrapper.base_dataloader
+    base = ReadAhead(original.dataset, num_workers=original.num_workers, **options)
+    vars(base).update({name: v for name, v in vars(original).items() if name != "num_workers"})
     is_tensor_parallel = getattr(wrapper, "submesh_tp", None)
     if kind is _Dispatcher and not (wrapper.split_batches or is_tensor_parallel):
         base.stride = wrapper.state.num_processes
@@ -44,8 +48,24 @@ def adopt(wrapper: Any, options: Mapping[str, Any], device: torch.device) -> Non
     vars(object)["__class__"].__set__(wrapper, kind)
 
 
+# "pass" cannot be a field's name.
+_SavedPass = TypedDict("_SavedPass", {"pass": str})
+
+
+class WrapperState(ReadAheadState, _SavedPass, total=False):
+    """What a `Resumable` saves. "pass" is the value of its `IterationState`."""
+
+    format_version: int
+    #: Accelerate's number of the epoch.
+    iteration: int
+    #: Whether Accelerate held batches that it had read ahead.
+    is_ahead: bool
+    #: For a dispatcher, the tensors with which it pads a short last batch.
+    filling: list[torch.Tensor] | None
+
+
 class IterationState(enum.Enum):
-    """How the latest pass over a loader stands."""
+    """The state of the latest pass over a loader. The values are stored in checkpoints."""
 
     OVER = "over"
     RUNNING = "running"
@@ -54,7 +74,7 @@ class IterationState(enum.Enum):
 
 
 class Resumable:
-    """What both wrappers gain: a state that holds the place in a pass, and going on from it."""
+    """A mixin for Accelerate's wrappers, which saves the position in a pass and goes on from it."""
 
     #: What the adapter reads, sets or overrides in Accelerate's wrapper.
     _needed: tuple[str, ...] = (
@@ -70,8 +90,8 @@ class Resumable:
     end_of_dataloader: bool
     _model_device: torch.device
     #: The loaders that were prepared with this one.
-    _company: Sequence[Any] = ()
-    _pass = IterationState.OVER
+    _prepared_together: Sequence[object] = ()
+    _iteration_state = IterationState.OVER
     #: Whether the latest pass is a loaded one, and the next is the rest of it.
     _goes_on = False
     #: Whether the next `set_epoch` is the one with which Accelerate begins each pass.
@@ -81,9 +101,10 @@ class Resumable:
 
     @property
     def is_open(self) -> bool:
-        return self._pass is not IterationState.OVER
+        """Whether the latest pass is still running, or was left and may go on."""
+        return self._iteration_state is not IterationState.OVER
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         goes_on = self._goes_on
         is_over = goes_on and self.end_of_dataloader
         self.base_dataloader.catch_up(goes_on=goes_on and not is_over)
@@ -92,40 +113,55 @@ class Resumable:
             self.iteration += 1
             return
         # Loaders that were left together, as under `zip`, go on together.
-        spares_company = goes_on and self._pass is IterationState.LEFT
-        self._pass, self._is_beginning = IterationState.RUNNING, True
-        self._passes = number = self._passes + 1
-        ending, held, is_first = IterationState.LEFT, [], True
+        keeps_others_open = goes_on and self._iteration_state is IterationState.LEFT
+        self._iteration_state = IterationState.RUNNING
+        self._is_beginning = True
+        self._passes += 1
+        number = self._passes
+        ending = IterationState.LEFT
+        held = []
+        is_first = True
         try:
             for batch in self._batches(goes_on=goes_on):
                 if is_first:
                     self._check_read_ahead()
                     is_first = False
-                for other in () if spares_company else self._company:
-                    if isinstance(other, Resumable) and other._pass is IterationState.LEFT:
+                for other in () if keeps_others_open else self._prepared_together:
+                    if (
+                        isinstance(other, Resumable)
+                        and other._iteration_state is IterationState.LEFT
+                    ):
                         other._end_pass()
                 held.append(batch)
-                spares_company = False
+                keeps_others_open = False
                 del batch  # With no name for it here, its memory is free when the user's is.
                 yield held.pop()
             ending = IterationState.OVER
         finally:
-            if number == self._passes and self._pass is IterationState.RUNNING:
-                self._pass = ending
+            if number == self._passes and self._iteration_state is IterationState.RUNNING:
+                self._iteration_state = ending
 
     def _check_read_ahead(self) -> None:
-        """A state is right only if Accelerate holds one step's batches when it delivers a step."""
-        given, stride = self.base_dataloader.given, self.base_dataloader.stride
+        """Raises unless Accelerate has read exactly one step ahead, which a state relies on."""
+        batches_taken = self.base_dataloader.batches_taken
+        stride = self.base_dataloader.stride
         # Under a dispatcher, only rank 0 reads.
-        if given and not self.end_of_dataloader and not stride < given <= 2 * stride:
-            reason = f"it had read {given} batches at its first step, and not {2 * stride}"
+        if (
+            batches_taken
+            and not self.end_of_dataloader
+            and not stride < batches_taken <= 2 * stride
+        ):
+            reason = f"it had read {batches_taken} batches at its first step, and not {2 * stride}"
             raise versions.unsupported(accelerate, reason)
 
     def _end_pass(self) -> None:
-        self._pass, self._goes_on = IterationState.OVER, False
+        self._iteration_state = IterationState.OVER
+        self._goes_on = False
 
     def set_epoch(self, epoch: int) -> None:
-        is_chosen, self._is_beginning = not self._is_beginning, False
+        """Chooses the epoch, unless this only repeats the one that a loaded state goes on with."""
+        is_chosen = not self._is_beginning
+        self._is_beginning = False
         if self._goes_on and epoch == self.iteration:
             self._goes_on = is_chosen
             return
@@ -133,30 +169,35 @@ class Resumable:
         self.base_dataloader.catch_up(goes_on=False)
         if is_chosen:
             self._end_pass()
-            resume_points.choose_epoch(self.base_dataloader, epoch)
+            extension.choose_epoch(self.base_dataloader, epoch)
         super().set_epoch(epoch)  # type: ignore[misc]
 
-    def state_dict(self) -> State:
+    def state_dict(self) -> WrapperState:
+        """Returns the position in the pass, with the inner loader's state."""
         is_ahead = self.is_open and not self.end_of_dataloader
-        return self.base_dataloader.save(self._model_device, is_ahead=is_ahead) | {
+        return {
+            **cast(WrapperState, self.base_dataloader.save(self._model_device, is_ahead=is_ahead)),
             "format_version": resume_points.VERSION,
             "iteration": self.iteration,
-            "pass": self._pass.value,
+            "pass": self._iteration_state.value,
             "is_ahead": is_ahead,
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: WrapperState) -> None:
+        """Makes the next pass the rest of the saved one."""
         resume_points.check(state)
-        stood = IterationState(state["pass"])
-        if stood is not IterationState.OVER:
+        saved_state = IterationState(state["pass"])
+        if saved_state is not IterationState.OVER:
             super().set_epoch(state["iteration"])  # type: ignore[misc]
         self.base_dataloader.load(state, self._model_device)
-        self.iteration, self.end_of_dataloader = state["iteration"], not state["is_ahead"]
-        self._pass, self._goes_on = stood, stood is not IterationState.OVER
+        self.iteration = state["iteration"]
+        self.end_of_dataloader = not state["is_ahead"]
+        self._iteration_state = saved_state
+        self._goes_on = saved_state is not IterationState.OVER
         self._passes += 1
 
     def __getattr__(self, name: str) -> Any:
-        """`skip_first_batches` reads the inner loader's options here, to build another loader."""
+        """Refuses `skip_first_batches` on a resumed loader, when it reads the options here."""
         if self._goes_on and _is_within("skip_first_batches"):
             raise RuntimeError(
                 "This loader has been resumed, and its next pass is the rest of the saved epoch. "
@@ -167,80 +208,81 @@ class Resumable:
     def _update_state_dict(self) -> None:
         """Accelerate's own snapshot is not needed."""
 
-    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
+    def _batches(self, *, goes_on: bool) -> Iterator[Batch]:
         return super().__iter__()  # type: ignore[misc, no-any-return]
 
 
 class _Shard(Resumable, DataLoaderShard):  # type: ignore[misc]
-    """Each rank reads its own batches."""
+    """The resumable wrapper with which each rank reads its own batches."""
 
     _needed = (*Resumable._needed, "rng_types", "synchronized_generator")
-    rng_types: Any
+    rng_types: list[str] | None
 
     @property
-    def _shuffler(self) -> Any:
+    def _shuffler(self) -> torch.Generator | None:
         """The generator that Accelerate gives the sampler, so that all ranks shuffle alike."""
         return None if isinstance(self.dataset, IterableDataset) else self.synchronized_generator
 
-    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
-        batches, base = super()._batches(goes_on=goes_on), self.base_dataloader
+    def _batches(self, *, goes_on: bool) -> Iterator[Batch]:
+        batches = super()._batches(goes_on=goes_on)
+        base = self.base_dataloader
         if goes_on:
             # The ranks' generators are made equal at the start of an epoch, which this is not.
-            types, self.rng_types = self.rng_types, None
+            types = self.rng_types
+            self.rng_types = None
             try:
                 with contextlib.suppress(StopIteration):
                     batches = _after(next(batches), batches)
             finally:
                 self.rng_types = types
         elif base.seed is not None and self._shuffler is not None:
-            self._shuffler.manual_seed(
-                derive(base.seed, resume_points.next_epoch(base), SeedDomain.ORDER)
-            )
+            self._shuffler.manual_seed(extension.order_seed(base.seed, extension.next_epoch(base)))
         return batches
 
 
 class _Dispatcher(Resumable, DataLoaderDispatcher):  # type: ignore[misc]
-    """Rank 0 reads for all. It fills a short last batch up from the first, which is saved too."""
+    """The wrapper with which rank 0 reads for all. It pads a last batch from the first."""
 
     _needed = (*Resumable._needed, "_drop_last", "slice_fn", "split_batches", "state")
-    _filling: list[torch.Tensor] | None = None
+    _padding: list[torch.Tensor] | None = None
     _is_first_slice = False
 
-    def state_dict(self) -> State:
-        return super().state_dict() | {"filling": self._filling}
+    def state_dict(self) -> WrapperState:
+        return {**super().state_dict(), "filling": self._padding}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: WrapperState) -> None:
         super().load_state_dict(state)
-        self._filling = state.get("filling")
+        self._padding = state.get("filling")
 
     def _slice(self, *arguments: Any, **keywords: Any) -> Any:
         part = vars(self)["slice_fn"](*arguments, **keywords)
-        is_first, self._is_first_slice = self._is_first_slice, False
+        is_first = self._is_first_slice
+        self._is_first_slice = False
         if not is_first:
             return part
-        if self._filling is None:
+        if self._padding is None:
             leaves: list[torch.Tensor] = []
             recursively_apply(lambda leaf: leaves.append(leaf.to("cpu", copy=True)) or leaf, part)  # type: ignore[func-returns-value]
-            self._filling = leaves
+            self._padding = leaves
             return part
-        saved = iter(self._filling)
+        saved = iter(self._padding)
         return recursively_apply(lambda leaf: next(saved).to(leaf.device), part)
 
     slice_fn = property(lambda self: self._slice)
 
-    def _batches(self, *, goes_on: bool) -> Iterator[Any]:
+    def _batches(self, *, goes_on: bool) -> Iterator[Batch]:
         self._is_first_slice = not self._drop_last and self.state.num_processes > 1
-        self._filling = self._filling if goes_on else None
+        self._padding = self._padding if goes_on else None
         return super()._batches(goes_on=goes_on)
 
 
 def _is_within(function: str) -> bool:
-    """Whether a function of this name is among the callers."""
+    """Returns whether a function of this name is among the callers."""
     callers = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_code.co_name == function for frame, _ in callers)
 
 
-def _after(first: Any, rest: Iterator[Any]) -> Iterator[Any]:
+def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
     yield first
     del first
     yield from rest

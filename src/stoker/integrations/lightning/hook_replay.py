@@ -5,12 +5,15 @@ dataset's samples. They may also change what one does hold, which must not happe
 """
 
 import copy
-from typing import Any
 
 import torch
 
+from stoker._types import UserObject
+from stoker.integrations.lightning.internals import Trainer
 
-def replay_epoch_start(trainer: Any) -> None:
+
+def replay_epoch_start(trainer: Trainer) -> None:
+    """Calls the hooks, and then restores everything that has a `state_dict`."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
     module = trainer.lightning_module
     holders = [module, *trainer.optimizers, *schedulers, *trainer.callbacks]
@@ -26,10 +29,11 @@ def replay_epoch_start(trainer: Any) -> None:
             holder.load_state_dict(state)
 
 
-def _copy_on_cpu(state: Any) -> Any:
+def _copy_on_cpu(state: UserObject) -> UserObject:
     if isinstance(state, torch.Tensor):
         return state.detach().to("cpu", copy=True) if state.ndim else state.detach().clone()
     if isinstance(state, dict):
-        (twin := copy.copy(state)).update({key: _copy_on_cpu(v) for key, v in state.items()})
-        return twin
+        copied = copy.copy(state)
+        copied.update({key: _copy_on_cpu(member) for key, member in state.items()})
+        return copied
     return list(map(_copy_on_cpu, state)) if type(state) is list else state

@@ -4,9 +4,14 @@ import importlib
 import importlib.util
 import sys
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from stoker.integrations import versions
+
+#: Lightning's objects, which come from either of its two packages and so have no one type.
+Trainer: TypeAlias = Any
+LightningModule: TypeAlias = Any
+Loop: TypeAlias = Any
 
 OLDEST = "2.5"
 
@@ -43,7 +48,7 @@ _OF_EPOCH_LOOP = (
 
 
 def callback_classes() -> list[type]:
-    """The `Callback` of each installed package, since a trainer accepts only its own package's.
+    """Returns each installed package's `Callback`, as a trainer accepts only its own package's.
 
     One package may be an old one that the program does not use, so only the newer is checked here.
     """
@@ -53,14 +58,14 @@ def callback_classes() -> list[type]:
     return [importlib.import_module(_MODULES[name]).Callback for name in names]
 
 
-def package_of(trainer: Any) -> ModuleType:
-    """`lightning` or `pytorch_lightning`, whichever `trainer` comes from."""
+def package_of(trainer: Trainer) -> ModuleType:
+    """Returns `lightning` or `pytorch_lightning`, whichever `trainer` comes from."""
     roots = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__)
     return sys.modules[next(root for root in roots if root in _MODULES)]
 
 
-def check_trainer(trainer: Any) -> None:
-    """Refuse a trainer that is too old or lacks a private name, before it loads a checkpoint."""
+def check_trainer(trainer: Trainer) -> None:
+    """Refuses a trainer that is too old or lacks a private name, before it loads anything."""
     package = package_of(trainer)
     versions.require_release(package, OLDEST)
     versions.require_names(package, trainer, *_OF_TRAINER)
@@ -73,10 +78,12 @@ def check_trainer(trainer: Any) -> None:
             versions.require_names(package, saver, *names)
 
 
-def check_fetcher(trainer: Any) -> None:
-    """Refuse a trainer that lacks a private name of the objects that it makes for its loaders."""
-    package, fit = package_of(trainer), trainer.fit_loop
-    combined, fetcher = fit._combined_loader, fit._data_fetcher
+def check_fetcher(trainer: Trainer) -> None:
+    """Refuses a trainer that lacks a private name of the objects that it makes for its loaders."""
+    package = package_of(trainer)
+    fit = trainer.fit_loop
+    combined = fit._combined_loader
+    fetcher = fit._data_fetcher
     versions.require_names(package, combined, "_mode", "_iterator.iterators")
     if combined._mode == "max_size_cycle":
         versions.require_names(package, combined, "_iterator._consumed")

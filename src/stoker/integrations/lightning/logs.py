@@ -1,15 +1,34 @@
-"""What `self.log` has gathered in the running epoch, which schedulers and callbacks may watch."""
+"""Saving what `self.log` has gathered in an epoch, which schedulers and callbacks may watch."""
 
 import dataclasses
 import sys
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
+
+from stoker._types import PlainData
+from stoker.integrations.lightning.internals import Trainer
 
 _TOTALS = ("value", "cumulated_batch_size")
 
 
-def save(trainer: Any) -> dict[str, Any]:
+class _MetricState(TypedDict):
+    """A metric that is reduced over the epoch: the arguments of `self.log`, and its totals."""
+
+    meta: dict[str, PlainData]
+    sync: list[bool]
+    totals: dict[str, torch.Tensor]
+
+
+class LogState(TypedDict):
+    """The latest value of each metric, and the metrics that the running epoch is gathering."""
+
+    latest: dict[str, torch.Tensor]
+    gathered: dict[str, _MetricState]
+
+
+def save(trainer: Trainer) -> LogState:
+    """Returns the latest metrics, and the totals of those that are reduced over the epoch."""
     gathered = trainer.fit_loop.epoch_loop._results.items()
     return {
         "latest": {name: v.detach().cpu() for name, v in trainer.callback_metrics.items()},
@@ -17,7 +36,8 @@ def save(trainer: Any) -> dict[str, Any]:
     }
 
 
-def restore(trainer: Any, gathered: dict[str, Any]) -> None:
+def restore(trainer: Trainer, gathered: dict[str, _MetricState]) -> None:
+    """Puts the totals of the running epoch back."""
     results = trainer.fit_loop.epoch_loop._results
     module = sys.modules[type(results).__module__]
     # Lightning refuses other arguments than the first, and the program may have been edited.
@@ -25,7 +45,8 @@ def restore(trainer: Any, gathered: dict[str, Any]) -> None:
     for key, entry in gathered.items():
         meta = lenient(**entry["meta"])
         meta.sync = module._Sync(trainer.strategy.reduce, *entry["sync"])
-        results[key] = metric = module._ResultMetric(meta, is_tensor=True)
+        metric = module._ResultMetric(meta, is_tensor=True)
+        results[key] = metric
         vars(metric).update(entry["totals"], _update_count=1)
         metric.to(trainer.strategy.root_device)
     trainer._logger_connector._first_loop_iter = False  # Or the next batch would reset them.
@@ -36,8 +57,9 @@ def _can_be_saved(metric: Any) -> bool:
     return bool(is_running and metric.is_tensor and metric.meta.sync.group is None)
 
 
-def _described(metric: Any) -> dict[str, Any]:
-    meta, totals = metric.meta, {name: getattr(metric, name, None) for name in _TOTALS}
+def _described(metric: Any) -> _MetricState:
+    meta = metric.meta
+    totals = {name: getattr(metric, name, None) for name in _TOTALS}
     fields = {field.name: getattr(meta, field.name) for field in dataclasses.fields(meta)}
     return {
         "meta": fields | {"reduce_fx": meta.reduce_fx.__name__, "_sync": None},

@@ -1,4 +1,4 @@
-"""Getting actors from Ray, or a reason why not."""
+"""Starting actors on Ray, or saying why that is not possible."""
 
 import contextlib
 import math
@@ -6,9 +6,9 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stoker.diagnostics.errors import WorkerError
@@ -24,16 +24,18 @@ Session = tuple[str, str]
 
 @dataclass(eq=False)
 class Actor:
-    handle: Any
+    """The main process's record of one `WorkerActor`."""
+
+    handle: ray.actor.ActorHandle
     #: Reserved apart, since an actor that Ray has no room for just waits.
-    group: Any
-    greeting: NodeInfo
-    guests: int = 0
+    group: PlacementGroup
+    node: NodeInfo
+    worker_count: int = 0
     is_lost: bool = False
 
 
 def session() -> Session | None:
-    """Changes if Ray is shut down, after which any call to it would start another."""
+    """Returns what identifies the Ray session, or None if there is none. It never starts one."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
@@ -41,6 +43,7 @@ def session() -> Session | None:
 
 
 def start_ray() -> None:
+    """Starts or joins Ray, and keeps the program's handler of SIGTERM."""
     handler = signal.getsignal(signal.SIGTERM)
     ray.init()
     # Ray has put its own in the place of one that may save a checkpoint.
@@ -48,15 +51,16 @@ def start_ray() -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def room(needs: dict[str, float], resources: dict[str, float]) -> int:
+def capacity(needs: dict[str, float], resources: dict[str, float]) -> int:
+    """Returns how many actors with these needs fit into `resources`."""
     return int(min(resources.get(name, 0) / amount for name, amount in needs.items()) + 1e-9)
 
 
 def start(count: int, needs: dict[str, float], wait: float) -> list[Actor]:
-    """All of them or none."""
-    if not wait and room(needs, ray.cluster_resources()) < count:
+    """Starts `count` actors, or none of them and raises `WorkerError`."""
+    if not wait and capacity(needs, ray.cluster_resources()) < count:
         raise _no_room(count, needs)
-    groups: list[Any] = []
+    groups: list[PlacementGroup] = []
     try:
         groups += (ray.util.placement_group([needs]) for _ in range(count))
         deadline = time.monotonic() + max(wait, _SECONDS_TO_RESERVE)
@@ -72,8 +76,8 @@ def start(count: int, needs: dict[str, float], wait: float) -> list[Actor]:
 
 
 def mark_lost(actors: list[Actor]) -> None:
-    """Mark those that are lost, but have not been missed yet."""
-    for actor, reply in [(actor, actor.handle.greet.remote()) for actor in actors]:
+    """Sets `is_lost` on the actors that no longer answer."""
+    for actor, reply in [(actor, actor.handle.node_info.remote()) for actor in actors]:
         try:
             ray.get(reply)
         except ray.exceptions.RayError:
@@ -81,10 +85,11 @@ def mark_lost(actors: list[Actor]) -> None:
 
 
 def stop(actors: list[Actor]) -> None:
+    """Ends the actors."""
     _free([actor.group for actor in actors])
 
 
-def _start(groups: list[Any], needs: dict[str, float]) -> list[Actor]:
+def _start(groups: list[PlacementGroup], needs: dict[str, float]) -> list[Actor]:
     others = {name: amount for name, amount in needs.items() if name != "CPU"}
     kind = ray.remote(num_cpus=needs["CPU"], resources=others, lifetime="detached")(WorkerActor)
     strategies = map(PlacementGroupSchedulingStrategy, groups)
@@ -92,30 +97,30 @@ def _start(groups: list[Any], needs: dict[str, float]) -> list[Actor]:
     try:
         for handle in handles:
             handle.free_after.remote([handle.never.remote()])
-        greetings = ray.get([each.greet.remote() for each in handles], timeout=SECONDS_TO_START)
+        nodes = ray.get([each.node_info.remote() for each in handles], timeout=SECONDS_TO_START)
     except ray.exceptions.RayError as error:
         raise WorkerError(
             f"cannot start workers on Ray. Is Stoker installed on every node?\n{error}"
         ) from error
     ours = versions()
-    for greeting in greetings:
-        for package, version in greeting.versions.items():
+    for node in nodes:
+        for package, version in node.versions.items():
             if ours.get(package, version) != version:
                 raise WorkerError(
-                    f"cannot start workers{greeting.where}: it has {package} {version}, and the "
+                    f"cannot start workers{node.location}: it has {package} {version}, and the "
                     f"trainer has {ours[package]}, so their samples could differ. Install the same."
                 )
-    return list(map(Actor, handles, groups, greetings))
+    return list(map(Actor, handles, groups, nodes))
 
 
-def _free(groups: list[Any]) -> None:
-    """Ray ends a group's actor with it."""
+def _free(groups: list[PlacementGroup]) -> None:
+    """Removes placement groups, and with them their actors."""
     for group in groups:
         with contextlib.suppress(ray.exceptions.RayError):
             ray.util.remove_placement_group(group)
 
 
-def _is_reserved(group: Any) -> bool:
+def _is_reserved(group: PlacementGroup) -> bool:
     return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
 
 

@@ -10,14 +10,16 @@ from typing import Any
 import ray
 from typing_extensions import Self
 
+from stoker._types import Reduction
 from stoker.diagnostics.errors import WorkerError
-from stoker.execution.protocol import Executor, RemoteBackend
+from stoker.execution.protocol import Executor, RemoteBackend, WorkerSpecProtocol
 from stoker.forking.hooks import register_fork_reset
 from stoker.integrations.ray import actors
 from stoker.integrations.ray.actors import Actor, Session
 from stoker.integrations.ray.serialized_job import DatasetPayload, SerializedJob
 from stoker.integrations.ray.workers import RemoteWorkers
-from stoker.randomness.generators import global_generators
+from stoker.loader.extension import global_generators
+from stoker.runtime.worker_spec import WorkerSpec
 from stoker.transport.pool import Pool
 
 _inherited: list[object] = []
@@ -33,6 +35,15 @@ class RayExecutor(RemoteBackend):
         num_cpus: What Ray reserves for each worker. It may be a fraction.
         resources: Ray's custom resources for each worker, to keep them to some of the nodes.
         wait: Seconds to wait for a cluster that is too small to grow.
+
+    Raises:
+        ValueError: If an amount is not a positive number.
+        WorkerError: From `iter(loader)`, if the cluster has no room for the workers.
+
+    Example:
+        >>> executor = RayExecutor(num_cpus=0.5)
+        >>> DataLoader(range(8), num_workers=4, executor=executor).executor
+        RayExecutor(num_cpus=0.5, resources={}, wait=0)
     """
 
     __module__ = "stoker.integrations.ray"
@@ -46,12 +57,13 @@ class RayExecutor(RemoteBackend):
         for name, amount in (amounts | {"num_cpus": num_cpus, "wait": wait or 1}).items():
             if not isinstance(amount, numbers.Real) or not 0 < float(amount) < float("inf"):
                 raise ValueError(f"{name} should be a positive number, but got {name}={amount!r}")
-        self._wait, self._staff = wait, _ActorPool()
-        weakref.finalize(self, self._staff.dismiss)
+        self._wait = wait
+        self._actor_pool = _ActorPool()
+        weakref.finalize(self, self._actor_pool.stop)
 
     def close(self) -> None:
-        """End the actors, and any workers on them. Another epoch would start new ones."""
-        self._staff.dismiss()
+        """Ends the actors, and any workers on them. Another epoch would start new ones."""
+        self._actor_pool.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -63,44 +75,45 @@ class RayExecutor(RemoteBackend):
         options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
         return f"RayExecutor({options})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return functools.partial(type(self), **self._options()), ()
 
     def _options(self) -> dict[str, Any]:
         resources = self._needs.copy()
         return {"num_cpus": resources.pop("CPU"), "resources": resources, "wait": self._wait}
 
-    def _start(self, job: Any, workers: int, pool: Pool) -> Executor:
+    def _start(self, spec: WorkerSpecProtocol, workers: int, pool: Pool) -> Executor:
+        assert isinstance(spec, WorkerSpec)
         with global_generators().preserved():  # Ray draws from `random`.
             if not ray.is_initialized():
                 actors.start_ray()
-            self._staff.check_session()
-            packing = SerializedJob(job, self._staff.cargo)
-            self._hire(workers)
-        running = self._staff.actors
-        places = [running[worker % len(running)] for worker in range(workers)]
+            self._actor_pool.check_session()
+            serialized = SerializedJob(spec, self._actor_pool.payloads)
+            self._ensure_actors(workers)
+        running = self._actor_pool.actors
+        assigned = [running[worker % len(running)] for worker in range(workers)]
         return RemoteWorkers(
-            job, packing, places, functools.partial(self._find_place, workers), pool
+            spec, serialized, assigned, functools.partial(self._find_actor, workers), pool
         )
 
-    def _rest(self) -> None:
-        if not any(actor.guests for actor in self._staff.actors):
+    def _release(self) -> None:
+        if not any(actor.worker_count for actor in self._actor_pool.actors):
             self.close()
 
-    def _hire(self, workers: int) -> None:
-        """Once nodes have been lost, fewer actors will do."""
-        staff = self._staff
-        staff.drop_the_lost()
-        if (missing := workers - len(staff.actors)) <= 0:
+    def _ensure_actors(self, workers: int) -> None:
+        """Starts actors until each worker has one. After a loss of nodes, fewer will do."""
+        pool = self._actor_pool
+        pool.drop_lost()
+        if (missing := workers - len(pool.actors)) <= 0:
             return
-        if workers > staff.most:
-            staff.actors += actors.start(missing, self._needs, self._wait)
-            staff.most = workers
+        if workers > pool.peak:
+            pool.actors += actors.start(missing, self._needs, self._wait)
+            pool.peak = workers
             return
-        missing = min(missing, actors.room(self._needs, ray.available_resources()))
-        if not staff.actors:
+        missing = min(missing, actors.capacity(self._needs, ray.available_resources()))
+        if not pool.actors:
             try:
-                staff.actors += actors.start(max(missing, 1), self._needs, self._wait)
+                pool.actors += actors.start(max(missing, 1), self._needs, self._wait)
             except WorkerError as error:
                 raise WorkerError(
                     "Every Ray actor that the workers ran on was lost, perhaps with its node, and "
@@ -108,23 +121,23 @@ class RayExecutor(RemoteBackend):
                 ) from None
         elif missing:
             with contextlib.suppress(WorkerError):
-                staff.actors += actors.start(missing, self._needs, 0)
+                pool.actors += actors.start(missing, self._needs, 0)
 
-    def _find_place(self, workers: int) -> Actor:
-        """For one of `workers`, whose actor is lost."""
+    def _find_actor(self, workers: int) -> Actor:
+        """Returns the actor for one of `workers` workers, whose own actor is lost."""
         with global_generators().preserved():
-            self._staff.check_session()
-            self._hire(workers)
-        return min(self._staff.actors, key=lambda actor: actor.guests)
+            self._actor_pool.check_session()
+            self._ensure_actors(workers)
+        return min(self._actor_pool.actors, key=lambda actor: actor.worker_count)
 
 
 class _ActorPool:
-    """What an executor holds of one Ray session."""
+    """The actors and the stored datasets that an executor has in one Ray session."""
 
     actors: list[Actor]
-    cargo: dict[int, DatasetPayload]
+    payloads: dict[int, DatasetPayload]
     #: The most actors that there have been at once. Up to that, a loader makes do with fewer.
-    most: int
+    peak: int
     _session: Session | None
 
     def __init__(self) -> None:
@@ -136,20 +149,23 @@ class _ActorPool:
             self._forget()
             self._session = current
 
-    def drop_the_lost(self) -> None:
+    def drop_lost(self) -> None:
         actors.mark_lost([actor for actor in self.actors if not actor.is_lost])
         actors.stop([actor for actor in self.actors if actor.is_lost])
         self.actors = [actor for actor in self.actors if not actor.is_lost]
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self.actors and self._session == actors.session():
             actors.stop(self.actors)
         self._forget()
 
     def reset_after_fork(self) -> None:
         # To drop Ray's handles in a forked child would write to the parent's connections.
-        _inherited.append((self.actors, self.cargo))
+        _inherited.append((self.actors, self.payloads))
         self._forget()
 
     def _forget(self) -> None:
-        self.actors, self.cargo, self.most, self._session = [], {}, 0, None
+        self.actors = []
+        self.payloads = {}
+        self.peak = 0
+        self._session = None

@@ -1,4 +1,4 @@
-"""A job as it goes to other machines: its bulk once, through the object store, and the rest."""
+"""A `WorkerSpec` on its way to other machines: the dataset once, and the rest in each epoch."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import pickle
 import sys
 import sysconfig
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import ray
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from stoker import _torch
+from stoker._types import Reduction, UserObject
 from stoker.diagnostics.errors import add_note
 from stoker.execution import spawn_pickling
 from stoker.integrations.ray import main_module
@@ -25,37 +26,40 @@ from stoker.runtime.torch_modes import TorchModes
 from stoker.runtime.worker_spec import WorkerSpec
 from stoker.transport.segments import Bytes, View
 
-# By which streams split themselves among the ranks.
+T = TypeVar("T")
+
+# The environment variables by which streams split themselves among the ranks.
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 @dataclass
 class DatasetPayload:
-    """The dataset, `collate_fn` and `worker_init_fn`, which may refer to one another."""
+    """The dataset, `collate_fn` and `worker_init_fn`, pickled together in the object store."""
 
-    #: The same for each epoch of one dataset, whose earlier cargo is then not needed any more.
+    #: The same for each epoch of one dataset, whose earlier payload is then not needed any more.
     slot: int
     digest: bytes
-    #: In a list, or Ray would fetch it for a host that has it.
-    stored: list[Any]
+    #: In a list, or Ray would fetch it for an actor that has it.
+    stored: list[ray.ObjectRef]
 
 
 @dataclass
 class WorkerEnvironment:
-    """All else that a worker needs."""
+    """All that a worker needs beside the `DatasetPayload`."""
 
-    #: Pickled, less what the cargo has. A mark in it may hold the user's objects.
-    job: bytes
+    #: Pickled, less what the payload has. A worker's state in it may hold the user's objects.
+    spec: bytes
     has_plan: bool
     folder: str
     #: The entries of `sys.path` before the standard library, and the rest.
     import_path: tuple[list[str], list[str]]
     variables: dict[str, str]
 
-    def settle_in(self) -> None:
-        """Make this process like the trainer, as far as that makes sense on another machine."""
+    def apply(self) -> None:
+        """Makes this process like the main one, as far as that makes sense on another machine."""
         os.environ.update(self.variables)
-        (early, late), (own_early, own_late) = self.import_path, _import_path()
+        (early, late) = self.import_path
+        (own_early, own_late) = _import_path()
         from_ray = [each for each in own_early if each not in early]  # A runtime_env comes first.
         sys.path[:] = dict.fromkeys(from_ray + early + own_late + late)
         with contextlib.suppress(OSError):
@@ -63,14 +67,15 @@ class WorkerEnvironment:
 
 
 class SerializedJob:
-    """One set of workers' job, as it was when they started."""
+    """One set of workers' spec, pickled as it was when they started."""
 
-    def __init__(self, job: WorkerSpec, known: dict[int, DatasetPayload]) -> None:
-        """`known` has the cargo that is in the object store already, and is brought up to date."""
-        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    def __init__(self, spec: WorkerSpec, known: dict[int, DatasetPayload]) -> None:
+        """`known` has the payloads that are in the object store already, and is updated."""
+        file = io.BytesIO()
+        buffers = list[pickle.PickleBuffer]()
         pickler = _PayloadPickler(file, buffer_callback=buffers.append)
         try:
-            pickler.pack((job.recipe, job.worker_init_fn, dict(_torch.collate_fn_map)))
+            pickler.pack((spec.fetch_spec, spec.worker_init_fn, dict(_torch.collate_fn_map)))
         except Exception as error:
             add_note(
                 error,
@@ -82,27 +87,31 @@ class SerializedJob:
             np.frombuffer(part, np.uint8)
             for part in (file.getbuffer(), *(b.raw() for b in buffers))
         ]
-        slot, digest = id(job.recipe.dataset), _digest(parts)
-        if (cargo := known.pop(slot, None)) is None or cargo.digest != digest:
-            cargo = DatasetPayload(slot, digest, [ray.put(parts)])
-        self.cargo = remember(known, slot, cargo)
-        self._shared, self._modes = pickler.shared, _SentModes(*job.rank_and_world)
+        slot = id(spec.fetch_spec.dataset)
+        digest = _digest(parts)
+        if (payload := known.pop(slot, None)) is None or payload.digest != digest:
+            payload = DatasetPayload(slot, digest, [ray.put(parts)])
+        self.payload = remember(known, slot, payload)
+        self._shared = pickler.shared
+        self._modes = _SentModes(*spec.rank_and_world)
         self._shared_digest = self._digest_shared()
-        rank, world = job.rank_and_world
+        rank, world = spec.rank_and_world
         self._variables = {"RANK": str(rank), "WORLD_SIZE": str(world)} if world > 1 else {}
         self._variables |= {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
-    def papers(self, job: WorkerSpec) -> WorkerEnvironment:
-        bulk: dict[str, Any] = dict.fromkeys(("recipe", "worker_init_fn", "planner"))
+    def environment(self, spec: WorkerSpec) -> WorkerEnvironment:
+        """Returns what a worker needs beside the payload, to begin as `spec` says."""
+        bulk: dict[str, Any] = dict.fromkeys(("fetch_spec", "worker_init_fn", "planner"))
         _PayloadPickler(file := io.BytesIO()).pack(
-            dataclasses.replace(job, modes=self._modes, **bulk)
+            dataclasses.replace(spec, torch_modes=self._modes, **bulk)
         )
-        has_plan = job.planner is not None
+        has_plan = spec.planner is not None
         return WorkerEnvironment(
             file.getvalue(), has_plan, os.getcwd(), _import_path(), self._variables
         )
 
     def check_shared_memory(self) -> None:
+        """Raises if a shared tensor has changed, of which the workers have only a copy."""
         if self._digest_shared() != self._shared_digest:
             raise RuntimeError(
                 "A tensor in shared memory that the dataset holds has changed, and persistent "
@@ -117,62 +126,71 @@ class SerializedJob:
 
 
 class LoadedPayload:
-    """A cargo on its host."""
+    """A `DatasetPayload` that an actor has unpickled."""
 
     def __init__(self, digest: bytes, parts: list[Bytes]) -> None:
-        self.digest, self._planner, self._classes = digest, Planner(), main_module.Classes()
+        self.digest = digest
+        self._planner = Planner()
+        self._classes = main_module.ClassRegistry()
         with self._classes.in_force():
             # The object store's memory is read-only, and a dataset may write to its arrays.
             unpacked = spawn_pickling.unpack(parts[0].tobytes(), map(_own_copy, parts[1:]))
-        self._recipe, self._worker_init_fn, self._collators = unpacked
+        self._fetch_spec, self._worker_init_fn, self._collators = unpacked
 
-    def job(self, papers: WorkerEnvironment) -> WorkerSpec:
+    def spec(self, environment: WorkerEnvironment) -> WorkerSpec:
+        """Returns the whole spec for a worker that is about to be forked."""
         with self._classes.in_force():
-            light: WorkerSpec = spawn_pickling.unpack(papers.job)
+            light: WorkerSpec = spawn_pickling.unpack(environment.spec)
         _torch.collate_fn_map.clear()
         _torch.collate_fn_map.update(self._collators)
-        planner = self._planner if papers.has_plan else None
+        planner = self._planner if environment.has_plan else None
         if planner is not None:
             # Or each worker would check the plan and load its kernels. It reports any error.
             with contextlib.suppress(Exception):
-                planner.plan(self._recipe, 0)
-        bulk = {"recipe": self._recipe, "worker_init_fn": self._worker_init_fn}
+                planner.plan(self._fetch_spec, 0)
+        bulk = {"fetch_spec": self._fetch_spec, "worker_init_fn": self._worker_init_fn}
         return dataclasses.replace(light, planner=planner, **bulk)
 
 
-def remember(slots: dict[int, Any], slot: int, cargo: Any) -> Any:
-    """A few are kept, since loaders may share an executor."""
-    slots[slot] = cargo
+def remember(slots: dict[int, T], slot: int, payload: T) -> T:
+    """Stores and returns a payload. A few are kept, as loaders may share an executor."""
+    slots[slot] = payload
     if len(slots) > 4:
         del slots[next(iter(slots))]
-    return cargo
+    return payload
 
 
 class _SentModes(TorchModes):
-    __reduce__ = object.__reduce__  # type: ignore[assignment]
+    """The main process's modes and rank, which unlike `TorchModes` survive pickling."""
+
+    __reduce__ = object.__reduce__
 
     def __init__(self, rank: int, world: int) -> None:
         super().__init__()
-        self._place = (rank, world) if dist.is_available() and dist.is_initialized() else None
+        self._rank_and_world = (
+            (rank, world) if dist.is_available() and dist.is_initialized() else None
+        )
 
     def restore(self) -> None:
         super().restore()
-        if self._place is not None:
+        if self._rank_and_world is not None:
             # Streams split themselves by `get_rank()`. With no backend, a collective is an error.
-            dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), *self._place)  # type: ignore[attr-defined]
+            dist.group.WORLD = dist.ProcessGroup(dist.HashStore(), *self._rank_and_world)  # type: ignore[attr-defined]
 
 
 class _PayloadPickler(spawn_pickling.SpecPickler):
+    """A pickler for other machines, which share no memory and cannot import the script."""
+
     def __init__(self, file: io.BytesIO, **options: Any) -> None:
         super().__init__(file, **options)
         self.shared: list[torch.UntypedStorage] = []
         self._follows_torch = False
 
-    def pack(self, job: object) -> None:
+    def pack(self, spec: object) -> None:
         with main_module.by_value():
-            super().pack(job)
+            super().pack(spec)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: UserObject) -> Reduction:
         if isinstance(obj, ray.ObjectRef | ray.actor.ActorHandle):
             raise TypeError(
                 f"the dataset holds an {type(obj).__name__} of Ray's. A worker is a forked "
@@ -185,7 +203,7 @@ class _PayloadPickler(spawn_pickling.SpecPickler):
             self.shared.append(storage)
         return False
 
-    def _is_in_workers_main(self, definition: Any) -> bool:
+    def _is_in_workers_main(self, definition: UserObject) -> bool:
         return False
 
 

@@ -1,4 +1,4 @@
-"""The actor. It hosts one worker of each loader that uses it, and more after a node is lost."""
+"""`WorkerActor`, which hosts the workers on one of Ray's nodes."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,11 @@ import ray
 
 from stoker.diagnostics.errors import add_note
 from stoker.execution.os_limits import private_memory
-from stoker.execution.protocol import WorkerExit, WorkerStatus
+from stoker.execution.protocol import OpaqueEpochConfig, WorkerExit, WorkerStatus
 from stoker.integrations.ray import serialized_job
 from stoker.integrations.ray.serialized_job import DatasetPayload, LoadedPayload, WorkerEnvironment
 from stoker.integrations.ray.worker_proxy import RawResult, WorkerProxy
+from stoker.runtime.worker_spec import WorkerSpec
 from stoker.transport.receiver import SpareSegments
 from stoker.transport.remote_errors import RemoteError
 
@@ -29,13 +30,16 @@ _PACKAGES = ("stoker", "torch", "torchvision", "numpy", "pillow")
 
 @dataclass
 class NodeInfo:
-    where: str
+    """Where an actor is, in words, with its process and its packages' versions."""
+
+    location: str
     pid: int
     versions: dict[str, str]
 
 
-@functools.cache  # An actor is greeted at every epoch's start.
+@functools.cache  # An actor is asked at every epoch's start.
 def versions() -> dict[str, str]:
+    """Returns the versions of the installed packages that decide a sample's bits."""
     found = {}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -46,16 +50,17 @@ def versions() -> dict[str, str]:
 
 @dataclass
 class _HostedWorker:
-    """One worker. Ray may begin calls in any order, so those for a worker are numbered."""
+    """One worker on an actor. Ray may begin calls in any order, so its calls are numbered."""
 
-    relay: WorkerProxy | None = None
+    proxy: WorkerProxy | None = None
     #: The answer to every task, if it could not be started.
-    refusal: RawResult | None = None
+    start_error: RawResult | None = None
     turn: int = 0
     changed: asyncio.Condition = field(default_factory=asyncio.Condition)
 
     @contextlib.asynccontextmanager
     async def in_turn(self, turn: int) -> AsyncIterator[None]:
+        """Waits until the worker's earlier calls are done, and holds the later ones back."""
         async with self.changed:
             await self.changed.wait_for(lambda: self.turn == turn)
             try:
@@ -66,35 +71,47 @@ class _HostedWorker:
 
 
 class WorkerActor:
-    def __init__(self) -> None:
-        self._guests: defaultdict[int, _HostedWorker] = defaultdict(_HostedWorker)
-        self._unpacked: dict[int, LoadedPayload] = {}
-        self._spare_segments, self._group = SpareSegments(), ray.util.get_current_placement_group()
+    """Hosts one worker of each loader that uses it, and more after a node is lost.
 
-    async def greet(self) -> NodeInfo:
+    A worker is named by its `key`. The calls for it take effect in the order of their `turn`.
+    """
+
+    def __init__(self) -> None:
+        self._workers: defaultdict[int, _HostedWorker] = defaultdict(_HostedWorker)
+        self._payloads: dict[int, LoadedPayload] = {}
+        self._spare_segments = SpareSegments()
+        self._group = ray.util.get_current_placement_group()
+
+    async def node_info(self) -> NodeInfo:
         node = ray.get_runtime_context().get_node_id()[:8]
         return NodeInfo(f" on Ray node {node} ({socket.gethostname()})", os.getpid(), versions())
 
     async def never(self) -> None:
+        """Never returns, so its result fails only when the caller dies."""
         await asyncio.Event().wait()
 
-    async def free_after(self, trainers: list[Any]) -> None:
-        """Given the trainer's reference to `never`, which fails when the trainer dies.
+    async def free_after(self, references: list[ray.ObjectRef]) -> None:
+        """Frees this actor's placement group once the main process, which called `never`, has died.
 
-        Ray keeps a placement group to the end of the job, even if a task or an actor made it. So a
-        host is detached, to outlive such a trainer and give its own back.
+        Ray keeps a placement group to the end of the job, even if a task or an actor made it. So
+        this actor is detached, to outlive such a caller and give its own group back.
         """
         with contextlib.suppress(ray.exceptions.RayError):
-            await trainers[0]
+            await references[0]
         ray.util.remove_placement_group(self._group)
 
     async def start(
-        self, key: int, turn: int, worker: int, bulk: DatasetPayload, papers: WorkerEnvironment
+        self,
+        key: int,
+        turn: int,
+        worker: int,
+        payload: DatasetPayload,
+        environment: WorkerEnvironment,
     ) -> None:
-        async with (guest := self._guests[key]).in_turn(turn):
+        async with (hosted := self._workers[key]).in_turn(turn):
             try:
-                guest.relay = WorkerProxy(
-                    worker, await self._job(bulk, papers), self._spare_segments
+                hosted.proxy = WorkerProxy(
+                    worker, await self._spec(payload, environment), self._spare_segments
                 )
             except Exception as error:
                 add_note(
@@ -102,44 +119,48 @@ class WorkerActor:
                     "The worker could not be started. Each node must be able to import the "
                     "dataset's modules: install them, or name them in Ray's runtime_env.",
                 )
-                guest.refusal = pickle.dumps((RemoteError.capture(error, worker), None)), []
+                hosted.start_error = pickle.dumps((RemoteError.capture(error, worker), None)), []
 
-    async def fetch(self, key: int, turn: int, *order: Any) -> RawResult | WorkerExit | None:
-        async with (guest := self._guests[key]).in_turn(turn):
-            if guest.relay is None:
-                return guest.refusal
-            answer = guest.relay.fetch(*order)
+    async def fetch(self, key: int, turn: int, *task: Any) -> RawResult | WorkerExit | None:
+        async with (hosted := self._workers[key]).in_turn(turn):
+            if hosted.proxy is None:
+                return hosted.start_error
+            answer = hosted.proxy.fetch(*task)
         return await answer
 
-    async def next_epoch(self, key: int, turn: int, briefing: Any) -> None:
-        async with (guest := self._guests[key]).in_turn(turn):
-            if guest.relay is not None:
-                guest.relay.next_epoch(briefing)
+    async def next_epoch(self, key: int, turn: int, epoch_config: OpaqueEpochConfig) -> None:
+        async with (hosted := self._workers[key]).in_turn(turn):
+            if hosted.proxy is not None:
+                hosted.proxy.next_epoch(epoch_config)
 
     async def stop(self, key: int, turn: int) -> None:
-        async with (guest := self._guests[key]).in_turn(turn):
-            del self._guests[key]
-            if guest.relay is not None:
-                await guest.relay.close()
+        async with (hosted := self._workers[key]).in_turn(turn):
+            del self._workers[key]
+            if hosted.proxy is not None:
+                await hosted.proxy.close()
 
-    async def look(self, key: int) -> WorkerStatus | None:
-        return None if (relay := self._relay(key)) is None else relay.link.look()
+    async def status(self, key: int) -> WorkerStatus | None:
+        return None if (proxy := self._proxy(key)) is None else proxy.handle.status()
 
     async def memory(self, key: int) -> int:
-        return 0 if (relay := self._relay(key)) is None else private_memory(relay.link.pid)
+        return 0 if (proxy := self._proxy(key)) is None else private_memory(proxy.handle.pid)
 
-    def _relay(self, key: int) -> WorkerProxy | None:
-        return self._guests[key].relay if key in self._guests else None
+    def _proxy(self, key: int) -> WorkerProxy | None:
+        return self._workers[key].proxy if key in self._workers else None
 
-    async def _job(self, bulk: DatasetPayload, papers: WorkerEnvironment) -> Any:
-        parts = None if self._has(bulk) else await bulk.stored[0]
+    async def _spec(self, payload: DatasetPayload, environment: WorkerEnvironment) -> WorkerSpec:
+        parts = None if self._has(payload) else await payload.stored[0]
         # Nothing is awaited from here to the fork, so no other loader's settings come between.
-        papers.settle_in()
-        if parts is not None and not self._has(bulk):
-            self._unpacked.pop(bulk.slot, None)
-            self._unpacked[bulk.slot] = LoadedPayload(bulk.digest, parts)
-        unpacked = serialized_job.remember(self._unpacked, bulk.slot, self._unpacked.pop(bulk.slot))
-        return unpacked.job(papers)
+        environment.apply()
+        if parts is not None and not self._has(payload):
+            self._payloads.pop(payload.slot, None)
+            self._payloads[payload.slot] = LoadedPayload(payload.digest, parts)
+        loaded = serialized_job.remember(
+            self._payloads, payload.slot, self._payloads.pop(payload.slot)
+        )
+        return loaded.spec(environment)
 
-    def _has(self, bulk: DatasetPayload) -> bool:
-        return bulk.slot in self._unpacked and self._unpacked[bulk.slot].digest == bulk.digest
+    def _has(self, payload: DatasetPayload) -> bool:
+        return (
+            payload.slot in self._payloads and self._payloads[payload.slot].digest == payload.digest
+        )

@@ -1,20 +1,22 @@
-"""The trainer, which puts Stoker under its loaders and each rank's place into a checkpoint."""
+"""`Trainer`, which puts Stoker under its loaders and each rank's position into a checkpoint."""
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import transformers
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from stoker import DataLoader
+from stoker._types import UserObject
 from stoker.diagnostics.errors import StateError
 from stoker.integrations import resume_points, versions
 from stoker.integrations.accelerate import files
 from stoker.integrations.accelerate.preparing import options_of
 from stoker.integrations.accelerate.wrappers import adopt
-from stoker.integrations.transformers.resuming import Resume
-from stoker.loader.dataloader import DataLoader
-from stoker.loader.installation import checked_options, fitting, installed_options
+from stoker.integrations.transformers.resuming import Resume, TrainerFile
+from stoker.loader.extension import checked_options, installed_options, usable_options
 
 OLDEST = "4.57"
 _OVERRIDDEN = (
@@ -32,12 +34,26 @@ versions.require_names(transformers, transformers.Trainer, *_OVERRIDDEN)
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Takes the arguments of `transformers.Trainer`.
+    """A `transformers.Trainer` that loads with Stoker, and resumes exactly from a checkpoint.
 
     For another trainer, put this first among the bases: `class Mine(Trainer, Seq2SeqTrainer)`.
 
     Args:
+        *arguments: The positional arguments of `transformers.Trainer`.
         loader_options: Stoker's own keywords for its loaders, such as `{"cache": "8GB"}`.
+        **keywords: The keywords of `transformers.Trainer`.
+
+    Raises:
+        TypeError: If `loader_options` has an unknown keyword.
+        StateError: From `train(resume_from_checkpoint=...)`, if the checkpoint does not fit.
+
+    Example:
+        >>> import tempfile, transformers
+        >>> args = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True, report_to=[])
+        >>> model, rows = torch.nn.Linear(1, 1), [{"input": [1.0]}] * 16
+        >>> trainer = Trainer(model, args, train_dataset=rows, loader_options={"seed": 1})
+        >>> next(iter(trainer.get_train_dataloader()))["input"].shape
+        torch.Size([8, 1])
     """
 
     __module__ = "stoker.integrations.transformers"
@@ -46,7 +62,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self, *arguments: Any, loader_options: Mapping[str, Any] | None = None, **keywords: Any
     ) -> None:
         self._loader_options = checked_options("loader_options", loader_options or {})
-        self._epochs = _Epochs()
+        self._epochs = _EpochTracker()
         #: While training goes on from a checkpoint that the adapter saved.
         self._resume: Resume | None = None
         #: The names of the evaluation datasets that have had a loader.
@@ -56,23 +72,26 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.add_callback(self._epochs)
 
     def create_accelerator_and_postprocess(self) -> None:
+        """Makes the accelerator, and has it keep any `stoker.DataLoader` that it prepares."""
         super().create_accelerator_and_postprocess()
-        stock = self.accelerator.prepare_data_loader
+        original = self.accelerator.prepare_data_loader
 
         def prepare(given: Any, *arguments: Any, **keywords: Any) -> Any:
-            """A subclass may prepare a `stoker.DataLoader` with options of its own."""
-            made = stock(given, *arguments, **keywords)
+            """Keeps the options of a `stoker.DataLoader` that a subclass prepares."""
+            made = original(given, *arguments, **keywords)
             return self._adopted(made, options_of(given)) if isinstance(given, DataLoader) else made
 
         self.accelerator.prepare_data_loader = prepare
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Returns the evaluation loader, and notes that this dataset has had one."""
         self._evaluated.add(eval_dataset if isinstance(eval_dataset, str) else "eval")
         return super().get_eval_dataloader(eval_dataset)
 
     def set_initial_training_values(
-        self, args: Any, dataloader: Any, *arguments: Any, **keywords: Any
+        self, args: TrainingArguments, dataloader: Any, *arguments: Any, **keywords: Any
     ) -> Any:
+        """Returns the Trainer's own values, changed on resume to lead to the saved position."""
         # A subclass may have made the loader without `_get_dataloader`.
         self._train_loader = self._adopted(dataloader, {})
         values = super().set_initial_training_values(args, dataloader, *arguments, **keywords)
@@ -87,13 +106,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _inner_training_loop(
         self, *arguments: Any, resume_from_checkpoint: str | None, **keywords: Any
     ) -> Any:
-        """Unlike `train`, this has the checkpoint's folder, and is called for each attempt."""
+        """Runs one attempt at training. Unlike `train`, this is given the checkpoint's folder."""
         keywords["resume_from_checkpoint"] = resume_from_checkpoint
         saved = self._read(resume_from_checkpoint)
         self._epochs.begin(saved)
         if saved is None:
             return super()._inner_training_loop(*arguments, **keywords)
-        self._resume = resume = Resume(self, saved)
+        resume = Resume(self, saved)
+        self._resume = resume
         self.callback_handler.callbacks.insert(0, resume)
         try:
             return super()._inner_training_loop(*arguments, **keywords)
@@ -102,11 +122,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.remove_callback(resume)
             resume.release()
 
-    def _read(self, folder: str | None) -> dict[str, Any] | None:
-        """This rank's file of the checkpoint, or None if the resume is left to the Trainer."""
+    def _read(self, folder: str | None) -> TrainerFile | None:
+        """Returns this rank's file of the checkpoint, or None to let the Trainer resume."""
         if folder is None or self.args.ignore_data_skip:
             return None
-        if (saved := files.read(folder, self.accelerator)) is None:
+        saved: TrainerFile | None = files.read(folder, self.accelerator)
+        if saved is None:
             return None
         accumulated = self.args.gradient_accumulation_steps
         if saved["steps"] and saved["accumulated"] != accumulated:
@@ -122,7 +143,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        saved = {
+        saved: TrainerFile = {
             "epoch": self._epochs.epoch,
             "steps": self._epochs.steps,
             "accumulated": self.args.gradient_accumulation_steps,
@@ -134,13 +155,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         files.write(output_dir, self.accelerator, saved)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """In mid-epoch the Trainer calls this after reading batches, whose draws it would undo."""
+        """Does nothing in an exact resume, where it would undo the draws of batches just read."""
         if self._resume is None:
             super()._load_rng_state(checkpoint)
 
     def _adopted(self, loader: Any, changes: Mapping[str, Any]) -> Any:
         options = {**installed_options, **self._loader_options, **changes}
-        adopt(loader, fitting(options, loader), self.args.device)
+        adopt(loader, usable_options(options, loader), self.args.device)
         base = loader.base_dataloader
         collator = getattr(base.collate_fn, "data_collator", base.collate_fn)
         if hasattr(collator, "create_rng") and collator.seed is not None:
@@ -151,8 +172,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return loader
 
 
-def _seed(collator: Any, worker_init_fn: Any, worker: int) -> None:
-    """The masking collator would make its generator on first use, too late for it to be saved."""
+def _seed(collator: UserObject, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """Has the masking collator make its generator now, as first use is too late to save it."""
     if worker_init_fn is not None:
         worker_init_fn(worker)
     process = os.getpid()
@@ -160,36 +181,45 @@ def _seed(collator: Any, worker_init_fn: Any, worker: int) -> None:
         collator.create_rng()
 
 
-class _Epochs(transformers.TrainerCallback):  # type: ignore[misc]
+class _EpochTracker(transformers.TrainerCallback):  # type: ignore[misc]
     """Counts the epochs and the steps within one.
 
     The Trainer works these out from the length of the loader, which a stream does not have.
     """
 
-    epoch = steps = 0
+    epoch = 0
+    steps = 0
     #: The Trainer's own number of steps in an epoch.
     per_epoch = 1
     #: Some releases carry the gradients of a stream's last batches into the next epoch.
     is_accumulating = False
-    _saved_place: tuple[int, int] | None = None
+    _saved_position: tuple[int, int] | None = None
 
-    def begin(self, saved: dict[str, Any] | None) -> None:
-        """Count the next run from the place in `saved`, or else from where the Trainer starts."""
-        self._saved_place = None if saved is None else (saved["epoch"], saved["steps"])
+    def begin(self, saved: TrainerFile | None) -> None:
+        """Counts the next run from the position in `saved`, or from where the Trainer starts."""
+        self._saved_position = None if saved is None else (saved["epoch"], saved["steps"])
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         epoch, steps = divmod(state.global_step, self.per_epoch)
-        self.epoch, self.steps = self._saved_place or (epoch, 0 if args.ignore_data_skip else steps)
+        self.epoch, self.steps = self._saved_position or (
+            epoch,
+            0 if args.ignore_data_skip else steps,
+        )
         self.is_accumulating = False
 
-    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_substep_end(self, *_: object, **__: object) -> None:
         self.is_accumulating = True
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.steps += 1
         self.is_accumulating = False
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        """An epoch that was cut short by the end of training goes on in a longer run."""
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **objects: Any
+    ) -> None:
+        """Counts the epoch, unless the end of training cut it short for a longer run to finish."""
         if not control.should_training_stop or objects["train_dataloader"].end_of_dataloader:
-            self.epoch, self.steps = self.epoch + 1, 0
+            self.epoch = self.epoch + 1
+            self.steps = 0

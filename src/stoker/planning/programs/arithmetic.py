@@ -91,11 +91,13 @@ def _integers(apply: Operator, left: Any, right: Any) -> Ints:
 
 def _elementwise(apply: Operator, left: Any, right: Any) -> Varying:
     rows = left if type(left) in (Tensors, Arrays) else right
-    stack, is_torch = rows.stack, type(rows) is Tensors
+    stack = rows.stack
+    is_torch = type(rows) is Tensors
     is_exact = stack.dtype in _TORCH_DTYPES if is_torch else stack.dtype.char in _NUMPY_CODES
     if apply not in _ELEMENTWISE or not is_exact:
         raise NoPlan(f"this operator is not compiled for {stack.dtype}")
-    operands, dense = [], True
+    operands = []
+    dense = True
     for side in (left, right):
         if type(side) is type(rows) and (side.stack.dtype, side.stack.ndim) == (
             stack.dtype,
@@ -136,7 +138,8 @@ def _check_overflow(apply: Operator, operands: list[Any]) -> None:
     with np.errstate(all="raise"):
         dtype = apply(*operands).dtype
     if dtype.kind in "iu":
-        wide, limits = apply(*(np.asarray(side, float) for side in operands)), np.iinfo(dtype)
+        wide = apply(*(np.asarray(side, float) for side in operands))
+        limits = np.iinfo(dtype)
         if wide.min() < limits.min * 0.999 or wide.max() > limits.max * 0.999:
             raise NoPlan("an integer may overflow")
 

@@ -42,7 +42,8 @@ class Assembly:
     """Images are left in `batch` as they are, and listed in `pictures`."""
 
     def __init__(self, result: Any, count: int, collate: Callable[[Any], Any]) -> None:
-        self._count, self._collate = count, collate
+        self._count = count
+        self._collate = collate
         self._addresses: set[int] = set()
         self.pictures: list[Pictures] = []
         self.batch = self._field(result, list)

@@ -108,7 +108,9 @@ _FUNCTIONS: list[tuple[Any, Operation]] = [
 FUNCTIONS = {id(function): operation for function, operation in _FUNCTIONS}
 PILLOW: dict[str, Operation] = {"open": pictures.open_image, "fromarray": pictures.from_array}
 
-_TENSOR, _ARRAY, _BOTH = (Tensors,), (Arrays,), (Tensors, Arrays)
+_TENSOR = (Tensors,)
+_ARRAY = (Arrays,)
+_BOTH = (Tensors, Arrays)
 METHODS: dict[str, Operation] = {
     **{name: _only(_TENSOR, conversions.cast_to(getattr(torch, name))) for name in _CASTS},
     "to": _only(_TENSOR, conversions.cast),

@@ -75,7 +75,8 @@ def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
     # torch stores numbers one by one, with checks that a cast does not make.
     numbers, inferred = _numbers(data, count)
     if numbers is not None:
-        made, wanted = to_torch(numbers), dtype or inferred or TORCH_DTYPES[numbers.dtype]
+        made = to_torch(numbers)
+        wanted = dtype or inferred or TORCH_DTYPES[numbers.dtype]
         if made.dtype == wanted or (made.dtype in _PLAIN_FLOATS and wanted in _PLAIN_FLOATS):
             return Tensors(made.to(wanted))
     items = each(data, count)
@@ -182,7 +183,8 @@ def cast_to(dtype: torch.dtype) -> Callable[[int, Any], Tensors]:
 def astype(count: int, value: Any, dtype: Any) -> Arrays:
     if type(value) is not Arrays:
         raise refusal(value)
-    stack, dtype = value.stack, _numpy_dtype(dtype)
+    stack = value.stack
+    dtype = _numpy_dtype(dtype)
     if stack.dtype.kind not in "biuf" or dtype.kind not in "biuf":
         raise NoPlan(f"a cast from {stack.dtype} to {dtype} is not compiled")
     if stack.dtype.kind == "f" and dtype.kind in "iu":
@@ -260,7 +262,8 @@ def python_number(kind: type) -> Callable[[int, Any], Any]:
 
 def _truncated(numbers: np.typing.NDArray[Any]) -> Ints | None:
     """`int` of each, unless one is not finite or too large."""
-    low, high = float(numbers[numbers.argmin()]), float(numbers[numbers.argmax()])
+    low = float(numbers[numbers.argmin()])
+    high = float(numbers[numbers.argmax()])
     if not -(2**53) < low <= high < 2**53:
         return None
     return Ints(numbers.astype(np.int64), int(max(-low, high)))

@@ -42,7 +42,8 @@ _MISSING = object()
 
 class Refused(NoPlan):
     def __init__(self, node: Any, why: str) -> None:
-        self.node, self.why = node, why
+        self.node = node
+        self.why = why
 
 
 class Evaluator:
@@ -60,7 +61,10 @@ class Evaluator:
 
         `fixed` has the values of expressions that cannot change.
         """
-        self._dataset, self._outer, self._count, self._pool = dataset, outer, count, pool
+        self._dataset = dataset
+        self._outer = outer
+        self._count = count
+        self._pool = pool
         self._fixed = fixed
         self._locals: dict[str, Any] = {}
         #: Each image that was opened or transformed, in order, by the call that gave it.
@@ -141,7 +145,9 @@ class Evaluator:
         items = source.members if type(source) in (Local, DictView) else source
         if type(items) not in (list, tuple, dict):
             raise refusal(source)
-        outside, self._locals, made = self._locals, self._locals.copy(), {}
+        outside = self._locals
+        self._locals = self._locals.copy()
+        made = {}
         for item in items:
             self._assign(loop.target, item)
             key = self._key(node.key)
@@ -160,7 +166,8 @@ class Evaluator:
         return Window(*(arithmetic.as_ints(end, self._count) for end in ends[:2]))
 
     def _on_Subscript(self, node: ast.Subscript) -> Any:
-        container, key = self._visit(node.value), self._visit(node.slice)
+        container = self._visit(node.value)
+        key = self._visit(node.slice)
         if type(container) not in _GATHERED and frames.handles(container):
             self.uses_pandas = True
             return frames.subscript(container, key)
@@ -184,10 +191,8 @@ class Evaluator:
 
     def _on_Compare(self, node: ast.Compare) -> bool:
         if len(node.ops) == 1:
-            kind, sides = (
-                type(node.ops[0]),
-                (self._visit(node.left), self._visit(node.comparators[0])),
-            )
+            kind = type(node.ops[0])
+            sides = (self._visit(node.left), self._visit(node.comparators[0]))
             if kind in (ast.Is, ast.IsNot) and sides[1] is None and type(sides[0]) is not Objects:
                 return (sides[0] is None) == (kind is ast.Is)
             if kind in _COMPARISONS and {int, float, bool, str}.issuperset(map(type, sides)):
@@ -203,7 +208,8 @@ class Evaluator:
     def _on_FormattedValue(self, node: ast.FormattedValue) -> Any:
         if node.conversion != -1:
             raise NoPlan("its conversion is not compiled")
-        value, form = self._visit(node.value), node.format_spec and self._visit(node.format_spec)
+        value = self._visit(node.value)
+        form = node.format_spec and self._visit(node.format_spec)
         return arithmetic.combine(format, value, "" if form is None else form, self._count)
 
     def _on_Attribute(self, node: ast.Attribute) -> Any:
@@ -218,7 +224,8 @@ class Evaluator:
         ) is types.ModuleType:
             operation = calls.operation_for(self._attribute(owner, node.func.attr))
         elif node.func.attr in calls.METHODS:
-            operation, arguments = calls.METHODS[node.func.attr], [owner]
+            operation = calls.METHODS[node.func.attr]
+            arguments = [owner]
         else:
             raise NoPlan("it is not a known method")
         if len(node.keywords) > 1 or (node.keywords and node.keywords[0].arg != "dtype"):

@@ -26,7 +26,8 @@ class Taken:
     """The samples' rows of a DataFrame."""
 
     def __init__(self, frame: Any, places: NDArray[Any]) -> None:
-        self.frame, self.places = frame, places
+        self.frame = frame
+        self.places = places
         #: In the dtype common to a row, which is a row's Series'; None if that is `object`.
         self.numbers: NDArray[Any] | None = None
         # pandas' own `take` and `to_numpy` would be three quarters of a batch's cost.
@@ -102,7 +103,8 @@ def subscript(value: Any, key: Any) -> Any:
     if type(value) is not Indexer:
         return table.iloc[:, int(_columns(_names(table), key, True, bare=True))]
     row, *rest = parts_of(key)
-    places, names = _places(table, row, by_label), _names(table)
+    places = _places(table, row, by_label)
+    names = _names(table)
     if not rest:
         return Rows(Taken(table, places), np.arange(len(names)), names)
     (columns,) = rest

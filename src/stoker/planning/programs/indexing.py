@@ -100,10 +100,12 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
     if type(key) is not Window:
         if is_tensor:
             return Tensors(select_rows(data, positions(key), pool), dense)
-        array, places = np.asarray(data), positions(key)
+        array = np.asarray(data)
+        places = positions(key)
         # `take` is quicker, but would first copy the whole of any other array.
         return Arrays(array.take(places, 0) if array.flags.carray else array[places], dense)
-    starts, length = key.start.array, key.stop.shift - key.start.shift
+    starts = key.start.array
+    length = key.stop.shift - key.start.shift
     if key.start.base is not key.stop.base:
         lengths = key.stop.array - starts
         length = int(lengths[0]) if (lengths == lengths[0]).all() else 0

@@ -14,9 +14,11 @@ from torch.utils.data import Subset, default_collate
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.config import FetchSpec
+from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.planning.checks import identical, require_vision
+from stoker.objects.comparison import batch_signature
+from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.program import Program
@@ -43,7 +45,8 @@ _MAX_SAMPLE_BYTES = 48 << 10
 
 class ProgramPlan:
     def __init__(self, spec: FetchSpec, caches: "CacheSource") -> None:
-        self._spec, self._caches = spec, caches
+        self._spec = spec
+        self._caches = caches
         self._subsets: list[Any] = []
         dataset = spec.dataset
         while type(dataset) is Subset:
@@ -96,7 +99,7 @@ class ProgramPlan:
                 planned = self._evaluate([index], Pool(), default_collate).batch
             except Exception:
                 continue
-            if not identical(planned, default_collate([dataset[index]])):
+            if batch_signature(planned) != batch_signature(default_collate([dataset[index]])):
                 return False
         return True
 
@@ -230,7 +233,8 @@ class ProgramPlan:
 
     def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly:
         for subset in self._subsets:
-            block, chosen = as_block(indices), subset.indices
+            block = as_block(indices)
+            chosen = subset.indices
             if type(chosen) in (list, tuple):
                 indices = list(map(chosen.__getitem__, block.tolist()))
             else:

@@ -33,12 +33,14 @@ _PLAIN_LOOKUP: Any = object.__getattribute__
 
 class Program:
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self._kind = dataset, type(dataset)
+        self.dataset = dataset
+        self._kind = type(dataset)
         self.name = self._kind.__name__
         function = getattr(self._kind, "__getitem__", None)
         if type(function) is not types.FunctionType or not hasattr(dataset, "__dict__"):
             raise NoPlan(f"{self.name} is not a known dataset")
-        self._function, self.code = function, function.__code__
+        self._function = function
+        self.code = function.__code__
         if not self.is_current() or hasattr(self._kind, "__del__"):
             raise NoPlan(f"{self.name} has __getitems__, __getattr__, __getattribute__ or __del__")
         self._method = syntax_of(function)
@@ -124,7 +126,9 @@ class Program:
         vars(twin).update(vars(self.dataset))
         vars(twin).update({name: _bound(getattr(self.dataset, name)) for name in self._read})
         program = copy.copy(self)
-        program.dataset, program._bound, program._fixed = twin, {}, {}
+        program.dataset = twin
+        program._bound = {}
+        program._fixed = {}
         program._dtype = torch.get_default_dtype()
         names, lookups = _names_and_lookups(self._method)
         for name in names:

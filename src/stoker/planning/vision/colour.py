@@ -31,7 +31,8 @@ class Grayscale(Stage):
 
 
 class ColorJitter(Stage):
-    random = computes = True
+    random = True
+    computes = True
 
     def __init__(self, transform: Any) -> None:
         self._ranges = {

@@ -14,7 +14,8 @@ from stoker.kernels import twister
 from stoker.randomness.seeds import Words
 
 # Where the words of a generator's state begin, and how many it gives before it makes new ones.
-_FIRST_WORD, _WORDS_A_STATE = 24, 623
+_FIRST_WORD = 24
+_WORDS_A_STATE = 623
 
 
 class Dice(Protocol):
@@ -96,7 +97,8 @@ class SeededBatch(WholeBatch):
         self._states = []
         in_turn = words.T.ravel()
         for start in range(0, len(in_turn), _WORDS_A_STATE):
-            part, state = in_turn[start : start + _WORDS_A_STATE], _unspent_state().copy()
+            part = in_turn[start : start + _WORDS_A_STATE]
+            state = _unspent_state().copy()
             state[_FIRST_WORD : _FIRST_WORD + 8 * len(part)].view(np.uint64)[:] = part
             self._states.append(torch.from_numpy(state))
 

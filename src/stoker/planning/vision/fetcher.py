@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.fetching.collation import Collate, bind
-from stoker.fetching.fetchers import FetchSpec
+from stoker.fetching.config import FetchSpec
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.source import GiveWay, as_block, within
 from stoker.planning.vision.dice import Dice, OneAtATime, SeededBatch, WholeBatch
@@ -42,9 +42,14 @@ class ImageFetcher:
     ) -> None:
         self._checks_samples = checks_samples
         self._state = state
-        self._spec, self._root, self._pool, self._collated = spec, root, pool, collated
+        self._spec = spec
+        self._root = root
+        self._pool = pool
+        self._collated = collated
         self._collate_fn = bind(spec.collate_fn, pool, as_worker=spec.as_worker)
-        self._dice, self._baton, self._sample_loop = OneAtATime(generator), baton, sample_loop
+        self._dice = OneAtATime(generator)
+        self._baton = baton
+        self._sample_loop = sample_loop
         self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
 
     @property
@@ -105,12 +110,15 @@ class ImageFetcher:
         return not self._checks_samples or node.is_unchanged()
 
     def _in_turn(self, indices: Any) -> Any:
-        sample_loop, node = self._sample_loop, self._root
-        indices = sample_loop.indices = list(indices)
-        if not sample_loop.skips:
+        sample_loop = self._sample_loop
+        node = self._root
+        indices = list(indices)
+        sample_loop.indices = indices
+        if not sample_loop.skip_errors:
             while isinstance(node, Chosen) and isinstance(node.inner, Chosen) and self._has(node):
                 # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
-                indices, node = [node.dataset.indices[index] for index in indices], node.inner
+                indices = [node.dataset.indices[index] for index in indices]
+                node = node.inner
         rows = Rows(len(indices), self._pool)
         finish = rows.write if self._collated else for_user
 
@@ -140,7 +148,8 @@ def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | No
         return None
     if not steps[0].lookups or not all(stage.regular for stage, _ in steps[0].stages):
         return None
-    images, dice = Images.of_array(pixels), OneAtATime(torch.Generator())
+    images = Images.of_array(pixels)
+    dice = OneAtATime(torch.Generator())
     for stage, _ in steps[0].stages:
         stage.apply(images, dice)
         if stage.computes and images.height * images.width > _MAX_PIXELS_FOR_BATCHES:

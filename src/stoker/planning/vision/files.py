@@ -35,7 +35,8 @@ class FileReader:
         self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
         self._quick = not self._keeps_info and jpeg.agrees_with_pillow()
-        self._steps, self._rest = pipeline.steps, list(pipeline.steps)
+        self._steps = pipeline.steps
+        self._rest = list(pipeline.steps)
         #: The stages before the first random step, whose result is cached.
         self._fixed: list[Any] = []
         first = self._rest[0] if self._rest else None
@@ -49,7 +50,8 @@ class FileReader:
 
     def read(self, path: Any, dice: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
         """The image, and the steps that it has yet to go through."""
-        cache, version = self._cache, None if self._cache is None else _version(path)
+        cache = self._cache
+        version = None if self._cache is None else _version(path)
         if cache is None or version is None:
             return self._open(path), self._steps
         key = os.fsencode(path) + self._recipe.encode()
@@ -71,9 +73,11 @@ class FileReader:
         if self._quick:
             with open(path, "rb", buffering=0) as file:
                 raw = file.read()
-            header, limit = jpeg.read_header(raw), Image.MAX_IMAGE_PIXELS
+            header = jpeg.read_header(raw)
+            limit = Image.MAX_IMAGE_PIXELS
             if header is not None and (limit is None or header.height * header.width <= limit):
-                shape, strides = (header.height, header.width, 3), (header.width * 3, 3, 1)
+                shape = (header.height, header.width, 3)
+                strides = (header.width * 3, 3, 1)
                 return Images(functools.partial(self._decode, raw, header), 0, shape, strides)
         with open(path, "rb") as stream:
             image = self._with_pillow(stream)
@@ -116,7 +120,8 @@ def is_undecodable(error: Exception) -> bool:
 
 
 def _from_entry(entry: memoryview) -> Images:
-    height, width, channels = shape = _SHAPE.unpack_from(entry)
+    shape = _SHAPE.unpack_from(entry)
+    height, width, channels = shape
     size = height * width * channels
     pixels = np.frombuffer(entry, np.uint8, size, _SHAPE.size)
     images = Images(pixels, 0, shape, (width * channels, channels, 1))

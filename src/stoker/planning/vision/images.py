@@ -62,10 +62,8 @@ class Images:
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":
         channels = 3 if image.mode == "RGB" else 1
-        shape, strides = (
-            (image.height, image.width, channels),
-            (image.width * channels, channels, 1),
-        )
+        shape = (image.height, image.width, channels)
+        strides = (image.width * channels, channels, 1)
         images = cls(np.frombuffer(image.tobytes(), np.uint8), 0, shape, strides)
         images.info = image.info.copy()
         return images
@@ -90,24 +88,31 @@ class Images:
         y, x = (self._dy < 0) * (self.height - 1), (self._dx < 0) * (self.width - 1)
         rows, pixels, _ = self._strides
         self._offset = self._offset + (self._y - y) * rows + (self._x - x) * pixels
-        self._y, self._x, self._frame = y, x, (self.height, self.width)
-        self._border, self._fill = border, fill
+        self._y = y
+        self._x = x
+        self._frame = (self.height, self.width)
+        self._border = border
+        self._fill = fill
         left, top, right, bottom = sides
         self.crop(-top, -left, self.height + top + bottom, self.width + left + right)
         self.info = {}
 
     def spread_grey(self) -> None:
         """Make three channels of one, by reading it three times."""
-        self.channels, self._fill, self.info = 3, self._fill * 3, {}
+        self.channels = 3
+        self._fill = self._fill * 3
+        self.info = {}
 
     def packed(self, *, transposed: bool = False) -> Packed:
         """A new array with four bytes a pixel, in which grey fills all three channels."""
         self._drop_border()
         rows, pixels, channels = self._strides
         first = self._offset + self._y * rows + self._x * pixels
-        steps, size = (self._dy * rows, self._dx * pixels), (self.height, self.width)
+        steps = (self._dy * rows, self._dx * pixels)
+        size = (self.height, self.width)
         if transposed:
-            steps, size = steps[::-1], size[::-1]
+            steps = steps[::-1]
+            size = size[::-1]
         out = np.empty((self.count, *size), np.uint32)
         gather.pack(self._decoded(), self._table(first, *steps), channels, out)
         return out
@@ -142,7 +147,8 @@ class Images:
 
     def flatten(self) -> Bytes:
         """Copy what the window shows, go on from the copy, and return it."""
-        flat, (height, width) = self.to_array().reshape(-1), (self.height, self.width)
+        flat = self.to_array().reshape(-1)
+        (height, width) = (self.height, self.width)
         row = width * self.channels
         offset = np.arange(self.count, dtype=np.int64) * (height * row) if self.count > 1 else 0
         self._show(flat, offset, (height, width), (row, self.channels, 1))
@@ -157,11 +163,14 @@ class Images:
     def _show(
         self, pixels: Any, offset: Ints, size: tuple[int, ...], strides: tuple[int, ...]
     ) -> None:
-        self._pixels, self._offset = pixels, offset
+        self._pixels = pixels
+        self._offset = offset
         self._strides = strides[0], strides[1], strides[2] if self.channels == 3 else 0
-        self.height, self.width = self._frame = size[0], size[1]
+        self._frame = size[0], size[1]
+        self.height, self.width = self._frame
         self._y, self._x, self._dy, self._dx = 0, 0, 1, 1
-        self._border, self._fill = None, ()
+        self._border = None
+        self._fill = ()
 
     def _drop_border(self) -> None:
         if self._border is not None:

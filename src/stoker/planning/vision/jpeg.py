@@ -14,7 +14,9 @@ from PIL import Image
 
 from stoker.transport.segments import Bytes
 
-_BASELINE, _SCAN, _RESTARTS = 0xC0, 0xDA, 0xDD
+_BASELINE = 0xC0
+_SCAN = 0xDA
+_RESTARTS = 0xDD
 # Tables, comments and application data.
 _HARMLESS = {0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0)}
 # Pillow refuses a JFIF, ICC or Adobe segment that is shorter, and libjpeg does not.
@@ -36,7 +38,9 @@ class Header(NamedTuple):
 
 def read_header(raw: bytes) -> Header | None:
     """None for anything but a baseline JPEG of a usual kind."""
-    header, restarts, at = None, False, 2
+    header = None
+    restarts = False
+    at = 2
     if not raw.startswith(b"\xff\xd8"):
         return None
     while at + 10 <= len(raw) and raw[at] == 0xFF:
@@ -58,9 +62,11 @@ def read_header(raw: bytes) -> Header | None:
 
 def decode(raw: bytes, header: Header, rows: int) -> Bytes | None:
     """At least the first `rows` rows, as flat RGB."""
-    height, data = header.height, raw
+    height = header.height
+    data = raw
     if header.height_at and rows + _ROWS_OF_CONTEXT < height:
-        height, at = rows + _ROWS_OF_CONTEXT, header.height_at
+        height = rows + _ROWS_OF_CONTEXT
+        at = header.height_at
         data = b"".join((raw[:at], height.to_bytes(2, "big"), memoryview(raw)[at + 2 :]))
     pixels = np.empty(height * header.width * 3, np.uint8)
     try:
@@ -82,7 +88,8 @@ def agrees_with_pillow() -> bool:
         if (header := read_header(raw := file.getvalue())) is None:
             return False
         for rows in (12, 16, 17, 53):
-            pixels, wanted = decode(raw, header, rows), expected[:rows].ravel()
+            pixels = decode(raw, header, rows)
+            wanted = expected[:rows].ravel()
             if pixels is None or not np.array_equal(pixels[: len(wanted)], wanted):
                 return False
     return True

@@ -78,7 +78,8 @@ class Lookup:
         self._planar = result.is_contiguous()
         self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
         noise = _NOISE[..., :channels].copy()
-        (ours,), theirs = self.samples(Images.of_array(noise)), _run(pointwise, noise, kind)
+        (ours,) = self.samples(Images.of_array(noise))
+        theirs = _run(pointwise, noise, kind)
         if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
             raise NoPlan("it does not work pixel by pixel")
 
@@ -90,7 +91,9 @@ class Lookup:
 
     def samples(self, images: Images) -> list[torch.Tensor]:
         """Tensors for the user's code, with the class and the strides that it would have got."""
-        count, channels, size = images.count, images.channels, (images.height, images.width)
+        count = images.count
+        channels = images.channels
+        size = (images.height, images.width)
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
         images.writer(self._table, _bits(out), planar=self._planar)()

@@ -40,7 +40,8 @@ class _Node:
 
 class Leaf(_Node):
     def __init__(self, source: ImageSource, pipeline: Pipeline, cache: Cache | None) -> None:
-        self.source, dataset = source, source.dataset
+        self.source = source
+        dataset = source.dataset
         super().__init__(
             dataset, "transform", "target_transform", "loader", "data", source.kind.labels
         )
@@ -62,7 +63,8 @@ class Leaf(_Node):
         if checked and not (self.is_unchanged() and self.pipeline.watch.is_unchanged()):
             return self.dataset[index]
         if self.runner.reader is None:
-            pixels, label = self.source.pixels()[index], self.source.label(index)
+            pixels = self.source.pixels()[index]
+            label = self.source.label(index)
             if pixels.ndim != 3:
                 raise TypeError(f"index {index!r} does not pick one image of {self.source.name}")
             image = self.runner.from_pixels(pixels, dice, finish)
@@ -90,7 +92,8 @@ class Chosen(_Node):
 
     def snapshot(self, twins: dict[int, Any], keep: Keep) -> Any:
         twin = copy.copy(self.dataset)
-        twin.dataset, twin.indices = twins[id(self.inner)], keep(twin.indices)
+        twin.dataset = twins[id(self.inner)]
+        twin.indices = keep(twin.indices)
         return twin
 
 
@@ -99,7 +102,8 @@ class Joined(_Node):
 
     def __init__(self, dataset: ConcatDataset[Any], parts: list["Node"]) -> None:
         super().__init__(dataset, "datasets")
-        self._parts, self._held = parts, list(dataset.datasets)
+        self._parts = parts
+        self._held = list(dataset.datasets)
 
     def is_unchanged(self) -> bool:
         held = self.dataset.datasets
@@ -136,7 +140,8 @@ class Tree:
     """A dataset's nodes. One dataset or transform that is used in many places is compiled once."""
 
     def __init__(self, dataset: Any, cache: Cache | None, *, collated: bool) -> None:
-        self._cache, self._collated = cache, collated
+        self._cache = cache
+        self._collated = collated
         #: By their datasets, inner ones first.
         self._nodes: dict[int, Node] = {}
         self._pipelines: dict[tuple[int, int], Pipeline] = {}

@@ -22,7 +22,8 @@ from stoker.transport.pool import Pool
 class Painter:
     def __init__(self, first: Pictures, cache: Cache | None) -> None:
         check_circumstances()
-        self._circumstances, self._first = circumstances(), first
+        self._circumstances = circumstances()
+        self._first = first
         pipeline = Pipeline(first.transform, first.channels or 3, collated=True)
         if cache is None and not any(isinstance(step, Fused) for step in pipeline.steps):
             raise NoPlan("none of its transforms is fused")
@@ -65,7 +66,8 @@ class Painter:
         sample_loop: SampleLoop,
         collate: Callable[[Any], Any],
     ) -> Any:
-        rows, dice = Rows(len(pictures.sources), pool), OneAtATime(generator)
+        rows = Rows(len(pictures.sources), pool)
+        dice = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
         paint = FunctionDataset(lambda source: run(source, dice, rows.write))
         images = sample_loop.without_skipped(sample_loop.each(paint, pictures.sources))

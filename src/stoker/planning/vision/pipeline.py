@@ -77,7 +77,8 @@ class Pipeline:
 
 class _Leave(Exception):
     def __init__(self, place: int, why: str) -> None:
-        self.place, self.why = place, why
+        self.place = place
+        self.why = why
 
 
 def _compile(

@@ -12,10 +12,11 @@ from torchvision import tv_tensors
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
-from stoker.fetching.fetchers import Fetcher, FetchSpec, MapFetcher
+from stoker.fetching.config import FetchSpec
+from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import SampleLoop
+from stoker.objects.datasets import innermost
 from stoker.planning.cache import Cache
-from stoker.planning.recognisers import innermost
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.fetcher import ImageFetcher
@@ -46,7 +47,8 @@ class ImagePlan:
     def __init__(self, spec: FetchSpec, cache: Cache | None) -> None:
         self._circumstances = circumstances()
         check_circumstances()
-        self._spec, self._cache = spec, cache
+        self._spec = spec
+        self._cache = cache
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
         self._collated = collation.is_default(spec.collate_fn) and is_stock
         self._tree = Tree(spec.dataset, cache, collated=self._collated)
@@ -82,7 +84,8 @@ class ImagePlan:
         for leaf in self._leaves:
             if leaf.runner.reader is None:
                 bare = copy.copy(leaf.dataset)
-                bare.transform = bare.target_transform = None
+                bare.transform = None
+                bare.target_transform = None
                 source = ImageSource(bare)
                 pixels = source.pixels()
                 for index in {0, len(pixels) // 2, len(pixels) - 1}:
@@ -117,12 +120,14 @@ class ImagePlan:
         if generator is not None:
             return self._fetcher(pool, generator, sample_loop)
         plan: ImagePlan | None = self
-        fetch, replans = self._fetcher(pool, torch.default_generator, sample_loop), 0
+        fetch = self._fetcher(pool, torch.default_generator, sample_loop)
+        replans = 0
 
         def guarded(indices: Any) -> Any:
             nonlocal plan, fetch, replans
             if plan is not None and not plan._is_current():
-                plan, fetch = None, MapFetcher(self._spec, pool, sample_loop).fetch
+                plan = None
+                fetch = MapFetcher(self._spec, pool, sample_loop).fetch
                 replans += 1
                 if replans <= _MAX_REPLANS and not _torch.function_modes():
                     with contextlib.suppress(NoPlan):

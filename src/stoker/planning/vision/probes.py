@@ -39,8 +39,10 @@ def agrees(stage: Stage, transform: Any, form: Form, channels: int, code: Librar
 def _agrees_on(stage: Stage, transform: Any, form: Form, shape: tuple[int, ...], seed: int) -> bool:
     count = 4 if shape[0] * shape[1] < 4096 and not stage.computes else 2
     noise = np.random.default_rng(seed).integers(256, size=(count, *shape), dtype=np.uint8)
-    theirs, ours = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed)
-    dice, expected = OneAtATime(ours), []
+    theirs = torch.Generator().manual_seed(seed)
+    ours = torch.Generator().manual_seed(seed)
+    dice = OneAtATime(ours)
+    expected = []
     for pixels in noise:
         images = Images.of_array(pixels)
         try:

@@ -50,7 +50,8 @@ def pass_order() -> PassOrder | None:
     noise = np.random.default_rng(0).integers(256, size=(410, 20, 3), dtype=np.uint8)
 
     def follows(rule: PassOrder, h: int, w: int, new_h: int, new_w: int) -> bool:
-        image, method = Image.fromarray(noise[:h, :w]), Image.Resampling.BICUBIC
+        image = Image.fromarray(noise[:h, :w])
+        method = Image.Resampling.BICUBIC
         halfway = image.resize((w, new_h) if rule(h, w, new_h, new_w) else (new_w, h), method)
         return halfway.resize((new_w, new_h), method) == image.resize((new_w, new_h), method)
 
@@ -92,7 +93,8 @@ class Resize(Stage):
 
     def __init__(self, transform: Any) -> None:
         self._resizer = _Resizer(transform)
-        size, longest = transform.size, transform.max_size
+        size = transform.size
+        longest = transform.max_size
         self._size = () if size is None else whole_numbers(size, "size", 1, 2)
         self._longest = 0 if longest is None else whole_numbers(longest, "max_size", 1)[0]
 
@@ -103,7 +105,8 @@ class Resize(Stage):
             if size:
                 short, long = size[0], int(size[0] * long / short)
             if self._longest and (long > self._longest or not size):
-                short, long = int(self._longest * short / long), self._longest
+                short = int(self._longest * short / long)
+                long = self._longest
             size = (long, short) if images.width <= images.height else (short, long)
         if not all(size):
             raise Refused
@@ -115,7 +118,8 @@ class Resize(Stage):
 
 
 class RandomResizedCrop(Stage):
-    random = computes = True
+    random = True
+    computes = True
     regular = False
 
     def __init__(self, transform: Any) -> None:
@@ -155,14 +159,16 @@ class RandomResizedCrop(Stage):
 
 
 class RandomRotation(Stage):
-    random = computes = True
+    random = True
+    computes = True
 
     def __init__(self, transform: Any) -> None:
         self._bilinear = interpolation_of(transform, "nearest", "bilinear")
         if self._bilinear and rounding.of_pillow() != "separate":
             raise NoPlan("the installed Pillow fuses multiplication and addition, which shows here")
         self._degrees = real_numbers(transform.degrees, "degrees", 2)
-        self._fill, self._expand = fill_of(transform), bool(transform.expand)
+        self._fill = fill_of(transform)
+        self._expand = bool(transform.expand)
         centre = transform.center
         self._centre: Any = None if centre is None else real_numbers(centre, "center", 2)
         if self._centre and not all(n == int(n) and abs(n) < 4096 for n in self._centre):
@@ -187,21 +193,22 @@ class RandomRotation(Stage):
     def _place(self, degrees: float, height: int, width: int) -> tuple[Any, tuple[int, int]]:
         """The matrix and the new size, rounded at the steps at which Pillow rounds them."""
         degrees %= 360.0
-        cos, sin = (
-            round(math.cos(math.radians(degrees)), 15),
-            round(math.sin(math.radians(degrees)), 15),
-        )
+        cos = round(math.cos(math.radians(degrees)), 15)
+        sin = round(math.sin(math.radians(degrees)), 15)
         x, y = self._centre or (width / 2, height / 2)
-        c, f = cos * -x + -sin * -y + x, sin * -x + cos * -y + y
+        c = cos * -x + -sin * -y + x
+        f = sin * -x + cos * -y + y
         if self._expand:
             corners = [(x, y) for x in (0, width) for y in (0, height)]
             xs = [cos * x + -sin * y + c for x, y in corners]
             ys = [sin * x + cos * y + f for x, y in corners]
             new_height, new_width = (math.ceil(max(v)) - math.floor(min(v)) for v in (ys, xs))
             if degrees in (90, 270) and not self._centre:
-                new_height, new_width = width, height
+                new_height = width
+                new_width = height
             x, y = (width - new_width) / 2, (height - new_height) / 2
-            c, f = cos * x + -sin * y + c, sin * x + cos * y + f
+            c = cos * x + -sin * y + c
+            f = sin * x + cos * y + f
             height, width = new_height, new_width
         return (cos, -sin, c, sin, cos, f), (height, width)
 

@@ -80,7 +80,8 @@ class Rows:
     """The batch that samples are written into, for as long as they match the first."""
 
     def __init__(self, size: int, pool: Pool) -> None:
-        self._size, self._pool = size, pool
+        self._size = size
+        self._pool = pool
         self.batch: torch.Tensor | None = None
         self.written = 0
 
@@ -94,7 +95,8 @@ class Rows:
         images = value.images
         form = value.lookup.dtype, (images.channels, images.height, images.width)
         if self.batch is None:
-            self.batch, self._form = self._pool.tensor((self._size, *form[1]), form[0]), form
+            self.batch = self._pool.tensor((self._size, *form[1]), form[0])
+            self._form = form
         if form != self._form:
             return for_user(value)
         value.lookup.writer(images, self.batch, self.written)()

@@ -51,7 +51,8 @@ class ImageSource:
     """Reads the live dataset. Raises `NoPlan` for one that may not do what its class does."""
 
     def __init__(self, dataset: Any) -> None:
-        self.dataset, self.kind = dataset, KINDS[type(dataset)]
+        self.dataset = dataset
+        self.kind = KINDS[type(dataset)]
         self.name = type(dataset).__name__
         self._is_qmnist = type(dataset) is datasets.QMNIST
         #: The library code that it bypasses.

@@ -73,7 +73,8 @@ class Watch:
     def __init__(self, transform: Any, fused: list[Any]) -> None:
         self._lists = [(c, c.transforms, list(c.transforms)) for c in composes(transform)]
         self._hooks = [vars(module)[f"_global{name}"] for name in _HOOKS]
-        self._fields, self._arrays = [], []
+        self._fields = []
+        self._arrays = []
         for watched in [*fused, *(compose for compose, _, _ in self._lists)]:
             fields = vars(watched)
             self._hooks += [fields[name] for name in _HOOKS if name in fields]

@@ -23,7 +23,8 @@ _BORDERS = ("constant", "edge", "reflect", "symmetric")
 
 
 class RandomHorizontalFlip(Stage):
-    random, accepts = True, Form.TENSOR
+    random = True
+    accepts = Form.TENSOR
 
     def __init__(self, transform: Any) -> None:
         # torch compares in single precision.
@@ -65,7 +66,8 @@ def _around(height: int, width: int) -> list[tuple[int, int]]:
 
 class Pad(Stage):
     def __init__(self, transform: Any) -> None:
-        self._padding, self._sides = _Padding(transform), _sides(transform.padding)
+        self._padding = _Padding(transform)
+        self._sides = _sides(transform.padding)
         self.accepts = self._padding.accepts
 
     def apply(self, images: Images, dice: Dice) -> None:
@@ -98,7 +100,8 @@ class RandomCrop(Stage):
 
     def __init__(self, transform: Any) -> None:
         self._height, self._width = whole_numbers(transform.size, "size", 2)
-        self._v2, self._grows = is_v2(transform), bool(transform.pad_if_needed)
+        self._v2 = is_v2(transform)
+        self._grows = bool(transform.pad_if_needed)
         self._padding = _Padding(transform)
         self._sides = None if transform.padding is None else _sides(transform.padding)
         if self._v2 and self._sides:

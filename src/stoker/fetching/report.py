@@ -1,0 +1,61 @@
+"""`WorkerReport`, which a worker sends along with each batch."""
+
+from collections.abc import Callable
+from typing import Literal, TypedDict
+
+from stoker._types import Indices
+from stoker.fetching import digests
+from stoker.fetching.worker_state import WorkerState
+from stoker.transport.remote_errors import RemoteError
+
+#: How a resumed dataset differed from the saved one. A map-style one's batches were "redone". A
+#: stream was "replayed" from its start, "restored" from its own state, or "shared" a generator
+#: with the training loop.
+Divergence = Literal["redone", "replayed", "restored", "shared"]
+
+
+class _Timings(TypedDict):
+    """The keys that every report has."""
+
+    #: The time that the batch took, and the part of it that was collation.
+    seconds: float
+    collate_seconds: float
+
+
+class WorkerReport(_Timings, total=False):
+    """What a worker has to say about one batch. Most reports have only the timings."""
+
+    #: What has changed in the worker's state. The main process adds `state`, the merged result.
+    state_changes: WorkerState
+    state: WorkerState
+    #: For a stream, the positions of its samples in this worker's pass.
+    indices: Indices
+    #: Positions in the batch, with each sample's seconds.
+    slow: list[tuple[int, float]]
+    #: Positions in the batch, with each sample's error. One that killed a worker has None.
+    skipped: list[tuple[int, Exception | RemoteError | None]]
+    #: Whether every sample was skipped.
+    is_empty: bool
+    cache_hits: int
+    cache_misses: int
+
+    # The rest is for `DataChecks`.
+    #: That concurrent samples have drawn from the same generators.
+    has_concurrent_draws: bool
+    #: The name of a generator of which every worker draws from the same copy.
+    copied_generator: str
+    #: The name of one that was made after `seed=` had looked for them.
+    unseeded_generator: str
+    #: The name of one that was made too late to be given its saved state.
+    unrestored_generator: str
+    divergence: Divergence
+    #: Checksums of a stream's first samples, and whether the stream may split itself by worker.
+    stream_digest: digests.Digest
+    may_be_split: bool
+
+
+#: The length of a report that has nothing but the timings.
+TIMINGS_ONLY = len(_Timings.__annotations__)
+
+#: Adds to each of a worker's reports.
+ReportHook = Callable[[WorkerReport], None]
