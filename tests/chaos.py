@@ -12,11 +12,14 @@ import torch
 
 import stoker
 from stoker.transport.channel import Channel
+from stoker.transport.segments import has_memfd
 from stoker.transport.sender import Sender
 from tests.helpers import assert_same, seed_everything
 from tests.resuming import Counting, Noisy, Rewinding, WithIterator, as_stream
 
-STEPS = ("start", "receive", "sample", "pack", "descriptor", "half a message", "sent")
+STEPS = ["start", "receive", "sample", "pack", "descriptor", "half a message", "sent"]
+if not has_memfd():
+    STEPS.remove("descriptor")
 
 
 class Reaper:
@@ -104,7 +107,7 @@ def survive(kills, seed):
             for settings in SETTINGS:
                 if settings not in expected:
                     expected[settings] = run(settings, Reaper([]))
-                steps = rng.sample(STEPS[1:], 6)
+                steps = rng.sample(STEPS[1:], len(STEPS) - 1)
                 steps.insert(rng.randrange(1, 4), "start")
                 if settings is SETTINGS[-1]:
                     steps.remove("start")  # Until it has run, nobody knows that it has a state.

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pytest
 import torch
 from torch.utils import data
 
@@ -161,6 +162,17 @@ def memory_of(tensor):
 
 def is_pooled(tensor):
     return not tensor.untyped_storage().resizable() and not tensor.is_shared()
+
+
+def forked(source):
+    """A program whose workers are forked, whatever Python's default is."""
+    start = "import multiprocessing\nmultiprocessing.set_start_method('fork')\n"
+    return start + textwrap.dedent(source)
+
+
+def with_fork(value):
+    """A test's parameter that needs forked workers."""
+    return pytest.param(value, marks=pytest.mark.fork)
 
 
 def run_script(folder, source, *prefix, **environment):

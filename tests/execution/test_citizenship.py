@@ -14,7 +14,7 @@ import torch
 
 import stoker
 from stoker import _linux
-from tests.helpers import Computed, run_script
+from tests.helpers import Computed, forked, run_script
 
 
 @pytest.mark.parametrize(
@@ -25,9 +25,11 @@ from tests.helpers import Computed, run_script
         ("os.kill(os.getpid(), signal.SIGSTOP)", "os._exit(0)"),
     ],
 )
+@pytest.mark.linux
 def test_workers_end_with_the_main_process_whatever_they_are_doing(stuck, ending):
     program = f"""if True:
         import ctypes, multiprocessing, os, signal, sys, stoker
+        multiprocessing.set_start_method("fork")
         stoker.execution.processes.GRACE_SECONDS = 0.1
         ready = multiprocessing.Semaphore(0)
         stuck = lambda samples: ready.release() or {stuck}
@@ -90,6 +92,7 @@ def test_a_daemonic_process_can_train():
     assert (main.exitcode, ours.recv()) == (0, list(range(9)))
 
 
+@pytest.mark.fork
 def test_what_workers_print_is_not_lost(tmp_path):
     source = """
         import multiprocessing, os, signal, stoker
@@ -104,9 +107,10 @@ def test_what_workers_print_is_not_lost(tmp_path):
         stuck.acquire()
         os._exit(0)
     """
-    assert run_script(tmp_path, source) == "batch 0;batch 1;batch 2\n"
+    assert run_script(tmp_path, forked(source)) == "batch 0;batch 1;batch 2\n"
 
 
+@pytest.mark.fork
 def test_each_worker_has_its_own_offset_in_a_file(tmp_path):
     (path := tmp_path / "bytes").write_bytes(bytes(range(200)))
     turns = multiprocessing.Barrier(2)
@@ -123,6 +127,7 @@ def test_each_worker_has_its_own_offset_in_a_file(tmp_path):
         assert (seen, file.tell()) == ([100, 101, *range(2, 8)], 100)
 
 
+@pytest.mark.fork
 def test_a_buffered_archive_that_the_main_process_reads_too(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "samples.zip", "w") as archive:
         for index in range(400):
@@ -133,6 +138,7 @@ def test_a_buffered_archive_that_the_main_process_reads_too(tmp_path):
     assert torch.cat(seen).tolist() == list(range(400))
 
 
+@pytest.mark.fork
 def test_a_forked_child_that_exits_leaves_the_workers_alone(tmp_path):
     source = """
         import os, sys, stoker
@@ -143,4 +149,4 @@ def test_a_forked_child_that_exits_leaves_the_workers_alone(tmp_path):
         os.wait()
         print(len(list(batches)), loader.stats().restarts)
     """
-    assert run_script(tmp_path, source) == "19 0\n"
+    assert run_script(tmp_path, forked(source)) == "19 0\n"

@@ -13,7 +13,7 @@ import pytest
 
 import stoker
 from stoker.execution import processes
-from tests.helpers import Computed, Stream, run_script
+from tests.helpers import Computed, Stream, forked, run_script
 
 
 def fail(error):
@@ -133,6 +133,7 @@ def test_closing_from_another_thread_ends_the_epoch_loudly():
     closer.join()
 
 
+@pytest.mark.fork
 def test_a_daemon_thread_that_is_iterating_at_exit_is_quiet(tmp_path):
     source = """
         import collections, itertools, threading, stoker
@@ -141,4 +142,4 @@ def test_a_daemon_thread_that_is_iterating_at_exit_is_quiet(tmp_path):
         threading.Thread(target=collections.deque, args=(batches, 0), daemon=True).start()
         print("done")
     """
-    assert run_script(tmp_path, source) == "done\n"
+    assert run_script(tmp_path, forked(source)) == "done\n"

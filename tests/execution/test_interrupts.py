@@ -23,7 +23,7 @@ from stoker.forking.fork_safe_thread import ForkSafeThread
 from stoker.forking.promise import Promise
 from stoker.transport.pool import Pool
 from stoker.transport.receiver import SpareSegments
-from tests.helpers import run_script
+from tests.helpers import forked, run_script
 
 # Python reports an interrupt inside a finalizer or an at-fork hook, and goes on.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -79,6 +79,9 @@ def profiled(visit):
     main_pid = os.getpid()
 
     def profile(frame, event, argument):
+        # Python 3.14 calls a lock's `__enter__` before the `with` block that would release it.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if os.getpid() == main_pid and frame.f_code.co_filename not in _NOT_UNDER_TEST:
             visit((event, frame.f_code, frame.f_lasti), frame)
 
@@ -280,6 +283,7 @@ def test_an_interrupted_pool_never_lends_memory_twice():
         assert len({lease.segment.address for lease in held}) == len(held), target
 
 
+@pytest.mark.fork
 def test_a_signal_during_a_fork_is_not_swallowed(tmp_path):
     source = """
         import multiprocessing, os, signal, threading, time
@@ -298,4 +302,4 @@ def test_a_signal_during_a_fork_is_not_swallowed(tmp_path):
         except KeyboardInterrupt:
             print("interrupted", multiprocessing.active_children())
     """
-    assert run_script(tmp_path, source, PYTHONWARNINGS="ignore") == "interrupted []\n"
+    assert run_script(tmp_path, forked(source), PYTHONWARNINGS="ignore") == "interrupted []\n"

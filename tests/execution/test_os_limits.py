@@ -85,6 +85,7 @@ def test_kept_batches_do_not_use_up_mappings(monkeypatch):
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs a mount namespace of its own")
+@pytest.mark.linux
 def test_a_tiny_dev_shm_and_a_long_temporary_path(tmp_path):
     temporary = tmp_path / ("long" * 40)
     temporary.mkdir()
@@ -102,6 +103,7 @@ def test_a_tiny_dev_shm_and_a_long_temporary_path(tmp_path):
             print(int(sum(batch.numpy().sum() for batch in loader)))
 
         if __name__ == "__main__":
+            torch.multiprocessing.set_start_method("fork")
             count()
             count(collate_fn=torch.stack)
             count(collate_fn=lambda rows: default_collate(rows).flip(0))
@@ -139,6 +141,7 @@ def test_running_out_of_descriptors_part_way_leaves_no_process():
                 os.close(descriptor)
 
 
+@pytest.mark.fork
 def test_a_refused_fork_leaves_no_process(monkeypatch):
     fork = os.fork
 
@@ -156,7 +159,13 @@ def blas_threads():
 
 
 @pytest.mark.parametrize("setting", [None, "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"])
+@pytest.mark.fork
 def test_blas_gets_one_thread_unless_the_environment_sets_a_number(setting, monkeypatch):
+    if setting and any(
+        pool.get("threading_layer") in ("openmp", "gnu", "intel")
+        for pool in threadpoolctl.threadpool_info()
+    ):
+        pytest.skip("this BLAS shares torch's OpenMP threads")
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     if setting:

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import stoker
-from tests.helpers import Computed, Stream, assert_parity, assert_same
+from tests.helpers import Computed, Stream, assert_parity, assert_same, with_fork
 from tests.resuming import assert_resumes
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -74,7 +74,7 @@ class AwaitedMeeting(Meeting):
 
 
 @pytest.mark.parametrize("kind", [Meeting, AwaitedMeeting])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, with_fork(1)])
 @pytest.mark.parametrize("batch_size", [2, 12])
 def test_that_many_are_in_flight_even_across_batches(kind, workers, batch_size):
     with stoker.DataLoader(kind(6), batch_size, num_workers=workers, concurrency=6) as loader:
@@ -180,6 +180,7 @@ def test_a_samplers_error_comes_after_the_batches_before_it():
         next(batches)
 
 
+@pytest.mark.fork
 def test_a_fork_waits_for_the_samples_in_flight():
     def sample(index):
         with lock:

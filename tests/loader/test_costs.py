@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 import stoker
-from tests.helpers import Computed, Stream, image
+from tests.helpers import Computed, Stream, image, with_fork
 from tests.loader.test_held_generators import Jitter
 from tests.resuming import Counting, Rewinding, as_stream
 
@@ -38,7 +38,7 @@ def with_parts(count):
 
 
 @pytest.mark.filterwarnings("ignore:Each worker draws from its own copy")
-@pytest.mark.parametrize("options", [{}, {"seed": 0}, {"num_workers": 1}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"seed": 0}, with_fork({"num_workers": 1})], ids=str)
 @pytest.mark.parametrize("make", [with_records, with_parts])
 def test_an_epoch_makes_no_call_for_each_record_or_part(make, options):
     def calls(count):

@@ -221,6 +221,7 @@ def test_an_epoch_that_is_left_for_good():
 @pytest.mark.parametrize(
     ("optimize", "text"), [(False, "still use their old copy"), (True, "may see a write")]
 )
+@pytest.mark.fork
 def test_the_warning_of_a_change_says_what_the_batches_show(optimize, text):
     dataset = data.TensorDataset(values := torch.zeros(16))
     options = {"num_workers": 1, "persistent_workers": True, "optimize": optimize}

@@ -17,7 +17,7 @@ import stoker
 from stoker.randomness import mt19937
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.sampling import sampler_info
-from tests.helpers import Computed, Stream, assert_same
+from tests.helpers import Computed, Stream, assert_same, with_fork
 from tests.loader.test_recovery import dying_at
 from tests.loader.test_states import midway
 from tests.resuming import Counting, Rewinding, as_stream, assert_resumes
@@ -207,7 +207,7 @@ class Opaque(data.ConcatDataset):
     """Stoker cannot know which part its samples come from."""
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, with_fork(2)])
 def test_a_sample_seeds_only_its_parts_generators_and_gets_the_same_draws(workers, monkeypatch):
     def run(dataset):
         loader = stoker.DataLoader(dataset, 7, True, collate_fn=list, seed=0, num_workers=workers)

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from PIL import Image, ImageFile
 from torch.utils import data
+from torchvision import datasets, transforms
 
 import stoker
 from tests.helpers import assert_parity
+from tests.planning.vision.samples import write_photos
 
 pytestmark = pytest.mark.parity
 METHOD = "forkserver" if "forkserver" in torch.multiprocessing.get_all_start_methods() else "spawn"
@@ -81,6 +84,19 @@ def test_the_default_dtype_is_the_workers_own():
     finally:
         torch.set_default_dtype(torch.float32)
     assert seen[1].dtype is torch.float32
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value"),
+    [(ImageFile, "LOAD_TRUNCATED_IMAGES", True), (Image, "MAX_IMAGE_PIXELS", None)],
+)
+def test_pillows_settings_are_the_workers_own(module, name, value, tmp_path, monkeypatch):
+    steps = transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
+    dataset = datasets.ImageFolder(write_photos(tmp_path), steps)
+    assert "process" not in plan_of(dataset).replace("training process", "")
+    monkeypatch.setattr(module, name, value)
+    assert f"{name}   " in plan_of(dataset)
+    assert "worker process" in plan_of(dataset)
 
 
 def test_a_plan_that_reads_only_the_dataset_starts_no_process():

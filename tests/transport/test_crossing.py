@@ -100,6 +100,7 @@ def test_dense_layouts_and_identity_are_kept():
     assert first.stride() == batch.stride()
 
 
+@pytest.mark.linux
 def test_large_leaves_are_pooled_and_small_ones_hold_none_of_it():
     def collate():
         images = data.default_collate([image(1), image(2)])

@@ -14,7 +14,7 @@ from stoker.transport.pool import Pool
 from tests.helpers import Computed, assert_same, image
 
 MIB = 1 << 20
-ROWS = torch.rand(48, MIB // 16)  # Four rows are 1 MiB.
+ROWS = torch.arange(3.0 * MIB).view(48, MIB // 16)  # Four rows are 1 MiB.
 
 
 def segment_of(tensor):
@@ -54,6 +54,7 @@ def alive(references):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.fork
 def test_finished_loaders_share_one_limit(path, monkeypatch):
     monkeypatch.setattr(idle, "LIMIT", 3 * MIB)
     loaders = [stoker.DataLoader(batch_size=4, **PATHS[path]) for _ in range(4)]
@@ -77,6 +78,7 @@ def test_batches_above_the_limit_are_reused_only_within_their_epoch(path, monkey
         assert alive(seen) == 0
 
 
+@pytest.mark.linux
 def test_a_persistent_worker_loses_the_pages_that_the_main_process_frees(monkeypatch):
     monkeypatch.setattr(idle, "LIMIT", 0)
     with stoker.DataLoader(batch_size=4, **PATHS["persistent"]) as loader:
@@ -85,6 +87,7 @@ def test_a_persistent_worker_loses_the_pages_that_the_main_process_frees(monkeyp
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_growing_batches_do_not_keep_a_segment_for_each_size(workers, monkeypatch):
     monkeypatch.setattr(pools, "_MAX_OUTGROWN", 0)
     order = [[0] * round(8 * 1.15**step) for step in range(20)]

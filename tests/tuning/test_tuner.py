@@ -73,6 +73,7 @@ def host(tmp_path, monkeypatch):
     return limit
 
 
+@pytest.mark.linux
 def test_cores_follow_affinity_quotas_and_other_ranks(host, monkeypatch):
     assert resources.cores() == 16
     host({"job/step/cpu.max": "max 100000", "job/cpu.max": "650000 100000"})

@@ -8,7 +8,7 @@ from torchvision import datasets, transforms
 import stoker
 from stoker.planning.cache import Cache, parse_size
 from stoker.planning.vision.files import FileReader
-from tests.helpers import assert_parity, assert_same
+from tests.helpers import assert_parity, assert_same, with_fork
 from tests.planning.vision.samples import cifar, picture, write_photos
 
 
@@ -32,7 +32,7 @@ def decodes(monkeypatch):
 
 
 @pytest.mark.parametrize("more", [[], [transforms.RandAugment()]], ids=["threads", "processes"])
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, with_fork(2)])
 def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, workers, decodes):
     dataset = photos(tmp_path, *more)
     arguments = dict(dataset=dataset, batch_size=2, shuffle=True, num_workers=workers)

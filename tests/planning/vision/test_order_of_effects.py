@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 import stoker
 from stoker.planning.vision.files import FileReader
 from stoker.planning.vision.steps import Fused
-from tests.helpers import assert_parity
+from tests.helpers import assert_parity, with_fork
 from tests.planning.programs.notebook import SIZE, define
 from tests.planning.vision.samples import in_memory, noise, write_photos
 
@@ -56,7 +56,7 @@ BODIES = {
 
 
 # Pickled for torch's workers, the transform would change another copy of the dataset.
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
+@pytest.mark.parametrize("workers", [0, with_fork(1)])
 @pytest.mark.parametrize("name", BODIES)
 def test_an_own_class_reads_in_its_own_order(name, workers, fused):
     body, effect = BODIES[name]

@@ -17,7 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 import stoker
 from stoker.planning.vision import fetcher, nodes, probes, resizing, windows
 from stoker.planning.vision.stage import STAGES
-from tests.helpers import assert_parity
+from tests.helpers import assert_parity, with_fork
 from tests.planning.vision.samples import cifar, in_memory, write_photos
 
 pytestmark = pytest.mark.filterwarnings(
@@ -208,7 +208,8 @@ CHANGES = {
 @pytest.mark.parametrize(
     "options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str
 )
-@pytest.mark.parametrize("change", CHANGES)
+# A worker that is not forked shares the mean's memory, and races with a write to it.
+@pytest.mark.parametrize("change", [with_fork(c) if c == "mean in place" else c for c in CHANGES])
 def test_a_change_is_seen_when_torch_would_see_it(change, options):
     def arguments():
         transform = training()

@@ -22,6 +22,7 @@ from stoker.planning.vision.watch import options_of
 from stoker.transport.segments import Bytes
 
 # A cached image: its height, width and channels, then its pixels, then its pickled `info`.
+_DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
 _SHAPE = struct.Struct("=III")
 
 
@@ -100,6 +101,13 @@ class FileReader:
         if "convert" in vars(type(image)):
             return image.convert("RGB")
         return self._convert(image, "RGB")
+
+
+def changed_pillow_setting() -> str | None:
+    """The name of a setting of Pillow's that decides what a file gives, and is not its default."""
+    if ImageFile.LOAD_TRUNCATED_IMAGES:
+        return "ImageFile.LOAD_TRUNCATED_IMAGES"
+    return None if Image.MAX_IMAGE_PIXELS == _DEFAULT_PIXEL_LIMIT else "Image.MAX_IMAGE_PIXELS"
 
 
 def _version(path: Any) -> bytes | None:

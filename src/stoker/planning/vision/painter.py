@@ -37,7 +37,7 @@ class Painter:
         return describe(self._runner)
 
     def needs_fork(self) -> str | None:
-        return self._runner.pipeline.watch.needs_fork()
+        return self._runner.needs_fork()
 
     def suits(self, pictures: Pictures, *, live: bool) -> bool:
         first = self._first

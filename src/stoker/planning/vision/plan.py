@@ -105,7 +105,7 @@ class ImagePlan:
         return [*steps, Step("collate", "into pooled memory")]
 
     def needs_fork(self) -> str | None:
-        return next(filter(None, (leaf.pipeline.watch.needs_fork() for leaf in self._leaves)), None)
+        return next(filter(None, (leaf.runner.needs_fork() for leaf in self._leaves)), None)
 
     def bound(self, keep: Keep) -> "ImagePlan":
         """The stages are copies already, so only the datasets need binding."""

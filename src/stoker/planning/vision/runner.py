@@ -11,7 +11,7 @@ from stoker.planning.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.dice import OneAtATime
-from stoker.planning.vision.files import FileReader, is_undecodable
+from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.pipeline import Pipeline, name_of
@@ -48,6 +48,10 @@ class Runner:
                     value = transform(value)
                 break
         return value
+
+    def needs_fork(self) -> str | None:
+        """What it reads that a worker which is not forked may have another value of."""
+        return self.pipeline.watch.needs_fork() or (self.reader and changed_pillow_setting())
 
     def from_file(self, path: Any, dice: OneAtATime, finish: Finish) -> Any:
         assert self.reader is not None
