@@ -51,7 +51,8 @@ class Runner:
 
     def needs_fork(self) -> str | None:
         """What it reads that a worker which is not forked may have another value of."""
-        return self.pipeline.watch.needs_fork() or (self.reader and changed_pillow_setting())
+        setting = None if self.reader is None else changed_pillow_setting()
+        return self.pipeline.watch.needs_fork() or setting
 
     def from_file(self, path: Any, dice: OneAtATime, finish: Finish) -> Any:
         assert self.reader is not None
