@@ -66,7 +66,7 @@ def module(package=lightning):
         def configure_optimizers(self):
             optimiser = torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)
             schedulers = torch.optim.lr_scheduler
-            plateau = schedulers.ReduceLROnPlateau(optimiser, factor=0.5, max_idle_batches=0)
+            plateau = schedulers.ReduceLROnPlateau(optimiser, factor=0.5, patience=0)
             return [optimiser], [
                 {"scheduler": schedulers.ExponentialLR(optimiser, 0.9), "interval": "epoch"},
                 {"scheduler": schedulers.ExponentialLR(optimiser, 0.99), "interval": "step"},
