@@ -82,11 +82,10 @@ def _name_generators(
                 direct.add(path)
             continue
         is_direct &= not callable(obj) or issubclass(type(obj), Dataset)
+        held, read = found.members_of(obj)
         usual, unusual = _items(obj, found)
-        queue += [(path + step, member, is_direct) for step, member in search.held_by(obj) + usual]
-        later += [
-            (path + step, member, is_direct) for step, member in search.read_by(obj) + unusual
-        ]
+        queue += [(path + step, member, is_direct) for step, member in held + usual]
+        later += [(path + step, member, is_direct) for step, member in read + unusual]
     return owners, direct
 
 

@@ -139,7 +139,7 @@ def state_owner(generator: UserObject) -> UserObject:
         generator = generator.bit_generator
     if isinstance(generator, random.Random) and type(generator).random != random.Random.random:
         return None
-    return None if any(generator is other for other in global_objects()) else generator
+    return None if id(generator) in map(id, global_objects()) else generator
 
 
 def global_objects() -> tuple[object, ...]:

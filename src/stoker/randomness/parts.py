@@ -4,7 +4,7 @@ from stoker._types import Index, UserObject
 from stoker.objects.datasets import locate_innermost
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import Generators
-from stoker.randomness.search import Search
+from stoker.randomness.search import Members, Search
 
 
 class PartGenerators:
@@ -15,6 +15,7 @@ class PartGenerators:
         self._dataset = generators.roots["dataset"]
         self._names = {id(owner): name for name, owner in generators.owners.items()}
         self._by_part: dict[int, Generators] = {}
+        self._by_class: dict[type, Members] = {}
         #: The generators that any sample may draw from: the global ones, and the `collate_fn`'s.
         self.common = self._held_by(generators.roots["collate_fn"])
         self.common |= {
@@ -32,5 +33,6 @@ class PartGenerators:
         return self._by_part[id(part)]
 
     def _held_by(self, obj: UserObject) -> Generators:
-        names = [self._names[key] for key in Search([obj]).generators if key in self._names]
+        found = Search([obj], by_class=self._by_class).generators
+        names = [self._names[key] for key in found if key in self._names]
         return Generators({name: self._generators[name] for name in names})

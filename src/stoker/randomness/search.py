@@ -9,7 +9,7 @@ import itertools
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,12 +37,28 @@ _LEAVES = members.ATOMS | {torch.Tensor, np.ndarray}
 _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 
 
+class Members(NamedTuple):
+    """What an object holds, and the globals that its code reads."""
+
+    held: list[Member]
+    read: list[Member]
+
+
 class Search:
     """One search for the generators that `roots` can reach."""
 
-    def __init__(self, roots: Iterable[UserObject], excluded: Set[int] = frozenset()) -> None:
-        """Runs the search. `excluded` has the `id` of each object that must not be entered."""
+    def __init__(
+        self,
+        roots: Iterable[UserObject],
+        excluded: Set[int] = frozenset(),
+        by_class: dict[type, Members] | None = None,
+    ) -> None:
+        """Runs the search. `excluded` has the `id` of each object that must not be entered.
+
+        `by_class` keeps what each class holds and reads, for several searches of like objects.
+        """
         self._excluded = excluded
+        self._by_class = {} if by_class is None else by_class
         #: The objects that hold the generators' states, by `id`.
         self.generators: dict[int, UserObject] = {}
         #: The `id` of each object that was met, and of each long container that was read whole.
@@ -54,6 +70,21 @@ class Search:
         level = list(roots)
         while not _are_leaves(level):
             level = self._next_level(level)
+
+    def members_of(self, obj: UserObject) -> Members:
+        """Returns a function's or an instance's members, in the order that saved names rest on."""
+        kind = type(obj)
+        if kind in _FUNCTIONS:
+            return Members(_held_by_callable(obj), _read_by(obj))
+        if kind in (list, tuple, dict):
+            return Members([], [])
+        held, read = self._of_class(obj)
+        return Members(_attributes_of(obj) + held, read)
+
+    def _of_class(self, obj: UserObject) -> Members:
+        if (kind := type(obj)) not in self._by_class:
+            self._by_class[kind] = Members(_held_by_class(kind), _read_by(obj))
+        return self._by_class[kind]
 
     def _next_level(self, level: list[UserObject]) -> list[UserObject]:
         seen = self.seen
@@ -80,11 +111,12 @@ class Search:
 
     def _attributes(self, kind: type, objects: list[UserObject]) -> list[UserObject]:
         if kind in _FUNCTIONS:
-            pairs = [pair for obj in objects for pair in (*held_by(obj), *read_by(obj))]
-            return [member for _, member in pairs]
+            return [
+                member for obj in objects for pairs in self.members_of(obj) for _, member in pairs
+            ]
         if issubclass(kind, ConcatDataset):
             self.whole |= {id(vars(obj).get("datasets")) for obj in objects}
-        found = [member for _, member in (*_held_by_class(kind), *read_by(objects[0]))]
+        found = [member for pairs in self._of_class(objects[0]) for _, member in pairs]
         if issubclass(kind, torch.nn.Module):
             return found + [member for obj in objects for _, member in members.own_attributes(obj)]
         return found + members.attribute_values(kind, objects)
@@ -117,19 +149,16 @@ class Search:
         return found
 
 
-def held_by(obj: UserObject) -> list[Member]:
-    """Returns a function's or an instance's members, in the order that saved names rest on."""
+def _held_by_callable(obj: UserObject) -> list[Member]:
     kind = type(obj)
     if kind is types.FunctionType:
         return _held_by_function(obj)
     if kind in (types.MethodType, types.BuiltinMethodType):
         return [(".__self__", obj.__self__)]
-    if kind is functools.partial:
-        return [(".func", obj.func), (".args", obj.args), (".keywords", obj.keywords)]
-    return [] if kind in (list, tuple, dict) else _attributes_of(obj) + _held_by_class(kind)
+    return [(".func", obj.func), (".args", obj.args), (".keywords", obj.keywords)]
 
 
-def read_by(obj: UserObject) -> list[Member]:
+def _read_by(obj: UserObject) -> list[Member]:
     """Returns the globals that an object's code reads, apart from installed packages' code."""
     if type(obj) is types.MethodType:
         obj = obj.__func__
