@@ -15,7 +15,7 @@ from tests import start_method
 # Kernels are tested with bounds checks, unless the caller asks for the build that users get.
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 if importlib.util.find_spec("torchvision") is None:
-    collect_ignore = ["kernels", "planning/vision"]
+    collect_ignore = ["kernels", "planning/calls", "planning/vision"]
 
 settings.register_profile(
     "stoker",

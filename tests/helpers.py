@@ -102,8 +102,13 @@ def trace(loader, stops=(None, None), between=None):
     return seen
 
 
-def assert_parity(arguments, stops=(None, None), between=None, *, level=None, **options):
-    """`arguments()` makes fresh arguments for each loader. `options` are for Stoker's alone."""
+def assert_parity(
+    arguments, stops=(None, None), between=None, *, level=None, compiled=False, **options
+):
+    """`arguments()` makes fresh arguments for each loader. `options` are for Stoker's alone.
+
+    `compiled` asserts that a plan made every batch of the last epoch.
+    """
     seed_everything(7)
     expected = trace(data.DataLoader(**arguments()), stops, between)
     seed_everything(7)
@@ -112,6 +117,9 @@ def assert_parity(arguments, stops=(None, None), between=None, *, level=None, **
         if level is not None:
             assert loader.explain().level == level, loader.explain()
         assert_same(trace(loader, stops, between), expected, "trace")
+        if compiled:
+            stats = loader.stats()
+            assert (stats.fallbacks, stats.compiled_batches >= stats.batches) == ({}, True), stats
     return expected
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules import module as _module
 from torch.utils.data import BatchSampler, DataLoader
 from torch.utils.data._utils import collate as _collate
 from torch.utils.data._utils import pin_memory as _pin_memory
@@ -38,6 +39,12 @@ collate_ints: Callable[..., Any] = _collate.collate_int_fn
 collate_floats: Callable[..., Any] = _collate.collate_float_fn
 collate_strings: Callable[..., Any] = _collate.collate_str_fn
 pin_memory: Callable[[Any, str | None], Any] = _pin_memory.pin_memory
+
+# The hooks of one module, and those of all modules.
+_MODULE_HOOKS = {
+    f"_{kind}_hooks": f"_global_{kind}_hooks"
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+}
 
 #: Whether this thread is being profiled.
 profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -114,6 +121,24 @@ def kernels_of(function: Callable[..., Any]) -> dict[type, Any] | None:
     """Returns the live table by which a torchvision v2 function dispatches on its input."""
     utilities = sys.modules.get("torchvision.transforms.v2.functional._utils")
     return None if utilities is None else utilities._KERNEL_REGISTRY.get(function)
+
+
+def is_modules_call(kind: type) -> bool:
+    """Returns whether calling a subclass of `nn.Module` runs what `nn.Module` has for that."""
+    return kind.__call__ is torch.nn.Module.__call__
+
+
+def only_calls_forward(module: torch.nn.Module) -> bool:
+    """Returns whether calling `module` runs torch's own code, and no hook, to reach `forward`."""
+    fields = module.__dict__
+    shared = vars(_module)
+    for method in (type(module).__call__, module._call_impl):
+        if getattr(method, "__globals__", None) is not shared:
+            return False
+    for name, global_name in _MODULE_HOOKS.items():
+        if fields.get(name, True) or shared[global_name]:
+            return False
+    return module._compiled_call_impl is None and not torch._C._get_tracing_state()
 
 
 @contextlib.contextmanager

@@ -40,6 +40,8 @@ DATASETS = {
     "no plan": lambda root: define("return sorted([i])"),
     "own images": lambda root: own_images(),
     "own transform": lambda root: own_images(lambda image: image),
+    "helper": lambda root: define("return self.f(i)", "def f(self, i): return i"),
+    "calls": lambda root: cifar(lambda image, step=steps(): [step(image), step(image)]),  # noqa: B008
     "cifar": lambda root: cifar(transforms.ToTensor()),
     "own step": lambda root: cifar(steps(lambda image: image)) + cifar(steps()),
     "folder": lambda root: datasets.ImageFolder(write_photos(root), steps()),
@@ -60,7 +62,7 @@ def tensors_in(batch):
 def references_after_a_batch(dataset, bound):
     made = [dataset]
     if not isinstance(plan := Planner().plan(recipe_of(dataset), 0), str):
-        is_bound = bound and plan.level == "full"
+        is_bound = bound and plan.level == "full" and plan.can_be_bound
         plan = plan.bound(as_forked) if is_bound else plan
         reader = SampleLoop(dataset)
         reader.begin([*range(8)], None)

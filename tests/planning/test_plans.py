@@ -109,9 +109,9 @@ def part(dataset):
     return dataset.dataset.datasets["x"].datasets[0]
 
 
-class Doubling(data.TensorDataset):
+class Squaring(data.TensorDataset):
     def __getitem__(self, index):
-        return tuple(2 * value for value in super().__getitem__(index))
+        return tuple(value**2 for value in super().__getitem__(index))
 
 
 CHANGES = {
@@ -120,7 +120,7 @@ CHANGES = {
     "tensors replaced": lambda d: setattr(part(d), "tensors", table().tensors),
     "part replaced": lambda d: d.dataset.datasets["x"].datasets.__setitem__(0, table()),
     "column added": lambda d: d.dataset.datasets.update(z=np.ones(24)),
-    "class replaced": lambda d: setattr(part(d), "__class__", Doubling),
+    "class replaced": lambda d: setattr(part(d), "__class__", Squaring),
     "getitems added": lambda d: setattr(d, "__getitems__", lambda indices: indices),
     "data rebound": lambda d: setattr(part(d).tensors[0], "data", torch.rand(12, 2)),
     "array reshaped": lambda d: setattr(d.dataset.datasets["y"], "shape", (24, 1)),
@@ -159,7 +159,7 @@ def test_a_change_to_collation_is_seen_without_workers(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        (lambda: {"dataset": Doubling(torch.rand(6))}, "test_plans.py:"),
+        (lambda: {"dataset": Squaring(torch.rand(6))}, "test_plans.py:"),
         (lambda: {"dataset": torch.rand(6, requires_grad=True)}, "needs gradients"),
         (lambda: {"dataset": np.array(list("abcd"))}, "array of <U1"),
         (lambda: {"dataset": data.ConcatDataset([torch.rand(3), torch.arange(3)])}, "parts differ"),

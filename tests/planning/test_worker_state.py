@@ -27,7 +27,8 @@ def second_epoch(loader_class, make, change, batch_size, level):
     dataset, subject = make()
     loader = loader_class(dataset, batch_size, num_workers=1, persistent_workers=True)
     if loader_class is stoker.DataLoader:
-        assert loader.explain().level == level, loader.explain()
+        # A plan for a user's class is bound for small batches too, and runs them as written.
+        assert loader.explain().level == (level if batch_size >= 8 else "none"), loader.explain()
     list(loader)
     with contextlib.ExitStack() as undo:
         change(subject, undo)

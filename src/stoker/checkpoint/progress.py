@@ -15,7 +15,7 @@ from stoker.diagnostics.errors import StateError, add_note
 from stoker.diagnostics.stats import StatsAccumulator
 from stoker.fetching import error_context, worker_state
 from stoker.fetching.config import EpochConfig, TaskOptions
-from stoker.fetching.report import TIMINGS_ONLY, WorkerReport
+from stoker.fetching.report import BASICS_ONLY, WorkerReport
 from stoker.fetching.worker_state import WorkerState
 from stoker.randomness.generators import GeneratorStates
 from stoker.sampling.cursor import Cursor, CursorState, EndlessCursor, IndexArray, IndexBatch
@@ -159,7 +159,8 @@ class EpochProgress:
             stats = self.stats
             stats.fetch_seconds += report["seconds"]
             stats.collate_seconds += report["collate_seconds"]
-            if len(report) > TIMINGS_ONLY:
+            stats.compiled_batches += report["is_compiled"] and error is None
+            if len(report) > BASICS_ONLY:
                 self._apply_report(delivery, index_batch, report)
         if error is not None and delivery.error is None:
             delivery.fail(error)
@@ -290,6 +291,8 @@ class EpochProgress:
         if "slow" in report:
             slow = [(self.index_at(indices, at), seconds) for at, seconds in report["slow"]]
             stats.add_slow_samples(slow)
+        if reason := report.get("fallback"):
+            stats.fallbacks[reason] = stats.fallbacks.get(reason, 0) + 1
         if "cache_hits" in report:
             stats.cache_hits += report["cache_hits"]
             stats.cache_misses += report["cache_misses"]

@@ -29,6 +29,8 @@ class Stats:
         cache_hits: The reads that `cache=` answered.
         cache_misses: The reads that it could not answer.
         worker_memory: The private bytes of each worker process.
+        compiled_batches: The batches that a compiled plan made.
+        fallbacks: How many batches the plan left to the dataset's own code, by the reason.
 
     Example:
         >>> loader = DataLoader(range(10), batch_size=4)
@@ -49,6 +51,8 @@ class Stats:
     cache_hits: int = 0
     cache_misses: int = 0
     worker_memory: list[int] = field(default_factory=list)
+    compiled_batches: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)
 
     __module__ = "stoker"
 
@@ -65,10 +69,11 @@ class Stats:
     def as_dict(self) -> dict[str, float]:
         """Returns the figures as flat numbers for a logger, under the same keys in every epoch."""
         names = ["samples", "batches", "samples_per_second", "wait_seconds", "wall_seconds"]
-        names += ["wait_fraction", "restarts", "cache_hits", "cache_misses"]
+        names += ["wait_fraction", "restarts", "cache_hits", "cache_misses", "compiled_batches"]
         return {
             **{name: getattr(self, name) for name in names},
             **{f"{stage}_seconds": self.stage_seconds.get(stage, 0.0) for stage in _STAGES},
+            "fallback_batches": sum(self.fallbacks.values()),
             "skipped": len(self.skipped),
             "slowest_seconds": self.slowest[0][1] if self.slowest else 0.0,
             "worker_memory_bytes": sum(self.worker_memory),
@@ -90,9 +95,12 @@ class Stats:
         skipped = ", ".join(map(repr, self.skipped[:SLOWEST_COUNT]))
         if len(self.skipped) > SLOWEST_COUNT:
             skipped += ", …"
+        fallbacks = [f"{count:,} ({reason})" for reason, count in self.fallbacks.items()]
         rows = {
             "waited": f"{self.wait_fraction:.0%} of the time ({waited})",
             "samples": f"{self.samples:,} in {self.batches:,} batches, {rate}",
+            "compiled": f"{self.compiled_batches:,} batches" if self.compiled_batches else "",
+            "fell back": ", ".join(fallbacks),
             "stages": ", ".join(stages),
             "slowest": ", ".join(f"{index!r} ({format_duration(s)})" for index, s in self.slowest),
             "cache": f"{self.cache_hits:,} hits in {lookups:,} reads" if lookups else "",
@@ -121,6 +129,8 @@ class StatsAccumulator:
         self.samples = 0
         self.batches = 0
         self.restarts = 0
+        self.compiled_batches = 0
+        self.fallbacks: dict[str, int] = {}
         self.cache_hits = 0
         self.cache_misses = 0
         self.wait_seconds = 0.0
@@ -157,4 +167,6 @@ class StatsAccumulator:
             cache_hits=self.cache_hits,
             cache_misses=self.cache_misses,
             worker_memory=self.worker_memory.copy(),
+            compiled_batches=self.compiled_batches,
+            fallbacks=self.fallbacks.copy(),
         )

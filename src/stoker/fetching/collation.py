@@ -10,6 +10,7 @@ from torch.utils import data
 
 from stoker import _torch
 from stoker._types import Batch, Sample
+from stoker.diagnostics.explanation import Step
 from stoker.fetching.stacking import Stacker, Table
 from stoker.transport.pool import Pool
 
@@ -101,6 +102,13 @@ def is_default(collate_fn: Collate) -> bool:
         collate_fn.__globals__ is _torch.collate.__globals__
         and collate_fn.__code__.co_name == "default_collate"
     )
+
+
+def describe(collate_fn: Collate) -> Step:
+    """Returns the line of `explain()` for collation that no plan has compiled."""
+    if is_default(collate_fn):
+        return Step("collate", "into pooled memory")
+    return Step(getattr(collate_fn, "__name__", type(collate_fn).__name__), "as written")
 
 
 def draws_nothing(collate: Collate) -> bool:

@@ -24,14 +24,14 @@ Fetcher = Callable[[Indices], Batch]
 
 
 @dataclass
-class _GetitemsResult:
+class GetitemsResult:
     """What a `__getitems__` of the user's returned, for the samples that were not skipped."""
 
     samples: Any
     skipped: frozenset[int]
 
 
-class _Lookup(NamedTuple):
+class SampleLocations(NamedTuple):
     """Something to index, and an index into it for each of a batch's samples."""
 
     source: UserDataset
@@ -61,7 +61,7 @@ class MapFetcher:
             indices = list(indices)
             loop.indices = indices
         found = self._locate(dataset, indices)
-        if isinstance(found, _GetitemsResult):
+        if isinstance(found, GetitemsResult):
             return loop.collate(self._collate, found.samples)
         collate = self._collate
         if self._batches_until_retry or len(indices) < 2 or not isinstance(collate, Collator):
@@ -85,13 +85,13 @@ class MapFetcher:
         samples = loop.without_skipped(samples)
         return loop.collate(self._collate, samples if self._batched else samples[0])
 
-    def _locate(self, dataset: UserDataset, indices: Indices) -> _Lookup | _GetitemsResult:
+    def _locate(self, dataset: UserDataset, indices: Indices) -> SampleLocations | GetitemsResult:
         """Returns where each sample comes from, or the samples if `__getitems__` has made them.
 
         torch's wrappers are looked through, as their `__getitems__` would hide the samples.
         """
         if not (getitems := getattr(dataset, "__getitems__", None)):
-            return _Lookup(dataset, indices)
+            return SampleLocations(dataset, indices)
         function = getattr(getitems, "__func__", None)
         is_torchs = getattr(function, "__globals__", {}).get("__name__") == Dataset.__module__
         if is_torchs and isinstance(dataset, Subset):
@@ -99,35 +99,35 @@ class MapFetcher:
                 inner = [dataset.indices[index] for index in indices]
             except (IndexError, KeyError, TypeError):
                 # It fails again, at the sample that is to blame.
-                return _Lookup(dataset, indices)
+                return SampleLocations(dataset, indices)
             return self._locate(dataset.dataset, inner)
         if is_torchs and isinstance(dataset, StackDataset):
             return self._locate_stacked(dataset, indices)
         return self._call(getitems, indices)
 
-    def _locate_stacked(self, stack: StackDataset[Any], indices: Indices) -> _Lookup:
+    def _locate_stacked(self, stack: StackDataset[Any], indices: Indices) -> SampleLocations:
         loop = self._loop
         positions = range(len(indices))
         columns = []
         for member in children(stack):
-            if isinstance(found := self._locate(member, indices), _GetitemsResult):
+            if isinstance(found := self._locate(member, indices), GetitemsResult):
                 kept = [position for position in positions if position not in found.skipped]
                 if len(found.samples) != len(kept):
                     raise ValueError(
                         "Nested dataset's output size mismatch. "
                         f"Expected {len(kept)}, got {len(found.samples)}"
                     )
-                found = _Lookup(dict(zip(kept, found.samples, strict=True)), positions)
+                found = SampleLocations(dict(zip(kept, found.samples, strict=True)), positions)
             elif loop.seeds is None:  # torch reads one member after another, which draws show.
-                found = _Lookup(loop.each(*found), positions)
+                found = SampleLocations(loop.each(*found), positions)
             columns.append((found.source, list(found.items)))
 
         def sample(position: int) -> Sample:
             return stacked_sample(stack, [source[items[position]] for source, items in columns])
 
-        return _Lookup(FunctionDataset(sample), positions)
+        return SampleLocations(FunctionDataset(sample), positions)
 
-    def _call(self, getitems: Callable[[Indices], Any], indices: Indices) -> _GetitemsResult:
+    def _call(self, getitems: Callable[[Indices], Any], indices: Indices) -> GetitemsResult:
         """Calls `__getitems__`. If it fails, each index is tried alone, to skip the bad ones."""
         loop = self._loop
         if loop.isolated_batches and type(indices) is list:
@@ -145,12 +145,12 @@ class MapFetcher:
                 raise
         return self._call_once(getitems, indices)
 
-    def _call_once(self, getitems: Callable[[Indices], Any], indices: Indices) -> _GetitemsResult:
+    def _call_once(self, getitems: Callable[[Indices], Any], indices: Indices) -> GetitemsResult:
         loop = self._loop
         indices = loop.without_skipped(list(indices)) if loop.failed else indices
         loop.seed_batch(SeedDomain.GETITEMS)
         try:
-            return _GetitemsResult(getitems(indices), frozenset(loop.failed))
+            return GetitemsResult(getitems(indices), frozenset(loop.failed))
         except StopIteration as error:
             raise error_context.stop_iteration_error(self._dataset, error) from error
         except Exception as error:

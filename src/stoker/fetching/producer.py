@@ -71,6 +71,7 @@ class BatchProducer:
     ) -> None:
         self._spec = spec
         self._context = context
+        self._has_plan = compiled is not None
         self._report_hooks = context.report_hooks + (compiled.report_hooks if compiled else [])
         find = _Once(context.find_generators)
         seeding = _stream_seeding(spec, find(), epoch, context) if spec.is_stream else None
@@ -128,9 +129,15 @@ class BatchProducer:
     def report(self) -> WorkerReport:
         """Returns the report on the last `fetch`."""
         loop = self._loop
-        report: WorkerReport = {"seconds": self._seconds, "collate_seconds": loop.collate_seconds}
-        if not (self._reports_more or loop.slow or loop.failed):
+        report: WorkerReport = {
+            "seconds": self._seconds,
+            "collate_seconds": loop.collate_seconds,
+            "is_compiled": self._has_plan and not loop.fallback,
+        }
+        if not (self._reports_more or loop.slow or loop.failed or loop.fallback):
             return report
+        if loop.fallback and self._has_plan:
+            report["fallback"] = loop.fallback
         if loop.slow:
             report["slow"] = loop.slow
         if loop.failed:
@@ -218,6 +225,7 @@ class BatchProducer:
         loop.begin(indices, options)
         if loop.failed and self._concurrent is None:
             # A plan may read all of a batch at once, fatal samples too.
+            loop.fallback = "one of its samples has killed a worker"
             fetch = MapFetcher(self._spec, self._context.pool, loop).fetch
         try:
             return fetch(indices)

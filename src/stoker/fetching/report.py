@@ -14,16 +14,18 @@ from stoker.transport.remote_errors import RemoteError
 Divergence = Literal["redone", "replayed", "restored", "shared"]
 
 
-class _Timings(TypedDict):
+class _Basics(TypedDict):
     """The keys that every report has."""
 
     #: The time that the batch took, and the part of it that was collation.
     seconds: float
     collate_seconds: float
+    #: Whether a compiled plan made the batch.
+    is_compiled: bool
 
 
-class WorkerReport(_Timings, total=False):
-    """What a worker has to say about one batch. Most reports have only the timings."""
+class WorkerReport(_Basics, total=False):
+    """What a worker has to say about one batch. Most reports have only the basic keys."""
 
     #: What has changed in the worker's state. The main process adds `state`, the merged result.
     state_changes: WorkerState
@@ -36,6 +38,8 @@ class WorkerReport(_Timings, total=False):
     skipped: list[tuple[int, Exception | RemoteError | None]]
     #: Whether every sample was skipped.
     is_empty: bool
+    #: Why a compiled plan left the batch to the dataset's own code.
+    fallback: str
     cache_hits: int
     cache_misses: int
 
@@ -54,8 +58,8 @@ class WorkerReport(_Timings, total=False):
     may_be_split: bool
 
 
-#: The length of a report that has nothing but the timings.
-TIMINGS_ONLY = len(_Timings.__annotations__)
+#: The length of a report that has nothing but the basic keys.
+BASICS_ONLY = len(_Basics.__annotations__)
 
 #: Adds to each of a worker's reports.
 ReportHook = Callable[[WorkerReport], None]

@@ -78,6 +78,8 @@ class SampleLoop:
         #: The positions and seconds of samples that are among the slowest so far.
         self.slow: list[tuple[int, float]] = []
         self.collate_seconds = 0.0
+        #: Set by a compiled plan that leaves this batch to the dataset's own code: the reason.
+        self.fallback: str | None = None
         if options is not None:
             if (seeds := options["seeds"]) is not None:
                 self.seeds = tuple.__new__(Seeds, seeds)

@@ -35,6 +35,8 @@ _MIN_RUNS = 512
 _SHORT_RUN = 32
 # The bytes of strided tensors from which pooling in the main process repays its checks.
 _MIN_POOLED = 512 << 10
+# Below this, a second copy costs the main process less than the pool does.
+_MAX_COPIED_TWICE = 128 << 10
 
 _CPU = torch.device("cpu")
 _tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
@@ -97,7 +99,9 @@ class Stacker:
         if self.ready and (stacked := self._already_stacked(batch)) is not None:
             return stacked
         dtype = TORCH_DTYPES[first.dtype]
-        if self._pool is None or first.nbytes * len(batch) < MIN_POOLED_BYTES:
+        size = first.nbytes * len(batch)
+        is_sent = size >= MIN_POOLED_BYTES and get_worker_info() is not None
+        if self._pool is None or (size < _MAX_COPIED_TWICE and not is_sent):
             return copy_to_tensor(np.array(batch, order="C"), dtype)
         out = self._pool.tensor((len(batch), *first.shape), dtype)
         np.stack(batch, out=out.numpy())
@@ -159,16 +163,13 @@ def _all_alike(batch: Sequence[Sample], kind: Callable[[Any], object]) -> bool:
 
 
 def _numbers(batch: Sequence[Sample], kind: type, code: str, dtype: torch.dtype) -> Batch:
-    # For a few numbers, torch is as quick.
-    if len(batch) < 16 or set(map(type, batch)) != {kind} or _torch.function_modes():
+    if set(map(type, batch)) != {kind} or _torch.function_modes():
         return None
     try:
         values = array.array(code, batch)
     except OverflowError:
         return None
-    tensor = torch.empty(len(values), dtype=dtype, device="cpu")
-    ctypes.memmove(tensor.data_ptr(), values.buffer_info()[0], tensor.nbytes)
-    return tensor
+    return torch.frombuffer(values, dtype=dtype).clone()
 
 
 def _ints(batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:

@@ -59,7 +59,7 @@ def globals_read(obj: UserObject) -> list[tuple[str, UserObject]]:
 @functools.lru_cache(maxsize=1024)
 def attributes_assigned(kind: type) -> frozenset[str]:
     """Returns the attributes that a class's entry methods, and the methods they name, set."""
-    codes = [code for method in _reached_methods(kind) for code in _nested(method.__code__)]
+    codes = [code for method in _reached_methods(kind) for code in nested_code(method.__code__)]
     instructions = (each for code in codes for each in dis.get_instructions(code))
     return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
 
@@ -72,7 +72,7 @@ def names_used(obj: UserObject) -> frozenset[str]:
     else:
         is_function = type(obj) is types.FunctionType
         functions = [obj] if is_function else _reached_methods(type(obj))  # type: ignore[arg-type]
-    codes = [code for function in functions for code in _nested(function.__code__)]
+    codes = [code for function in functions for code in nested_code(function.__code__)]
     return frozenset(name for code in codes for name in code.co_names)
 
 
@@ -80,7 +80,14 @@ def names_used(obj: UserObject) -> frozenset[str]:
 def _reached_methods(
     kind: type, entries: tuple[str, ...] = ENTRY_METHODS
 ) -> list[types.FunctionType]:
-    classes = users_classes(kind)
+    return reached_methods(tuple(users_classes(kind)), entries)
+
+
+@functools.lru_cache(maxsize=1024)
+def reached_methods(
+    classes: tuple[type, ...], entries: tuple[str, ...] = ENTRY_METHODS
+) -> list[types.FunctionType]:
+    """Returns the methods of `classes` that are named `entries`, and those that they name."""
     names = list(entries)
     methods = []
     for name in names:  # The loop adds to this list.
@@ -89,20 +96,20 @@ def _reached_methods(
                 method = method.__func__  # type: ignore[union-attr]
             if type(method) is types.FunctionType:
                 methods.append(method)
-                named = [name for code in _nested(method.__code__) for name in code.co_names]
+                named = [name for code in nested_code(method.__code__) for name in code.co_names]
                 names += [name for name in dict.fromkeys(named) if name not in names]
     return methods
 
 
 @functools.lru_cache(maxsize=4096)
 def _global_names(code: types.CodeType) -> list[str]:
-    instructions = (each for nested in _nested(code) for each in dis.get_instructions(nested))
+    instructions = (each for nested in nested_code(code) for each in dis.get_instructions(nested))
     return list(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     """Returns the code, and that of its comprehensions and inner functions."""
     yield code
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _nested(constant)
+            yield from nested_code(constant)

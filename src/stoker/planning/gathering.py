@@ -18,7 +18,7 @@ from stoker.objects.comparison import batch_signature
 from stoker.planning.layout import assemble, kinds, sample_bytes
 from stoker.planning.recognisers import methods_of, recognise
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import NoPlan, as_block
+from stoker.planning.source import CHANGED, NoPlan, as_block, fallback_reason
 from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
 
@@ -26,6 +26,8 @@ from stoker.transport.pool import Pool
 class GatherPlan:
     level: Level = "full"
     draws = False
+    can_be_bound = True
+    min_batch_size = 1
 
     def __init__(self, spec: FetchSpec) -> None:
         self._spec = spec
@@ -60,6 +62,9 @@ class GatherPlan:
             Step("collate", f"fused: {self._source.layout}"),
         ]
 
+    def unknown_transforms(self) -> list[Any]:
+        return []
+
     def needs_fork(self) -> str | None:
         return None
 
@@ -79,13 +84,15 @@ class GatherPlan:
         state = self._state
 
         def fetch(indices: Any) -> Any:
+            reason = CHANGED
             if not _torch.function_modes() and (
                 state is not None or (table == _torch.collate_fn_map and is_unchanged())
             ):
                 try:
                     return assemble(layout, iter(gather(as_block(indices), pool)))
-                except Exception:
-                    pass  # The dataset's own code gives the batch, or the usual error.
+                except Exception as error:
+                    reason = fallback_reason(error)
+            sample_loop.fallback = reason
             plain = MapFetcher(self._spec, pool, sample_loop).fetch
             return plain(indices) if state is None else state.run_as_written(plain, indices)
 

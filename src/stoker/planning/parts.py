@@ -4,8 +4,6 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, StackDataset, Subset
 
-from stoker.planning.source import NoPlan
-
 # Every part is planned again for each epoch, before its first batch.
 _MAX_PARTS = 1024
 # Beyond a few parts, each has to have enough samples to repay that.
@@ -13,8 +11,8 @@ _FEW_PARTS = 64
 _MIN_SAMPLES_A_PART = 256
 
 
-def check_parts(dataset: Any) -> None:
-    """Raise `NoPlan` if `dataset` has too many parts, without visiting more than the limit."""
+def too_many_parts(dataset: Any) -> str | None:
+    """Returns the reason, if `dataset` has too many parts. It visits no more than the limit."""
     parts = 0
     samples = 0
     waiting = [dataset]
@@ -27,11 +25,12 @@ def check_parts(dataset: Any) -> None:
         elif type(dataset) is ConcatDataset and type(dataset.datasets) is list:
             parts += len(dataset.datasets)
             if parts > _MAX_PARTS:
-                raise NoPlan(
+                return (
                     f"ConcatDataset has over {_MAX_PARTS:,} parts, "
                     "and planning each would delay every epoch"
                 )
             samples = max([samples, *dataset.cumulative_sizes[-1:]])
             waiting += dataset.datasets
     if parts > _FEW_PARTS and samples < parts * _MIN_SAMPLES_A_PART:
-        raise NoPlan(f"ConcatDataset's {parts:,} parts are too small to repay planning each")
+        return f"ConcatDataset's {parts:,} parts are too small to repay planning each"
+    return None

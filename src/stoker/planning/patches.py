@@ -161,7 +161,7 @@ class _Search:
         self._followed.add(function)
         module = sys.modules.get(function.__globals__["__name__"])
         if module is not None and _package(module.__name__) in _FOLLOWED:
-            for is_global, names in _dotted_names(function.__code__):
+            for is_global, names in dotted_names(function.__code__):
                 for name in self._resolve(module, names) if is_global else names:
                     for kind in self._receivers:
                         self._resolve(kind, [name])
@@ -220,7 +220,7 @@ def _unwrapped(value: Any) -> Any:
 
 
 @functools.cache
-def _dotted_names(code: types.CodeType) -> list[tuple[bool, list[str]]]:
+def dotted_names(code: types.CodeType) -> list[tuple[bool, list[str]]]:
     """Each chain such as `F.resize` or `.convert` in `code`, and whether it starts at a global."""
     chains: list[tuple[bool, list[str]]] = []
     continues = False
@@ -234,7 +234,7 @@ def _dotted_names(code: types.CodeType) -> list[tuple[bool, list[str]]]:
         elif instruction.opname != "EXTENDED_ARG":
             continues = False
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return chains + [chain for nested in inner for chain in _dotted_names(nested)]
+    return chains + [chain for nested in inner for chain in dotted_names(nested)]
 
 
 def _package(module: Any) -> str:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor, has_stackable_rows, is_plain
 from stoker.planning.layout import Layout, Leaf, sample_bytes
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import GiveWay, NoPlan, within
+from stoker.planning.source import CHANGED, GiveWay, NoPlan, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import MIN_POOLED_BYTES, Pool
 
@@ -32,7 +32,7 @@ class TensorRows:
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
         tensor = self._tensor
         if _form(tensor) != self._form:
-            raise GiveWay
+            raise GiveWay(CHANGED)
         return [select_rows(tensor, indices, pool)]
 
     def snapshot(self, keep: Keep) -> torch.Tensor:
@@ -77,7 +77,7 @@ class ArrayRows:
         array = self._array
         leaf = self._leaf
         if (array.shape, array.strides, array.dtype) != self._form:
-            raise GiveWay
+            raise GiveWay(CHANGED)
         if 0 < len(indices) * self._row_bytes < MIN_POOLED_BYTES:
             rows = array.take(indices, 0) if self._takes else array[indices]
             return [copy_to_tensor(rows, leaf.dtype)]

@@ -17,7 +17,18 @@ class NoPlan(Exception):
 
 
 class GiveWay(Exception):
-    """This batch is left to the dataset's own code."""
+    """This batch is left to the dataset's own code. The message says why, for `stats()`."""
+
+
+CHANGED = "the dataset, a setting or a library function has changed since the epoch began"
+ODD_INDICES = "its indices are not a sequence of integers"
+
+
+def fallback_reason(error: Exception) -> str:
+    """Returns why a batch is left to the dataset's own code, which may then raise its own error."""
+    if isinstance(error, NoPlan | GiveWay):
+        return str(error)
+    return f"reading the whole batch raised {type(error).__name__}"
 
 
 class Source(Protocol):
@@ -50,9 +61,9 @@ def as_block(indices: Any) -> Block:
     elif kind is np.ndarray:
         block = indices
     else:
-        raise GiveWay
+        raise GiveWay(ODD_INDICES)
     if block.ndim != 1 or not block.size or block.dtype.type not in _INTEGERS:
-        raise GiveWay
+        raise GiveWay(ODD_INDICES)
     return cast(Block, block)
 
 
@@ -60,5 +71,5 @@ def within(indices: Block, size: int) -> Block:
     """Indices counted from the start. One out of range is for the dataset to complain about."""
     low = indices.min()
     if low < -size or indices.max() >= size:
-        raise GiveWay
+        raise GiveWay("an index is out of range")
     return indices.astype(np.int64) % size if low < 0 else indices

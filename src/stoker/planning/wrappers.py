@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from stoker.planning.layout import Group, Layout, leaves
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import GiveWay, NoPlan, Source, as_block, within
+from stoker.planning.source import CHANGED, GiveWay, NoPlan, Source, as_block, within
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool, memory_of
 
@@ -32,7 +32,7 @@ class _Wrapper:
     def _check(self, unchanged: bool) -> None:
         dataset = self._dataset
         if not unchanged or type(dataset) is not self._kind or "__getitems__" in dataset.__dict__:
-            raise GiveWay
+            raise GiveWay(CHANGED)
 
     def _copy(self, **attributes: Any) -> Any:
         twin = copy.copy(self._dataset)
@@ -129,7 +129,7 @@ class Concatenation(_Wrapper):
         if len(parts) == 1:
             return self._gather_part(parts[0], local, pool)
         if len(indices) < len(parts) * _MIN_ROWS_A_PART:
-            raise GiveWay
+            raise GiveWay("it has too few samples from each part of the ConcatDataset")
         columns = [pool.tensor((len(indices), *leaf.shape), leaf.dtype) for leaf in self._leaves]
         for part in parts:
             places = np.flatnonzero(owners == part)
@@ -149,7 +149,7 @@ class Concatenation(_Wrapper):
 
     def _gather_part(self, part: int, indices: Block, pool: Pool) -> list[torch.Tensor]:
         if self._dataset.datasets[part] is not self._parts[part]:
-            raise GiveWay
+            raise GiveWay(CHANGED)
         return self._sources[part].gather(indices, pool)
 
 

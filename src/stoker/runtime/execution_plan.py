@@ -1,6 +1,7 @@
 """Deciding, from a loader's options, what runs and where."""
 
 import enum
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from stoker.fetching.call_pool import is_asynchronous, reads_whole_batches
 from stoker.fetching.config import FetchSpec
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.planning.cache import parse_size
-from stoker.planning.planner import Plan, Planner
+from stoker.planning.planner import Planner
+from stoker.planning.protocol import BatchPlan, Plan, as_full
 from stoker.planning.shared_memory import as_forked, as_spawned
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
@@ -48,8 +50,9 @@ class ExecutionPlan(NamedTuple):
 
     def bound_plan(self) -> Plan:
         """Returns the compiled plan on the dataset as workers would have it if they started now."""
-        assert self.compiled is not None
-        return self.compiled.bound(as_forked if self.config.start_method == "fork" else as_spawned)
+        plan = as_full(self.compiled)
+        assert plan is not None
+        return plan.bound(as_forked if self.config.start_method == "fork" else as_spawned)
 
 
 def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
@@ -71,8 +74,10 @@ def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
         planned = "multiprocessing_context starts threads, which share the dataset"
     else:
         planned = planner.plan(spec, cache_bytes) if config.optimize else "optimize=False"
+    if not isinstance(planned, str) and config.num_workers == 0:
+        planned = too_small_for(planned, config) or planned
     compiled = None if isinstance(planned, str) else planned
-    placement = _choose_placement(config, compiled)
+    placement = _choose_placement(config, as_full(compiled))
     return ExecutionPlan(
         config=config,
         fetch_spec=spec,
@@ -87,7 +92,17 @@ def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
     )
 
 
-def needs_real_workers(config: LoaderConfig, plan: Plan) -> str | None:
+def too_small_for(plan: Plan, config: LoaderConfig) -> str | None:
+    """Returns the reason, if the plan would leave batches of this size to the dataset's code.
+
+    Such a plan is still of use in the place of workers, as it spares starting them.
+    """
+    if (full := as_full(plan)) and (batch_size_of(config) or math.inf) < full.min_batch_size:
+        return f"it is compiled for batches of {full.min_batch_size} or more, where that pays"
+    return None
+
+
+def needs_real_workers(config: LoaderConfig, plan: BatchPlan) -> str | None:
     """Names what the plan reads that a worker which is not forked may see differently, if any."""
     if config.start_method == "fork":
         return None
@@ -104,14 +119,14 @@ def _batches_itself(spec: FetchSpec) -> bool:
     return spec.is_stream or (spec.batched and reads_whole_batches(spec.dataset))
 
 
-def _choose_placement(config: LoaderConfig, plan: Plan | None) -> Placement:
+def _choose_placement(config: LoaderConfig, plan: BatchPlan | None) -> Placement:
     if config.num_workers == 0:
         return Placement.INLINE
     if config.executor is not None:
         return Placement.PROCESSES
     if config.has_thread_context:
         return Placement.THREADS
-    if plan is None or plan.level != "full" or config.worker_init_fn is not None:
+    if plan is None or not plan.can_be_bound or config.worker_init_fn is not None:
         return Placement.PROCESSES
     if needs_real_workers(config, plan):
         return Placement.PROCESSES

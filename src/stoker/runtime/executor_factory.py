@@ -15,7 +15,7 @@ from stoker.execution.protocol import Executor
 from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.producer import WorkerContext
 from stoker.fetching.sample_loop import WHOLE_BATCH
-from stoker.planning.planner import Plan
+from stoker.planning.protocol import Plan
 from stoker.randomness.generators import Generators, adapt
 from stoker.runtime.execution_plan import ExecutionPlan
 from stoker.runtime.producer_factory import make_producer

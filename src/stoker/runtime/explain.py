@@ -4,11 +4,13 @@ from stoker.config import LoaderConfig
 from stoker.diagnostics.explanation import Explanation, Level, Step
 from stoker.fetching import collation
 from stoker.planning.cache import format_size
+from stoker.planning.protocol import as_full
 from stoker.runtime.execution_plan import (
     ExecutionPlan,
     Placement,
     batch_size_of,
     needs_real_workers,
+    too_small_for,
 )
 
 NOTHING_TO_CACHE = "there is nothing to cache: no plan decodes image files"
@@ -18,8 +20,13 @@ def explain(execution: ExecutionPlan) -> Explanation:
     """Returns the steps by which a batch is made, and what holds any of them back."""
     config = execution.config
     plan = execution.compiled
+    full = as_full(plan)
+    reason = execution.reason
+    if plan is not None and (too_small := too_small_for(plan, config)):
+        plan = None
+        reason = too_small
     level: Level = "none" if plan is None else plan.level
-    steps = _steps_as_written(execution) if plan is None else plan.steps()
+    steps = _steps_as_written(config, reason) if plan is None else plan.steps()
     in_processes = execution.placement is Placement.PROCESSES
     if in_processes and config.worker_init_fn is not None:
         steps.insert(0, Step("worker_init_fn", "as written (it needs a process of its own)"))
@@ -27,7 +34,7 @@ def explain(execution: ExecutionPlan) -> Explanation:
     elif execution.placement is Placement.THREADS and config.worker_init_fn is not None:
         steps.insert(0, Step("worker_init_fn", "as written"))
     is_local = in_processes and config.executor is None
-    if is_local and plan is not None and (what := needs_real_workers(config, plan)):
+    if is_local and full is not None and (what := needs_real_workers(config, full)):
         how = f"in processes (under {config.start_method}, they may see it differently)"
         steps.insert(0, Step(f"reading {what}", how))
     if execution.cache_bytes:
@@ -37,12 +44,9 @@ def explain(execution: ExecutionPlan) -> Explanation:
     return Explanation(level, _subject(config), _placement(execution), tuple(steps))
 
 
-def _steps_as_written(execution: ExecutionPlan) -> list[Step]:
-    config = execution.config
-    read = Step(type(config.dataset).__name__, f"as written ({execution.reason})")
-    if collation.is_default(config.collate_fn):
-        return [read, Step("collate", "into pooled memory")]
-    return [read, Step(getattr(config.collate_fn, "__name__", "collate_fn"), "as written")]
+def _steps_as_written(config: LoaderConfig, reason: str) -> list[Step]:
+    read = Step(type(config.dataset).__name__, f"as written ({reason})")
+    return [read, collation.describe(config.collate_fn)]
 
 
 def _subject(config: LoaderConfig) -> str:

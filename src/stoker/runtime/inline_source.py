@@ -7,7 +7,7 @@ from stoker._types import Batch
 from stoker.checkpoint.progress import EpochProgress
 from stoker.fetching import datapipes, worker_state
 from stoker.fetching.producer import WorkerContext
-from stoker.fetching.report import TIMINGS_ONLY
+from stoker.fetching.report import BASICS_ONLY
 from stoker.fetching.stream_tracker import StreamStateTracker
 from stoker.fetching.worker_state import WorkerState
 from stoker.objects.stateful import has_stateful_dataset
@@ -135,7 +135,7 @@ class InlineSource(BatchSource):
     def _stage(self, index_batch: IndexBatch, batch: Batch, error: Exception | None) -> None:
         progress = self._progress
         report = self._producer.report()
-        if has_more := len(report) > TIMINGS_ONLY:
+        if has_more := len(report) > BASICS_ONLY:
             progress.receive(0, report)
         delivery = progress.prepare(index_batch, 0, report, batch, error)
         self._pool.count_batch()

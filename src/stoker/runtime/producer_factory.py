@@ -8,7 +8,7 @@ from stoker.fetching.config import EpochConfig, FetchSpec
 from stoker.fetching.producer import BatchProducer, CompiledFetcher, WorkerContext
 from stoker.fetching.worker_state import WorkerState
 from stoker.planning.cache import Cache
-from stoker.planning.planner import Plan
+from stoker.planning.protocol import Plan
 
 
 def make_producer(

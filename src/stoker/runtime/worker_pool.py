@@ -8,7 +8,7 @@ from stoker.diagnostics.errors import WorkerError
 from stoker.execution.protocol import Failure, Result, StreamEnd, Task, WorkerExit
 from stoker.execution.scheduler import Scheduler
 from stoker.fetching import worker_state
-from stoker.fetching.report import TIMINGS_ONLY, WorkerReport
+from stoker.fetching.report import BASICS_ONLY, WorkerReport
 from stoker.objects.fingerprint import DatasetFingerprint
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.runtime import executor_factory, worker_messages
@@ -148,7 +148,7 @@ class WorkerPool:
                 continue
             if self._recovery is not None:
                 self._recovery.deaths_in_a_row[event.worker] = 0
-            if (report := event.report) is not None and len(report) > TIMINGS_ONLY:
+            if (report := event.report) is not None and len(report) > BASICS_ONLY:
                 self.progress.receive(event.worker, report)
                 if not DataChecks.REPORT_KEYS.isdisjoint(report):
                     self._unchecked_reports.append(report)

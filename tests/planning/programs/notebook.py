@@ -15,6 +15,8 @@ from tests.helpers import assert_same
 
 _cells = itertools.count()
 SIZE = 24
+#: For a class that runs in worker processes, which find a cell's source only if they are forked.
+WORKERS = [0, pytest.param(2, marks=pytest.mark.fork)]
 
 
 def define(body, members="", **attributes):
@@ -46,3 +48,4 @@ def assert_compiled(dataset, workers=0, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MapFetcher, "fetch", lambda self, indices: pytest.fail("not compiled"))
         assert_same(list(stoker_loader), expected)
+    assert stoker_loader.stats().compiled_batches == len(expected)

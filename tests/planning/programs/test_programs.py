@@ -4,7 +4,7 @@ import linecache
 import numpy as np
 import pytest
 import torch
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -44,6 +44,7 @@ def contents():
         ints=list(range(n)),
         reals=rng.random(n).tolist(),
         words=[f"word{k}" for k in range(n)],
+        texts=np.array([f"word{k}" for k in range(n)]),
         rows=rng.integers(-9, 9, (n, 3)).tolist(),
         ragged=[[1] * (1 + k % 13 // 12) for k in range(n)],
         mixed=[[k, k + 0.5 * (k % 7 == 6)] if k % 7 == 6 else [k, k] for k in range(n)],
@@ -104,6 +105,7 @@ def test_fields_share_no_memory_with_each_other_or_the_dataset():
     assert not dataset.t.any()
 
 
+@pytest.mark.fork
 def test_memmaps_globals_and_subsets(tmp_path):
     np.arange(99, dtype=np.uint16).tofile(tmp_path / "tokens")
     tokens = np.memmap(tmp_path / "tokens", np.uint16, "r")
@@ -128,26 +130,31 @@ def test_a_class_in_a_file_with_a_closure():
 
 
 OUTSIDE = [
-    ("self.calls += 1\nreturn self.calls", "", "`self.calls += 1`: it is not a compiled construct"),
+    ("self.calls += 1\nreturn self.calls", "", "`self.calls += 1`: it changes something"),
     ("self.ints[i] = 0\nreturn self.ints[i - 1]", "", "it changes something outside the method"),
-    ("self.ints.append(i)\nreturn len(self.ints)", "", "it is there for its effect"),
+    ("self.ints.append(i)\nreturn len(self.ints)", "", "it changes something outside the method"),
     ("return self.t[i] + random.random()", "", ":6 `random.random()`"),
-    ("return self.t[i] if i % 2 else self.t[0]", "", "`i % 2`: it may differ between samples"),
-    ("return self.noisy[i]", "", "not compiled for a Noisy"),
+    ("return self.t[i] if i % 2 else self.t[i + 1]", "", "it is not compiled for a tensor"),
+    ("x = []\nif i % 2:\n    x.append(1)\nreturn x", "", "under a condition that may differ"),
+    ("x = {0: 0}\nif i % 2:\n    x[0] = 1\nreturn x", "", "under a condition that may differ"),
+    ("if i % 2:\n    x = 1\nreturn x", "", "it has no value yet"),
+    ("if i % 2:\n    return 1\nreturn 2", "", "only some of the samples return here"),
+    ("return self.noisy[i]", "", "test_programs.py:"),
     (
         "return self.p[i]",
         "p = property(lambda self: torch.rand(99))",
-        "it is a property or a method",
+        ":7 `torch.rand(99)`: Stoker has no batched version",
     ),
     ("return self.t[i]", "def __getitems__(self, indices): return indices", "has __getitems__"),
     ("return self.q[i]", "def __getattr__(self, name): raise AttributeError", "__getattr__"),
     ("return self.t[i][[0, 1]]", "", "only a fixed int or slice"),
     ("return self.records[i]", "", "it returns a UserDict"),
     ("return self.top[i] + 1", "", "an integer may overflow"),
-    ("return self.encoded.keys()", "", "not compiled for a DictView"),
-    ("return self.t[i].add_(1)", "", "it is not a known method"),
+    ("return self.encoded.keys()", "", "not compiled for a view of a dict"),
+    ("return self.t[i].add_(1)", "", "no batched version of .add_()"),
     ("return self.t[i] ** 2", "", "its operator is not compiled"),
-    ("for k in range(2):\n    i += k\nreturn i", "", "it is not a compiled construct"),
+    ("while i > 2:\n    i -= 2\nreturn i", "", "this kind of syntax is not compiled"),
+    ("return self[i - 1] if self.n else 0", "", "nested too deeply"),
     ("return len(i)\nlen = 3", "", "it has no value yet"),
 ]
 
@@ -272,6 +279,9 @@ WRAPPERS = (
                 "({}) - self.mean",
                 "({}).sum()",
             ),
+            *("({}) > 3", "({}) == 'word3'", "({}) in self.ints", "({}) is None", "not ({})"),
+            *("({}) if i % 2 else 7", "2 if ({}) or i > 5 else 3", "'%s-%d' % ({}, i)"),
+            *("({}).split('r')", "self.named.get({})", "self.ints.index({})", "({}).name"),
             *("({}) * np.float32(2)", "({}) + torch.rand(1)", "({}) if self.n else 0", "f'{{{}}}'"),
         ]
     )
@@ -296,22 +306,33 @@ FORMS = st.sampled_from(
         "d = {{'i': i}}\ne = d\ne['x'] = {}\nreturn d",
         "x, y = {}\nreturn y, x",
         "return {{k: {} for k in ('a', 'b')}}",
+        "xs = []\nfor k in range(2):\n    xs.append({})\n    i += k\nreturn xs",
     ]
 )
 
 
-@settings(max_examples=400)
-@given(FORMS, EXPRESSIONS, st.sampled_from([0] * 24 + [1]), st.sampled_from([list, list, np.array]))
-def test_generated_programs_equal_torch(form, expression, workers, order):
-    body, held = form.format(expression), contents()
+WORKERS = st.sampled_from([0] * 24 + [1])
 
-    def arguments():
-        return dict(
-            dataset=define(body, **held),
-            batch_size=12,
-            num_workers=workers,
-            sampler=order(range(SIZE)),
-        )
 
-    event(stoker.DataLoader(**arguments()).explain().level)
-    assert_parity(arguments, stops=[None])
+def test_generated_programs_equal_torch():
+    compiled = []
+
+    @settings(max_examples=400)
+    @given(FORMS, EXPRESSIONS, WORKERS, st.sampled_from([list, list, np.array]))
+    def check(form, expression, workers, order):
+        body, held = form.format(expression), contents()
+
+        def arguments():
+            sampler = order(range(SIZE))
+            return dict(
+                dataset=define(body, **held), batch_size=12, num_workers=workers, sampler=sampler
+            )
+
+        def count(loader, epoch, step):
+            if step == 2 and isinstance(loader, stoker.DataLoader):
+                compiled.append(loader.stats().compiled_batches)
+
+        assert_parity(arguments, [None], count)
+
+    check()
+    assert compiled.count(2) >= 80

@@ -24,10 +24,11 @@ def watch(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("shape", [(2 * SIZE,), (2 * SIZE, 3)])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
-def test_windows_of_integers_are_gathered_by_numpy(dtype, shape, monkeypatch):
-    tokens = torch.randint(120, shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+def test_windows_of_integers_are_gathered_by_numpy(dtype, monkeypatch):
+    tokens = torch.randint(
+        120, (2 * SIZE,), dtype=dtype, generator=torch.Generator().manual_seed(0)
+    )
     views = watch(monkeypatch, indexing, "memory_of")
     monkeypatch.delattr(indexing, "select_rows")
     assert_compiled(define("return self.tokens[i : i + 5]", tokens=tokens), shuffle=True)
@@ -49,7 +50,7 @@ def test_small_batches_for_workers_are_made_when_they_are_wanted(monkeypatch):
 
 
 def test_a_bound_program_has_looked_its_attributes_up(monkeypatch):
-    visits = watch(monkeypatch, Evaluator, "_visit")
+    visits = watch(monkeypatch, Evaluator, "visit")
     dataset = define("return self.x[i]", x=torch.arange(SIZE))
     assert_compiled(dataset, 2, shuffle=True)
     known = [value for (evaluator, node), value in visits if node in evaluator._fixed]

@@ -1,13 +1,16 @@
 """A user's own class that opens images, or makes them of arrays, and applies a transform."""
 
 import pytest
+import torch
 from PIL import Image
+from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
 from stoker.planning.vision.files import FileReader
-from tests.helpers import assert_parity
-from tests.planning.programs.notebook import SIZE, assert_compiled, define
+from stoker.planning.vision.runner import Runner
+from tests.helpers import assert_parity, assert_same
+from tests.planning.programs.notebook import SIZE, WORKERS, assert_compiled, define
 from tests.planning.vision.samples import in_memory, noise, write_photos
 
 OPENS = """
@@ -47,6 +50,50 @@ def test_other_transforms_run_in_their_place(tmp_path, workers, no_plain_path):
     assert_parity(lambda: dict(arguments, num_workers=workers), level="partial")
 
 
+class Preset:
+    def __init__(self):
+        self.steps = augment()
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+class WithIndex(datasets.ImageFolder):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), index
+
+
+def wrapped(inner, body="image, label = self.inner[i % 8]\nreturn self.transform(image), label"):
+    return define(body, inner=inner, transform=augment())
+
+
+SEEN_THROUGH = {
+    "preset": lambda root: datasets.ImageFolder(root, Preset()),
+    "subclass": lambda root: WithIndex(root, augment()),
+    "split": lambda root: wrapped(data.Subset(datasets.ImageFolder(root), range(8))),
+    "arrays": lambda root: wrapped(in_memory(datasets.CIFAR10, None)),
+}
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("name", SEEN_THROUGH)
+def test_presets_subclasses_and_wrappers_are_compiled(tmp_path, name, workers):
+    assert_compiled(SEEN_THROUGH[name](write_photos(tmp_path)), workers, shuffle=True)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_small_images_of_a_wrapper_go_a_batch_at_once(seed, monkeypatch):
+    steps = transforms.Compose([transforms.RandomCrop(8, 2), transforms.ToTensor()])
+    dataset = wrapped(in_memory(datasets.CIFAR10, steps), "return self.inner[i % 8], i")
+    monkeypatch.setattr(Runner, "from_pixels", None)
+    assert_compiled(dataset, shuffle=True)
+    ours, plain = (stoker.DataLoader(dataset, 12, seed=seed, optimize=o) for o in (True, False))
+    torch.manual_seed(0)
+    expected = list(plain)
+    torch.manual_seed(0)
+    assert_same(list(ours), expected)
+
+
 def test_the_cache_is_used(tmp_path, monkeypatch):
     opened, original = [], FileReader._open
     monkeypatch.setattr(FileReader, "_open", lambda *args: opened.append(1) or original(*args))
@@ -76,8 +123,8 @@ def test_a_bad_file_or_label_fails_after_the_draws_before_it(tmp_path, workers):
         ),
     ],
 )
-def test_other_uses_run_as_written(tmp_path, body, why):
-    assert_parity(lambda: dict(dataset=photos(tmp_path, body), batch_size=5), level="none")
+def test_other_uses_run_as_written_around_the_transform(tmp_path, body, why):
+    assert_parity(lambda: dict(dataset=photos(tmp_path, body), batch_size=5), level="partial")
     assert why in str(stoker.DataLoader(photos(tmp_path, body)).explain())
 
 

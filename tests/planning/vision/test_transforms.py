@@ -96,11 +96,11 @@ def meddle(image):
     return image.clone().add_(shift + layout)
 
 
-def check(dataset, workers=0, level=None, **options):
+def check(dataset, workers=0, level=None, compiled=False, **options):
     def arguments():
         return dict(dataset=dataset, batch_size=4, shuffle=True, num_workers=workers, **options)
 
-    return assert_parity(arguments, stops=(2, None), level=level)
+    return assert_parity(arguments, stops=(2, None), level=level, compiled=compiled)
 
 
 def test_every_stage_has_its_line():
@@ -131,7 +131,7 @@ def test_any_sequence_of_stages_is_fused_and_exact(stages, tail, kind):
 def test_the_users_code_runs_in_its_place(stages, tail, source):
     steps = stages + tail()
     steps.insert(source.draw(st.integers(0, len(steps))), transforms.Lambda(meddle))
-    check(cifar(transforms.Compose(steps)))
+    check(cifar(transforms.Compose(steps)), level="partial", compiled=True)
 
 
 def training(*more):

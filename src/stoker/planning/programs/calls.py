@@ -11,15 +11,17 @@ import numpy as np
 import torch
 
 from stoker.planning.patches import Attribute, is_original_at
-from stoker.planning.programs import arithmetic, conversions, frames, indexing, pictures
+from stoker.planning.programs import arithmetic, conversions, frames, indexing, pictures, text
 from stoker.planning.programs.values import (
+    ATOMS,
     Arrays,
     DictView,
+    Ints,
     Local,
     Objects,
     Tensors,
     Varying,
-    atoms,
+    each,
     refusal,
 )
 from stoker.planning.source import NoPlan
@@ -27,16 +29,7 @@ from stoker.planning.source import NoPlan
 Operation = Callable[..., Any]
 
 
-def _on_atoms(function: Callable[..., Any]) -> Operation:
-    def apply(count: int, *arguments: Any) -> Any:
-        if not any(isinstance(argument, Varying) for argument in arguments):
-            return function(*(atoms(argument, 1)[0] for argument in arguments))
-        return Objects(list(map(function, *(atoms(argument, count) for argument in arguments))))
-
-    return apply
-
-
-def _length(count: int, value: Any, /) -> int:
+def length(count: int, value: Any, /) -> int:
     if type(value) in (Tensors, Arrays):
         return int(value.stack.shape[1])
     if type(value) in (*indexing.CONTAINERS, *indexing.ARRAYS, torch.Tensor) or frames.is_table(
@@ -44,6 +37,36 @@ def _length(count: int, value: Any, /) -> int:
     ):
         return len(value)
     raise refusal(value)
+
+
+def _range(count: int, *arguments: Any) -> range:
+    if set(map(type, arguments)) != {int}:
+        raise NoPlan("a range may differ between samples")
+    return range(*arguments)
+
+
+def is_instance(count: int, value: Any, wanted: Any, /) -> bool:
+    classes = wanted.members if type(wanted) is Local else wanted
+    classes = classes if type(classes) is tuple else (classes,)
+    if type(value) is Ints:
+        kinds = {value.kind}
+    elif type(value) is Tensors:
+        kinds = {torch.Tensor}
+    else:
+        kinds = set(map(type, each(value, count)))
+    # Another class could have its own `__instancecheck__`, and another object its own `__class__`.
+    is_plain = all(type(kind) is type or kind is torch.Tensor for kind in classes)
+    if not is_plain or not kinds <= {*ATOMS, *indexing.CONTAINERS, np.ndarray, torch.Tensor}:
+        raise refusal(value)
+    if len(answers := {issubclass(kind, classes) for kind in kinds}) > 1:
+        raise NoPlan("it differs between samples")
+    return answers.pop()
+
+
+def append(count: int, holder: Any, value: Any, /) -> None:
+    if type(holder) is not Local or type(holder.members) is not list:
+        raise NoPlan("it changes something outside the method")
+    holder.members.append(value)
 
 
 def _is_tensor(count: int, value: Any, /) -> bool:
@@ -57,8 +80,7 @@ def _view(name: str) -> Operation:
         members = value.members if type(value) is Local else value
         if type(members) is not dict:
             raise refusal(value)
-        items = getattr(members, name)()
-        return DictView([Local(pair) for pair in items] if name == "items" else list(items))
+        return DictView(members, name, is_local=type(value) is Local)
 
     return view
 
@@ -79,6 +101,7 @@ _TYPED = {
     "LongTensor": torch.int64,
     "IntTensor": torch.int32,
 }
+_PATH_FUNCTIONS = ("join", "basename", "dirname", "split", "splitext")
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool")
 
 #: By where each function is defined.
@@ -90,8 +113,8 @@ FUNCTIONS_AT: dict[Attribute, Operation] = {
     (np, "array"): conversions.array,
     (np, "asarray"): conversions.array,
     (torch, "is_tensor"): _is_tensor,
-    (os.path, "join"): _on_atoms(os.path.join),
-    (pathlib, "Path"): _on_atoms(pathlib.Path),
+    **{(os.path, name): text.on_atoms(getattr(os.path, name)) for name in _PATH_FUNCTIONS},
+    (pathlib, "Path"): text.on_atoms(pathlib.Path),
 }
 #: Those that the operations call themselves.
 USED_FUNCTIONS = frozenset({"tensor", "from_numpy", "array", "asarray"})
@@ -102,12 +125,16 @@ _FUNCTIONS: list[tuple[Any, Operation]] = [
     *((kind, conversions.python_number(kind)) for kind in (int, float, str)),
     (min, lambda count, *arguments: arithmetic.clamp(min, list(arguments), count)),
     (max, lambda count, *arguments: arithmetic.clamp(max, list(arguments), count)),
-    (len, _length),
+    (len, length),
+    (range, _range),
+    (isinstance, is_instance),
+    (open, pictures.open_file),
 ]
 # By identity, so that looking a function up runs no code of its own.
 FUNCTIONS = {id(function): operation for function, operation in _FUNCTIONS}
 PILLOW: dict[str, Operation] = {"open": pictures.open_image, "fromarray": pictures.from_array}
 
+_DATA = {*indexing.CONTAINERS, *indexing.ARRAYS, torch.Tensor}
 _TENSOR = (Tensors,)
 _ARRAY = (Arrays,)
 _BOTH = (Tensors, Arrays)
@@ -128,10 +155,28 @@ METHODS: dict[str, Operation] = {
     **{name: _view(name) for name in ("items", "keys", "values")},
     "to_numpy": frames.to_numpy,
     "convert": pictures.convert,
+    "append": append,
+    **{name: text.on_atoms(getattr(str, name)) for name in text.STRING_METHODS},
+    "get": text.get,
+    "index": text.index,
 }
 
 
-def operation_for(function: Any) -> Operation:
+def has_compiled_methods(value: Any) -> bool:
+    """Whether a method of `value` is looked up in `METHODS`, and not on the value itself."""
+    is_data = type(value) in ATOMS or type(value) in _DATA
+    return is_data or isinstance(value, Varying) or frames.is_table(value)
+
+
+def method_for(name: str) -> Operation:
+    """Returns the operation for a method. Raises `NoPlan` if there is none."""
+    if name not in METHODS:
+        raise NoPlan(f"Stoker has no batched version of .{name}()")
+    return METHODS[name]
+
+
+def operation_for(function: Any) -> Operation | None:
+    """Returns the operation for a function, if there is one."""
     if found := FUNCTIONS.get(id(function)):
         return found
     pillow = sys.modules.get("PIL.Image")
@@ -140,4 +185,4 @@ def operation_for(function: Any) -> Operation:
         return PILLOW[function.__name__]
     if pictures.is_transform(function):
         return lambda count, *arguments: pictures.transformed(function, list(arguments))
-    raise NoPlan("it is not a known function")
+    return None

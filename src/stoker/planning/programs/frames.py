@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stoker.planning.programs.conversions import astype
 from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays, Local, Objects, Varying, refusal
-from stoker.planning.source import NoPlan
+from stoker.planning.source import NoPlan, within
 
 
 @dataclass(slots=True, eq=False)
@@ -25,13 +25,16 @@ class Indexer(Varying):
 class Taken:
     """The samples' rows of a DataFrame."""
 
-    def __init__(self, frame: Any, places: NDArray[Any]) -> None:
+    def __init__(self, frame: Any, places: NDArray[Any], columns: Any = None) -> None:
+        """If `columns` are given by position, the rows have only those."""
         self.frame = frame
         self.places = places
         #: In the dtype common to a row, which is a row's Series'; None if that is `object`.
         self.numbers: NDArray[Any] | None = None
         # pandas' own `take` and `to_numpy` would be three quarters of a batch's cost.
         blocks = frame._mgr.blocks
+        if columns is not None:
+            blocks = [blocks[n] for n in set(frame._mgr.blknos[columns].tolist())]
         dtypes = {block.dtype for block in blocks}
         if all(isinstance(dtype, np.dtype) and dtype.kind in "if" for dtype in dtypes):
             self.numbers = np.empty((len(places), frame.shape[1]), np.result_type(*dtypes))
@@ -39,10 +42,12 @@ class Taken:
                 self.numbers[:, block.mgr_locs.indexer] = _rows_of(block.values, places)
         elif len(dtypes) < 2 or not all(map(_is_usual, dtypes)):
             raise NoPlan("the dtype of its rows is not compiled")
+        else:
+            within(places, len(frame))  # A row that is out of range fails even if it is unused.
 
     def column(self, column: int) -> Varying:
         if self.numbers is None:
-            return _scalars(self.frame.iloc[:, column].take(self.places))
+            return _scalars(self.frame.iloc[:, column], self.places)
         return Arrays(self.numbers[:, column])
 
 
@@ -99,7 +104,7 @@ def subscript(value: Any, key: Any) -> Any:
     if table.ndim == 1:
         if type(value) is not Indexer and table.index.dtype.kind != "i":
             raise NoPlan("a Series is indexed by other labels than integers")
-        return _scalars(table.take(_places(table, key, by_label)))
+        return _scalars(table, _places(table, key, by_label))
     if type(value) is not Indexer:
         return table.iloc[:, int(_columns(_names(table), key, True, bare=True))]
     row, *rest = parts_of(key)
@@ -109,12 +114,10 @@ def subscript(value: Any, key: Any) -> Any:
         return Rows(Taken(table, places), np.arange(len(names)), names)
     (columns,) = rest
     if not (chosen := _columns(names, columns, by_label)).ndim:
-        return _scalars(table.iloc[:, int(chosen)].take(places))
+        return _scalars(table.iloc[:, int(chosen)], places)
     names = tuple(names[n] for n in chosen)
-    if _picks_columns_first(by_label, type(columns) is slice):
-        frame = table.take(places).take(chosen, axis=1)
-        return Rows(Taken(frame, np.arange(len(places))), np.arange(len(chosen)), names)
-    return Rows(Taken(table, places), chosen, names)
+    picks_first = _picks_columns_first(by_label, type(columns) is slice)
+    return Rows(Taken(table, places, chosen if picks_first else None), chosen, names)
 
 
 def _names(frame: Any) -> tuple[Any, ...]:
@@ -168,12 +171,13 @@ def _values(rows: Rows) -> Arrays:
     return Arrays(numbers if is_whole_row else numbers.take(rows.columns, 1))
 
 
-def _scalars(series: Any) -> Varying:
+def _scalars(series: Any, places: NDArray[Any]) -> Varying:
     if not _is_usual(series.dtype):
         raise NoPlan(f"a column of {series.dtype} is not compiled")
     if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
-        return Arrays(series.to_numpy())
-    items = series.tolist()
+        return Arrays(series.to_numpy()[places])
+    # `take` would first join the pieces of a column that Arrow holds.
+    items = list(map(series.array.__getitem__, places.tolist()))
     if not (ATOMS | {list}).issuperset(map(type, items)):
         raise NoPlan("a column holds objects")
     return Objects(items)

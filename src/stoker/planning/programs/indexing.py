@@ -1,5 +1,6 @@
 """`container[key]`."""
 
+import functools
 import operator
 from typing import Any
 
@@ -16,6 +17,7 @@ from stoker.planning.programs.values import (
     Local,
     Objects,
     Tensors,
+    Ungathered,
     Varying,
     Window,
     atoms,
@@ -23,12 +25,15 @@ from stoker.planning.programs.values import (
     refusal,
 )
 from stoker.planning.rows import select_rows
-from stoker.planning.source import NoPlan
+from stoker.planning.source import NoPlan, within
 from stoker.transport.pool import Pool, memory_of
 
 CONTAINERS = frozenset({list, tuple, dict, range, str})
 ARRAYS = (np.ndarray, np.memmap)
 _INTEGERS = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours.kind in "iu"}
+# Copying the whole of a row this small costs less than putting that off.
+_SMALL_ROW_BYTES = 4096
+_SHORT_WINDOW = _SMALL_ROW_BYTES // 8
 
 
 def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
@@ -97,13 +102,9 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
         data.ndim > (3 if type(key) is Window else 4) or (not is_tensor and not _suits_torch(data))
     ):
         raise NoPlan("the strides of its data are not gathered")
+    kind = Tensors if is_tensor else Arrays
     if type(key) is not Window:
-        if is_tensor:
-            return Tensors(select_rows(data, positions(key), pool), dense)
-        array = np.asarray(data)
-        places = positions(key)
-        # `take` is quicker, but would first copy the whole of any other array.
-        return Arrays(array.take(places, 0) if array.flags.carray else array[places], dense)
+        return kind(_gathered(data if is_tensor else np.asarray(data), positions(key), pool), dense)
     starts = key.start.array
     length = key.stop.shift - key.start.shift
     if key.start.base is not key.stop.base:
@@ -114,19 +115,34 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
         raise NoPlan("its windows differ in length, or count from the end")
     # A window that would be cut short by the end is out of range here.
     shape = (size - length + 1, length, *rest)
-    if is_tensor and dense and data.dtype in _INTEGERS and data.numel():
+    if is_tensor and dense and not rest and data.dtype in _INTEGERS and length <= _SHORT_WINDOW:
         # NumPy gathers overlapping rows in two thirds of torch's time.
-        array = memory_of(data).view(_INTEGERS[data.dtype]).reshape(size, *rest)
-        windows = np.ndarray(shape, array.dtype, array, 0, (array.strides[0], *array.strides))
-        return Tensors(to_torch(windows[starts]))
+        array = memory_of(data).view(_INTEGERS[data.dtype])
+        return Tensors(
+            to_torch(np.ndarray(shape, array.dtype, array, 0, array.strides * 2)[starts])
+        )
     if is_tensor:
         windows = data.as_strided(shape, (data.stride(0), *data.stride()))
-        return Tensors(select_rows(windows, starts, pool), dense)
-    strides = (data.strides[0], *data.strides)
-    if dense:
-        return Arrays(np.ndarray(shape, data.dtype, data, 0, strides)[starts])
-    windows = np.lib.stride_tricks.as_strided(data, shape, strides, writeable=False)
-    return Arrays(windows[starts], dense)
+    elif dense:
+        windows = np.ndarray(shape, data.dtype, data, 0, (data.strides[0], *data.strides))
+    else:
+        strides = (data.strides[0], *data.strides)
+        windows = np.lib.stride_tricks.as_strided(data, shape, strides, writeable=False)
+    return kind(_gathered(windows, starts, pool), dense)
+
+
+def _gathered(rows: Any, places: NDArray[np.int64], pool: Pool) -> Any:
+    """`rows[places]`. Large rows wait until they are needed, as only a part of them may be."""
+    if rows.nbytes <= _SMALL_ROW_BYTES * rows.shape[0]:
+        return _gather(places, pool, rows)
+    return Ungathered(rows, functools.partial(_gather, within(places, rows.shape[0]), pool))
+
+
+def _gather(places: NDArray[Any], pool: Pool, rows: Any) -> Any:
+    if type(rows) is torch.Tensor:
+        return select_rows(rows, places, pool)
+    # `take` is quicker, but would first copy the whole of any other array.
+    return rows.take(places, 0) if rows.flags.carray else rows[places]
 
 
 def _suits_torch(array: NDArray[Any]) -> bool:
@@ -142,8 +158,11 @@ def _inside(value: Any, keys: Any) -> Varying:
             raise NoPlan("only a fixed int or slice is compiled after the first index")
         if type(key) is slice and (key.step or 1) < 0:
             raise NoPlan("a slice runs backwards")
-    if value.stack.ndim > 4 or len(keys) >= value.stack.ndim:
+    waiting = value.ungathered
+    stack = value.stack if waiting is None else waiting.rows
+    if stack.ndim > 4 or len(keys) >= stack.ndim:
         raise NoPlan("a sample has too many dimensions, or too few")
-    stack = value.stack[(slice(None), *keys)]
-    result: Varying = type(value)(stack, dense=stack.ndim == 1)
+    stack = stack[(slice(None), *keys)]
+    part = stack if waiting is None else waiting._replace(rows=stack)
+    result: Varying = type(value)(part, dense=stack.ndim == 1)
     return result

@@ -1,5 +1,6 @@
 """The functions and methods of torch, NumPy and pandas that a compiled `__getitem__` bypasses."""
 
+import dis
 import functools
 import sys
 import types
@@ -7,6 +8,7 @@ import types
 import torch
 from torch.utils.data import Subset
 
+from stoker.objects.references import nested_code
 from stoker.planning.patches import Attribute, LibraryCode, combined, library_code
 from stoker.planning.programs import calls
 
@@ -15,12 +17,13 @@ _OPERATORS = tuple(
     f"__{side}{name}__" for name in ("add", "sub", "mul", "truediv") for side in ("", "r")
 )
 _NUMBERS = {"int": "__int__", "float": "__float__", "len": "__len__"}
+_INDEXING = {"BINARY_SUBSCR", "BINARY_SLICE"}
 _PANDAS = ("iloc", "loc", "values", "to_numpy")
 
 
-def bypassed_by(code: types.CodeType, *, has_arithmetic: bool, in_subset: bool) -> LibraryCode:
+def bypassed_by(code: types.CodeType, *, in_subset: bool = False) -> LibraryCode:
     """Raises `NoPlan` if any of them has been replaced."""
-    return library_code(_roots(code, has_arithmetic, in_subset))
+    return library_code(_roots(code, in_subset))
 
 
 def of_pandas() -> LibraryCode:
@@ -39,9 +42,10 @@ def _indexers() -> tuple[type, type]:
 
 
 @functools.lru_cache(maxsize=256)
-def _roots(code: types.CodeType, has_arithmetic: bool, in_subset: bool) -> tuple[Attribute, ...]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    names = {name for each in (code, *inner) for name in each.co_names}
+def _roots(code: types.CodeType, in_subset: bool) -> tuple[Attribute, ...]:
+    names = {name for each in nested_code(code) for name in each.co_names}
+    steps = {step.opname for each in nested_code(code) for step in dis.get_instructions(each)}
+    has_arithmetic = any(step.startswith(("BINARY_", "INPLACE_")) for step in steps - _INDEXING)
     methods = [name for name in calls.METHODS if name in names and hasattr(torch.Tensor, name)]
     methods += [method for name, method in _NUMBERS.items() if name in names]
     methods += ["__getitem__", *(_OPERATORS if has_arithmetic else ())]

@@ -8,25 +8,53 @@ from typing import Any
 
 import numpy as np
 
+from stoker.planning.attributes import module_of
 from stoker.planning.programs.conversions import stacked
 from stoker.planning.programs.values import Arrays, Varying, atoms, refusal
 from stoker.planning.source import NoPlan
 
 
 @dataclass(slots=True, eq=False)
+class OpenFiles(Varying):
+    """A file for each sample, which the method has opened for reading."""
+
+    paths: list[Any]
+    is_closed: bool = False
+
+
+@dataclass(slots=True, eq=False)
 class Pictures(Varying):
+    """An image for each sample, which is yet to be decoded or transformed."""
+
     #: Paths, or an N×H×W×C array.
     sources: Any
     #: None until a file's mode is known.
     channels: int | None
     transform: Any = None
+    #: Until the images are converted, the files that have to stay open for them.
+    files: OpenFiles | None = None
 
 
-def open_image(count: int, path: Any, /) -> Pictures:
+def open_file(count: int, path: Any, mode: Any = "r", /) -> OpenFiles:
     paths = atoms(path, count)
     if not all(isinstance(path, str) or hasattr(path, "__fspath__") for path in paths):
         raise refusal(path)
-    return Pictures(paths, None)
+    if type(mode) is not str or mode != "rb":
+        raise NoPlan("a file is compiled if it is opened with 'rb', for Image.open")
+    return OpenFiles(paths)
+
+
+def open_image(count: int, source: Any, /) -> Pictures:
+    files = source if type(source) is OpenFiles else open_file(count, source, "rb")
+    return Pictures(files.paths, None, files=files)
+
+
+def file_of(value: Any) -> OpenFiles:
+    """The files that `with value:` closes."""
+    files = value.files if type(value) is Pictures else value
+    if type(files) is not OpenFiles:
+        raise refusal(value)
+    return files
 
 
 def from_array(count: int, pixels: Any, /) -> Pictures:
@@ -41,11 +69,13 @@ def convert(count: int, value: Any, mode: Any) -> Pictures:
     is_rgb = type(mode) is str and mode == "RGB"
     if type(value) is not Pictures or not is_rgb or value.channels == 1 or value.transform:
         raise NoPlan("only a conversion to RGB is compiled")
+    if value.files is not None and value.files.is_closed:
+        raise NoPlan("the image's file has been closed")
     return Pictures(value.sources, 3)
 
 
 def is_transform(function: Any) -> bool:
-    return type(function).__module__.startswith("torchvision.transforms.")
+    return module_of(function).startswith("torchvision.transforms.")
 
 
 def transformed(transform: Any, arguments: list[Any]) -> Pictures:

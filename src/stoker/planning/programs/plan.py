@@ -24,7 +24,7 @@ from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.program import Program
 from stoker.planning.recognisers import check_methods
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import NoPlan, as_block
+from stoker.planning.source import CHANGED, GiveWay, NoPlan, as_block, fallback_reason
 from stoker.planning.worker_state import WorkerState
 from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.cursor import IndexArray, to_user_indices
@@ -37,8 +37,11 @@ if TYPE_CHECKING:
 
 # For fewer samples than this, the dataset's own code is as quick.
 _MIN_BATCH = 8
-# Batches in a row that are left to the dataset's own code before the rest of the epoch is.
+_TOO_SMALL = f"with fewer than {_MIN_BATCH} samples, the dataset's own code is as quick"
+# After this many batches in a row have fallen back, only one in each interval is tried.
 _MAX_MISSES = 4
+_RETRY_INTERVAL = 16
+_PAUSED = f"it was not tried, as {_MAX_MISSES} or more batches in a row had fallen back"
 # Beyond this, a step over the whole batch no longer fits in the cache, and costs more than calls.
 _MAX_SAMPLE_BYTES = 48 << 10
 
@@ -72,7 +75,12 @@ class ProgramPlan:
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
         if self._painter is not None:
             self._code = combined(self._code, self._painter.code)
-            self._program.one_sample(self._painter)  # Raises if it cannot be rewritten.
+            if self._program.fits_snapshot:
+                self._program.one_sample(self._painter)  # Raises if it cannot be rewritten.
+            elif self._painter.calls_user_code:
+                raise NoPlan("its transform calls code that could change what it reads")
+        self.min_batch_size = _MIN_BATCH if self._painter is None else 1
+        self.can_be_bound = self._program.fits_snapshot and self.level == "full"
         size = _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._painter is None else 1 << 20
@@ -81,7 +89,7 @@ class ProgramPlan:
 
     @property
     def level(self) -> Level:
-        return "full" if self._painter is None or self._painter.can_be_bound else "partial"
+        return "full" if self._painter is None or self._painter.is_full else "partial"
 
     @property
     def draws(self) -> bool:
@@ -111,6 +119,9 @@ class ProgramPlan:
         steps = [Step(f"{self._program.name}.__getitem__", "run on a batch at a time")]
         steps += [] if self._painter is None else self._painter.steps()
         return [*steps, Step("collate", "fused")]
+
+    def unknown_transforms(self) -> list[Any]:
+        return [] if self._painter is None else self._painter.unknown_transforms()
 
     def needs_fork(self) -> str | None:
         of_images = None if self._painter is None else self._painter.needs_fork()
@@ -151,30 +162,34 @@ class ProgramPlan:
         table = _torch.collate_fn_map.copy()
         state = self._state
         misses = 0
-        least = _MIN_BATCH if self._painter is None else 1
 
-        def start(indices: Any, collate: collation.Collate) -> Assembly | None:
-            nonlocal misses
+        def start(indices: Any, collate: collation.Collate) -> Assembly:
+            """Raises if the dataset's own code is to give the batch, or the usual error."""
             if state is None and not (table == _torch.collate_fn_map and self._is_unchanged()):
-                return None
-            try:
-                size = len(indices.array if type(indices) is IndexArray else indices)
-                is_quicker = size >= least and misses < _MAX_MISSES
-                # The dataset's own code would see a setting that was changed after binding.
-                if is_quicker or (state is not None and not state.is_current()):
-                    misses += 1
-                    assembly = self._evaluate(indices, pool, collate)
-                    if self._suits(assembly.pictures, live=state is None):
-                        misses = 0
-                        return assembly
-            except Exception:
-                pass  # The dataset's own code gives the batch, or the usual error.
-            return None
+                raise GiveWay(CHANGED)
+            size = len(indices.array if type(indices) is IndexArray else indices)
+            is_small = size < self.min_batch_size
+            is_paused = misses >= _MAX_MISSES and misses % _RETRY_INTERVAL
+            # The dataset's own code would see a setting that was changed after binding.
+            if (is_small or is_paused) and (state is None or state.is_current()):
+                raise GiveWay(_TOO_SMALL if is_small else _PAUSED)
+            assembly = self._evaluate(indices, pool, collate)
+            if not self._suits(assembly.pictures, live=state is None):
+                raise GiveWay(CHANGED)
+            return assembly
 
         def fetch(indices: Any) -> Any:
+            nonlocal misses
             collate = default if state is None else state.collate(default)
-            if (assembly := start(indices, collate)) is None:
+            try:
+                assembly = start(indices, collate)
+            except Exception as error:
+                assembly = None
+                sample_loop.fallback = fallback_reason(error)
+            if assembly is None:
+                misses += sample_loop.fallback != _TOO_SMALL
                 return own_code(indices)
+            misses = 0
             if self._painter is None:
                 return assembly.batch
             images = self._painter.paint(
@@ -201,6 +216,7 @@ class ProgramPlan:
         def fetch(indices: Any) -> Any:
             if self._is_unchanged() and painter.has_same_circumstances():
                 return self._plain_with(sample, pool, sample_loop)(indices)
+            sample_loop.fallback = CHANGED
             return plain(indices)
 
         return fetch

@@ -1,14 +1,12 @@
 """A user's dataset, with its `__getitem__` as something that can be run on a batch."""
 
 import ast
-import builtins
 import contextlib
 import copy
 import functools
 import inspect
 import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,17 +15,21 @@ import torch
 from stoker.objects.references import globals_read, is_users_module, users_classes
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs import frames, libraries
-from stoker.planning.programs.evaluator import Evaluator, Refused
+from stoker.planning.programs.evaluator import Evaluator
 from stoker.planning.programs.indexing import ARRAYS
 from stoker.planning.programs.pictures import Pictures
-from stoker.planning.programs.reading import syntax_of
 from stoker.planning.programs.rewriting import with_hook
+from stoker.planning.programs.scopes import Scope, plain_syntax
 from stoker.planning.programs.values import DEFAULT_DTYPE, Ints
+from stoker.planning.reading import FunctionNode
 from stoker.planning.source import NoPlan
 from stoker.sampling.orders import Block
 from stoker.transport.pool import Pool
 
 _PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+_OTHER_METHODS = ("__getitems__", "__getattr__", "__del__")
+# A larger dict is taken to hold records. As in a list of them, the records are not copied.
+_MAX_COLUMNS = 256
 _PLAIN_LOOKUP: Any = object.__getattribute__
 
 
@@ -41,12 +43,14 @@ class Program:
             raise NoPlan(f"{self.name} is not a known dataset")
         self._function = function
         self.code = function.__code__
-        if not self.is_current() or hasattr(self._kind, "__del__"):
-            raise NoPlan(f"{self.name} has __getitems__, __getattr__, __getattribute__ or __del__")
-        self._method = syntax_of(function)
-        if not _is_plain_method(self._method):
+        if found := [name for name in _OTHER_METHODS if hasattr(self._kind, name)]:
+            raise NoPlan(f"{self.name} has {found[0]}, which is not compiled")
+        if not self.is_current():
+            raise NoPlan(f"{self.name} has __getattribute__, or has been given a __getitems__")
+        self._method = plain_syntax(function)
+        self._parameters = self.code.co_varnames[: self.code.co_argcount]
+        if len(self._parameters) != 2 or self.code.co_kwonlyargcount:
             raise NoPlan(f"{self.name}.__getitem__ is not a plain function of one index")
-        self._own_names = {*self.code.co_varnames, *self.code.co_cellvars}
         self._bound: dict[str, Any] | None = None
         self._fixed: dict[ast.AST, Any] = {}
         self._dtype: torch.dtype | None = None
@@ -54,22 +58,27 @@ class Program:
         self._read: set[str] = set()
         self._images: list[ast.Call] = []
         self._uses_pandas = False
+        #: Whether `snapshot` would keep all that it read.
+        self.fits_snapshot = True
 
     def run(self, indices: Block, kind: type, pool: Pool) -> tuple[Any, Pictures | None]:
         """The result, and the images in it that are still to be made."""
         if self._bound is None and not self.is_current():
             raise NoPlan("its class has changed")
-        evaluator = Evaluator(self.dataset, self._outer, self._fixed, len(indices), pool)
         bound = 1 << 31 if indices.itemsize == 4 else max(int(indices.max()), -int(indices.min()))
+        this, key = self._parameters
+        variables = {this: self.dataset, key: Ints(indices.astype(np.int64), bound, kind)}
+        scope = Scope(self._function, variables, self._bound)
+        evaluator = Evaluator(self.dataset, scope, self._fixed, len(indices), pool)
         DEFAULT_DTYPE.set(self._dtype or torch.get_default_dtype())
-        try:
-            result = evaluator.run(self._method, Ints(indices.astype(np.int64), bound, kind))
-        except Refused as refused:
-            text = ast.unparse(refused.node).splitlines()[0]
-            where = f"{Path(self.code.co_filename).name}:{refused.node.lineno}"
-            raise NoPlan(f"{where} `{text}`: {refused.why}") from refused
+        result = evaluator.run(self._method)
+        if self._bound is not None and not evaluator.fits_snapshot:
+            raise NoPlan("it reads more than it did when the epoch began")
         self._read = evaluator.read
-        self._uses_pandas = evaluator.uses_pandas
+        self.fits_snapshot = evaluator.fits_snapshot
+        if evaluator.uses_pandas and not self._uses_pandas:
+            libraries.of_pandas()  # Raises if any of it has been replaced.
+            self._uses_pandas = True
         if not evaluator.pictures:
             return result, None
         self._images = [call for call, _ in evaluator.pictures]
@@ -77,14 +86,15 @@ class Program:
 
     def bypassed(self, *, in_subset: bool) -> LibraryCode:
         """The library code that runs have stood in for. Raises `NoPlan` if it was replaced."""
-        has_arithmetic = _has_arithmetic(self._method)
-        code = libraries.bypassed_by(self.code, has_arithmetic=has_arithmetic, in_subset=in_subset)
+        code = libraries.bypassed_by(self.code, in_subset=in_subset)
         return combined(code, libraries.of_pandas()) if self._uses_pandas else code
 
     def one_sample(self, hook: Any = None) -> Callable[[Any], Any]:
         """`dataset[index]`, with the globals of a snapshot. `hook` is given the calls on images."""
         code = self.code
         if hook is not None:
+            if not isinstance(self._method, ast.FunctionDef) or self._method.decorator_list:
+                raise NoPlan(f"{self.name}.__getitem__ is a lambda, or is decorated")
             code = with_hook(self._method, frozenset(self._images), code)
         names = self._function.__globals__
         cells = self._function.__closure__
@@ -95,18 +105,6 @@ class Program:
         return types.MethodType(
             types.FunctionType(code, names, None, defaults, cells), self.dataset
         )
-
-    def _outer(self, name: str) -> Any:
-        """A name from outside the method."""
-        if self._bound is not None:
-            return self._bound[name]
-        if name in self._own_names:
-            raise NoPlan("it has no value yet")
-        if name in self.code.co_freevars:
-            cells: Any = self._function.__closure__
-            return cells[self.code.co_freevars.index(name)].cell_contents
-        module = self._function.__globals__
-        return module[name] if name in module else vars(builtins)[name]
 
     def needs_fork(self) -> str | None:
         """After a `run`: something that it reads, and that pickling the dataset would not carry."""
@@ -131,14 +129,18 @@ class Program:
         program._fixed = {}
         program._dtype = torch.get_default_dtype()
         names, lookups = _names_and_lookups(self._method)
+        outer = Scope(self._function, {})
         for name in names:
             with contextlib.suppress(NoPlan, KeyError, ValueError):
-                program._bound[name] = _bound(self._outer(name))
+                program._bound[name] = _bound(outer.read(name))
         # Nothing can rebind the twin's attributes, so they are looked up once.
-        evaluator = Evaluator(twin, program._outer, {}, 1, Pool())
+        scope = Scope(self._function, {self._parameters[0]: twin}, program._bound)
         for node in lookups:
+            evaluator = Evaluator(twin, scope, {}, 1, Pool())
             with contextlib.suppress(NoPlan):
-                program._fixed[node] = evaluator.evaluate(node, self._method.args.args[0].arg)
+                value = evaluator.visit(node)
+                if evaluator.fits_snapshot and type(value) is not types.MethodType:
+                    program._fixed[node] = value
         return program
 
     def is_current(self) -> bool:
@@ -149,33 +151,21 @@ class Program:
             and self._function.__code__ is self.code
             and kind.__getattribute__ is _PLAIN_LOOKUP
             and not hasattr(kind, "__getattr__")
-            and not (hasattr(kind, "__getitems__") or "__getitems__" in vars(self.dataset))
+            and not hasattr(kind, "__getitems__")
+            and "__getitems__" not in self.dataset.__dict__
         )
 
 
 @functools.lru_cache(maxsize=256)
-def _is_plain_method(method: ast.FunctionDef) -> bool:
-    arguments = method.args
-    others = arguments.posonlyargs or arguments.kwonlyargs or arguments.vararg or arguments.kwarg
-    leaves = ast.Yield | ast.YieldFrom | ast.Global | ast.Nonlocal
-    is_simple = not any(isinstance(node, leaves) for node in ast.walk(method))
-    return len(arguments.args) == 2 and not others and is_simple
-
-
-@functools.lru_cache(maxsize=256)
-def _names_and_lookups(method: ast.FunctionDef) -> tuple[set[str], list[ast.Attribute]]:
+def _names_and_lookups(method: FunctionNode) -> tuple[set[str], list[ast.Attribute]]:
     """Every name in the method, and each `self.name` or `module.name` that it never rebinds."""
-    nodes = [node for statement in method.body for node in ast.walk(statement)]
+    body = method.body if isinstance(method, ast.FunctionDef) else [method.body]
+    nodes = [node for statement in body for node in ast.walk(statement)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
     rebound = {name.id for name in names if not isinstance(name.ctx, ast.Load)}
     steady = {name for name in names if name.id not in rebound}
     lookups = [node for node in nodes if isinstance(node, ast.Attribute) and node.value in steady]
     return {name.id for name in names}, lookups
-
-
-@functools.lru_cache(maxsize=256)
-def _has_arithmetic(method: ast.FunctionDef) -> bool:
-    return any(isinstance(node, ast.BinOp) for node in ast.walk(method))
 
 
 def _is_installed_code(value: Any) -> bool:
@@ -191,7 +181,7 @@ def _cell(values: dict[str, Any], name: str) -> types.CellType:
 
 
 def _bound(value: Any) -> Any:
-    if type(value) is dict:
+    if type(value) is dict and len(value) <= _MAX_COLUMNS:
         return {key: _bound(member) for key, member in value.items()}
     if type(value) is torch.Tensor and not value.requires_grad:
         return value.detach()
@@ -199,7 +189,7 @@ def _bound(value: Any) -> Any:
         return value.copy(deep=False)
     if type(value) in ARRAYS:
         return value.view()
-    return value.copy() if type(value) is list else value
+    return value.copy() if type(value) in (list, dict, set) else value
 
 
 def _only_picture(steps: list[Pictures]) -> Pictures:

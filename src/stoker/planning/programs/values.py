@@ -6,9 +6,10 @@ a class here, which also says what type each sample's own value would have had.
 
 import pathlib
 import types
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,23 @@ from stoker.planning.source import NoPlan
 #: Types whose operations run no user code and change nothing.
 ATOMS = frozenset(
     {int, float, bool, str, bytes, types.NoneType, pathlib.PosixPath, pathlib.WindowsPath}
-    | {np.dtype(code).type for code in "?bhilqBHIefd"}
+    | {np.dtype(code).type for code in "?bhilqBHIefdU"}
 )
 #: torch's default dtype where the samples would be made, which may not be this process's.
 DEFAULT_DTYPE: ContextVar[torch.dtype] = ContextVar("default_dtype")
+#: How `refusal` speaks of the classes that stand for the samples' values.
+_NAMES = {
+    "Ints": "an index",
+    "Tensors": "a tensor",
+    "Arrays": "an array",
+    "Objects": "an item of a list",
+    "Window": "a slice",
+    "Local": "a container that the function built",
+    "DictView": "a view of a dict",
+    "Pictures": "an image",
+    "OpenFiles": "a file",
+    "Rows": "a row of a DataFrame",
+}
 
 
 class Varying:
@@ -48,21 +62,46 @@ class Ints(Varying):
         return self.base + self.shift if self.shift else self.base
 
 
-@dataclass(slots=True, eq=False)
-class Tensors(Varying):
-    """Tensors of one shape and dtype, stacked in memory that the dataset does not hold."""
+class Stacked(Varying):
+    """Values of one shape and dtype, stacked in memory that the dataset does not hold."""
 
+    __slots__ = ("dense", "stack", "ungathered")
+
+    def __init__(self, stack: Any, dense: bool = True) -> None:
+        """`stack` may be `Ungathered` rows, which are then copied when it is first read."""
+        #: Whether each sample's own value is known to be contiguous.
+        self.dense = dense
+        self.ungathered = stack if type(stack) is Ungathered else None
+        if self.ungathered is None:
+            self.stack = stack
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "stack" or self.ungathered is None:
+            raise AttributeError(name)
+        self.stack = self.ungathered.gather(self.ungathered.rows)
+        self.ungathered = None
+        return self.stack
+
+
+class Ungathered(NamedTuple):
+    """A view of the dataset's rows, and the function that copies a batch out of such a view."""
+
+    rows: Any
+    gather: Callable[[Any], Any]
+
+
+class Tensors(Stacked):
+    """A tensor for each sample."""
+
+    __slots__ = ()
     stack: torch.Tensor
-    #: Whether each sample's own tensor is known to be contiguous.
-    dense: bool = True
 
 
-@dataclass(slots=True, eq=False)
-class Arrays(Varying):
-    """NumPy arrays likewise, or NumPy scalars if the stack has one dimension."""
+class Arrays(Stacked):
+    """A NumPy array for each sample, or a NumPy scalar if the stack has one dimension."""
 
+    __slots__ = ()
     stack: NDArray[Any]
-    dense: bool = True
 
 
 @dataclass(slots=True, eq=False)
@@ -91,7 +130,16 @@ class Local(Varying):
 class DictView(Varying):
     """A dict's items, keys or values, which can only be looped over."""
 
-    members: list[Any]
+    mapping: dict[Any, Any]
+    #: `"items"`, `"keys"` or `"values"`.
+    method: str
+    #: Whether the method built the dict.
+    is_local: bool
+
+    def listed(self) -> list[Any]:
+        """Returns what it shows now."""
+        members = getattr(self.mapping, self.method)()
+        return list(map(Local, members) if self.method == "items" else members)
 
 
 def each(value: Any, count: int) -> list[Any]:
@@ -119,6 +167,5 @@ def atoms(value: Any, count: int) -> list[Any]:
 
 
 def refusal(*values: Any) -> NoPlan:
-    names = {Ints: "the index", Tensors: "a tensor", Arrays: "an array", Objects: "an item"}
-    kinds = [names.get(type(value), f"a {type(value).__name__}") for value in values]
+    kinds = [_NAMES.get(type(value).__name__, f"a {type(value).__name__}") for value in values]
     return NoPlan(f"it is not compiled for {' and '.join(kinds)}")

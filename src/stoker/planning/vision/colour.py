@@ -40,6 +40,7 @@ class ColorJitter(Stage):
             for step, name in enumerate(("brightness", "contrast", "saturation", "hue"))
             if (limits := getattr(transform, name)) is not None
         }
+        self.repays_copies = len(self._ranges) > 1
         if not all(abs(turn) <= 0.5 for turn in self._ranges.get(colour.HUE, ())):
             raise NoPlan("its hue is out of range")
         if rounding.of_pillow() is None:
@@ -58,9 +59,11 @@ class ColorJitter(Stage):
         factors = np.zeros((4, images.count))
         for step, limits in self._ranges.items():
             factors[step] = dice.uniform(*limits)
+        turns_hue = colour.HUE in self._ranges and images.channels == 3
+        if not turns_hue and self._ranges.keys() <= {colour.HUE}:
+            return
         pixels = images.packed()
         rows = pixels.reshape(images.count, -1)
-        turns_hue = colour.HUE in self._ranges and images.channels == 3
         chosen = factors[orders, np.arange(images.count)]
         for steps, amounts in zip(orders.copy(), chosen.copy(), strict=True):
             colour.enhance(rows, steps, amounts, self._is_fused)

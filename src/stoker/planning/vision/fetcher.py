@@ -4,24 +4,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.fetching.collation import Collate, bind
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.planning.source import GiveWay, as_block, within
-from stoker.planning.vision.dice import Dice, OneAtATime, SeededBatch, WholeBatch
-from stoker.planning.vision.images import Images
-from stoker.planning.vision.nodes import Chosen, Leaf, Node
+from stoker.planning.source import as_block, within
+from stoker.planning.vision.dice import OneAtATime
+from stoker.planning.vision.nodes import Chosen, Node
 from stoker.planning.vision.runner import Rows
-from stoker.planning.vision.steps import Fused, Pending, for_user
+from stoker.planning.vision.steps import for_user
 from stoker.planning.worker_state import WorkerState
 from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
-
-# Larger images go one at a time, so that what lies between two stages stays in the cache.
-_MAX_PIXELS_FOR_BATCHES = 96 * 96
 
 
 class ImageFetcher:
@@ -50,7 +45,6 @@ class ImageFetcher:
         self._dice = OneAtATime(generator)
         self._baton = baton
         self._sample_loop = sample_loop
-        self._draws: dict[tuple[Leaf, tuple[int, ...]], int | None] = {}
 
     @property
     def _collate(self) -> Collate:
@@ -64,14 +58,19 @@ class ImageFetcher:
     def _at_once(self, indices: Any) -> Callable[[], Any] | None:
         """Do all but the last step, and return that. None if the samples must go in turn."""
         try:
-            leaf, images, labels, draws = self._read(indices)
-            dice = self._dice_for(images.count, draws)
+            leaf, block = self._root.locate_all(as_block(indices))
+            if leaf.runner.reader is not None or leaf.target_transform is not None:
+                return None
+            pixels = leaf.source.pixels()
+            labels = leaf.source.labels(block)
+            places = within(block, len(pixels))
         except Exception:
             return None  # Nothing has been drawn. In turn, a bad index fails where it stands.
-        (run,) = leaf.pipeline.steps
-        assert isinstance(run, Fused)
-        pending = run.apply(images, dice)
-        assert isinstance(pending, Pending)
+        seeds = self._sample_loop.seeds
+        pending = leaf.runner.whole_batch.run(pixels, places, self._dice.generator, seeds)
+        if pending is None:
+            return None
+        images = pending.images
         if not self._collated:
             samples = list(zip(pending.lookup.samples(images), labels, strict=True))
             return lambda: self._sample_loop.collate(self._collate, samples)
@@ -85,25 +84,6 @@ class ImageFetcher:
             return batch
 
         return finish
-
-    def _dice_for(self, count: int, draws: int) -> Dice:
-        if (seeds := self._sample_loop.seeds) is None or not draws:
-            return WholeBatch(self._dice.generator, count, draws)
-        if not SeededBatch.can_take(draws):
-            raise GiveWay
-        return SeededBatch(seeds.of_samples(count), draws)
-
-    def _read(self, indices: Any) -> tuple[Leaf, Images, list[Any], int]:
-        leaf, block = self._root.locate_all(as_block(indices))
-        if leaf.runner.reader is not None or len(block) < 2:
-            raise GiveWay
-        pixels = leaf.source.pixels()
-        if (key := (leaf, pixels.shape)) not in self._draws:
-            self._draws[key] = _draws_a_sample(leaf, pixels[0])
-        if (draws := self._draws[key]) is None:
-            raise GiveWay
-        labels = leaf.source.labels(block)
-        return leaf, Images.of_array(pixels, within(block, len(pixels))), labels, draws
 
     def _has(self, node: Node) -> bool:
         """Whether the dataset still has `node` as it was planned."""
@@ -139,19 +119,3 @@ class ImageFetcher:
             for sample in samples
         ]
         return sample_loop.collate(self._collate, samples)
-
-
-def _draws_a_sample(leaf: Leaf, pixels: np.typing.NDArray[np.uint8]) -> int | None:
-    """How many draws each of these images takes, or None if a batch cannot be done at once."""
-    steps = leaf.pipeline.steps
-    if leaf.target_transform is not None or len(steps) != 1 or not isinstance(steps[0], Fused):
-        return None
-    if not steps[0].lookups or not all(stage.regular for stage, _ in steps[0].stages):
-        return None
-    images = Images.of_array(pixels)
-    dice = OneAtATime(torch.Generator())
-    for stage, _ in steps[0].stages:
-        stage.apply(images, dice)
-        if stage.computes and images.height * images.width > _MAX_PIXELS_FOR_BATCHES:
-            return None
-    return dice.taken

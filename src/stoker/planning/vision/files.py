@@ -73,7 +73,10 @@ class FileReader:
     def _open(self, path: Any) -> Images | Image.Image:
         if self._quick:
             with open(path, "rb", buffering=0) as file:
-                raw = file.read()
+                raw = b""
+                if file.seekable() and file.read(2) == jpeg.SIGNATURE:
+                    file.seek(0)
+                    raw = file.read()
             header = jpeg.read_header(raw)
             limit = Image.MAX_IMAGE_PIXELS
             if header is not None and (limit is None or header.height * header.width <= limit):
@@ -83,9 +86,7 @@ class FileReader:
         with open(path, "rb") as stream:
             image = self._with_pillow(stream)
         is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
-        if self._keeps_info and "transparency" in image.info:
-            return image
-        return Images.of_pillow(image) if is_fused else image
+        return Images.of_pillow(image) if is_fused and not self._keeps_info else image
 
     def _decode(self, raw: bytes, header: jpeg.Header, rows: int) -> Bytes:
         pixels = jpeg.decode(raw, header, rows)

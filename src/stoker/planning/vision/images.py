@@ -7,7 +7,7 @@ image it is a plain number, so the same arithmetic serves both.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ Ints = Any
 Packed = NDArray[np.uint32]
 
 _SAME_BYTES = np.tile(np.arange(256, dtype=np.uint8), 3)
+# Up to this many pixels, copying all of Pillow's image is quicker than copying a part.
+_MAX_READ_WHOLE = 96 * 96
 
 
 class Images:
@@ -39,12 +41,12 @@ class Images:
 
     def __init__(
         self,
-        pixels: Bytes | Callable[[int], Bytes],
+        pixels: Bytes | Callable[[int], Bytes] | Image.Image,
         offset: Ints,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> None:
-        """`pixels` is flat, or a function that decodes at least as many rows as it is given."""
+        """`pixels` is flat, Pillow's, or a function that decodes as many rows as it is given."""
         self.count = len(offset) if isinstance(offset, np.ndarray) else 1
         self.channels = shape[2]
         #: What Pillow would have in the image's `info`.
@@ -61,12 +63,23 @@ class Images:
 
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":
+        """The image is read when its pixels are first needed, so it must not change until then."""
         channels = 3 if image.mode == "RGB" else 1
         shape = (image.height, image.width, channels)
-        strides = (image.width * channels, channels, 1)
-        images = cls(np.frombuffer(image.tobytes(), np.uint8), 0, shape, strides)
+        pixel_bytes = 4 if channels == 3 else 1
+        images = cls(image, 0, shape, (image.width * pixel_bytes, pixel_bytes, 1))
         images.info = image.info.copy()
         return images
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether it is still only a window on the image that `of_pillow` was given."""
+        return isinstance(self._pixels, Image.Image)
+
+    def load(self) -> None:
+        """Has Pillow decode its file now, if it has yet to."""
+        if isinstance(self._pixels, Image.Image):
+            self._pixels.load()
 
     def crop(self, top: Ints, left: Ints, height: int, width: int) -> None:
         self._y = self._y + self._dy * top
@@ -106,6 +119,7 @@ class Images:
     def packed(self, *, transposed: bool = False) -> Packed:
         """A new array with four bytes a pixel, in which grey fills all three channels."""
         self._drop_border()
+        source = self._decoded()
         rows, pixels, channels = self._strides
         first = self._offset + self._y * rows + self._x * pixels
         steps = (self._dy * rows, self._dx * pixels)
@@ -114,7 +128,7 @@ class Images:
             steps = steps[::-1]
             size = size[::-1]
         out = np.empty((self.count, *size), np.uint32)
-        gather.pack(self._decoded(), self._table(first, *steps), channels, out)
+        gather.pack(source, self._table(first, *steps), channels, out)
         return out
 
     def replace(self, packed: Packed, *, transposed: bool = False) -> None:
@@ -130,13 +144,14 @@ class Images:
         """What writes every byte's entry in `table`, 256 a channel, to the flat array `out`."""
         if len(out) != self.count * self.height * self.width * self.channels:
             raise ValueError("the output does not fit the images")
+        source = self._decoded()
         windows = self._table(self._offset, self._y, self._x, self._dy, self._dx)
         border = gather.EDGE if self._border is None else self._border
         shape = self.height, self.width, self.channels
         form = np.array((*self._strides, *self._frame, border, *shape, *self._fill), np.int64)
         steps = (1, self.height * self.width) if planar else (self.channels, 1)
         scratch = np.empty(self.height, np.int64), np.empty(self.width, np.int64)
-        arguments = self._decoded(), windows, form, table.reshape(-1, 256), *scratch, out, *steps
+        arguments = source, windows, form, table.reshape(-1, 256), *scratch, out, *steps
         return functools.partial(gather.emit[out.itemsize], *arguments)
 
     def to_array(self) -> Bytes:
@@ -177,13 +192,40 @@ class Images:
             self.flatten()
 
     def _decoded(self) -> Bytes:
-        if not isinstance(self._pixels, np.ndarray):
+        if isinstance(self._pixels, Image.Image):
+            self._read_window(self._pixels)
+        elif not isinstance(self._pixels, np.ndarray):
             last = self._frame[0] - 1
             if self._border is None:
                 last = max(self._y, self._y + self._dy * (self.height - 1))
             self._pixels = self._pixels(self._offset // self._strides[0] + last + 1)
-        pixels: Bytes = self._pixels
-        return pixels
+        return cast(Bytes, self._pixels)
+
+    def _read_window(self, image: Image.Image) -> None:
+        """Copies no more of Pillow's image than the window can show, and makes that the frame."""
+        _, pixel_bytes, channel_stride = self._strides
+        mode = "L" if pixel_bytes == 1 else "RGBX"
+        if image.width * image.height <= _MAX_READ_WHOLE:
+            self._pixels = np.frombuffer(image.tobytes("raw", mode), np.uint8)
+            return
+        top, left = divmod(self._offset // pixel_bytes, image.width)
+        if self._border is None:
+            y = min(self._y, self._y + self._dy * (self.height - 1))
+            x = min(self._x, self._x + self._dx * (self.width - 1))
+            self._y -= y
+            self._x -= x
+            self._frame = self.height, self.width
+            top += y
+            left += x
+        height, width = self._frame
+        self._pixels = np.empty(height * width * pixel_bytes, np.uint8)
+        target = Image.frombuffer(mode, (width, height), self._pixels.data, "raw", mode, 0, 1)
+        image.load()
+        # This copies whole rows, in a fifth of the time of `tobytes`. `Image.paste` would not
+        # write to a buffer.
+        target.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
+        self._offset = 0
+        self._strides = width * pixel_bytes, pixel_bytes, channel_stride
 
     def _table(self, *columns: Ints) -> NDArray[np.int64]:
         if self.count == 1 and type(columns[0]) is int:

@@ -14,6 +14,8 @@ from PIL import Image
 
 from stoker.transport.segments import Bytes
 
+SIGNATURE = b"\xff\xd8"
+
 _BASELINE = 0xC0
 _SCAN = 0xDA
 _RESTARTS = 0xDD
@@ -41,7 +43,7 @@ def read_header(raw: bytes) -> Header | None:
     header = None
     restarts = False
     at = 2
-    if not raw.startswith(b"\xff\xd8"):
+    if not raw.startswith(SIGNATURE):
         return None
     while at + 10 <= len(raw) and raw[at] == 0xFF:
         marker, length = struct.unpack_from(">BH", raw, at + 1)

@@ -3,6 +3,7 @@
 The user's own transforms fill the table, so it is exact whatever arithmetic they use.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,7 +76,9 @@ class Lookup:
             raise NoPlan("it does not give an image of its input's shape")
         self.dtype: torch.dtype = result.dtype
         self._kind = type(result)
-        self._planar = result.is_contiguous()
+        # With one channel, the two layouts differ only in that channel's stride.
+        self._planar = result.stride(0) != 1
+        self._as_written = functools.partial(_run, list(pointwise), kind=kind)
         self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
         noise = _NOISE[..., :channels].copy()
         (ours,) = self.samples(Images.of_array(noise))
@@ -94,6 +97,8 @@ class Lookup:
         count = images.count
         channels = images.channels
         size = (images.height, images.width)
+        if 1 in size:  # The stride of such a side depends on every step that torch takes.
+            return [self._as_written(pixels.copy()) for pixels in images.to_array()]
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
         images.writer(self._table, _bits(out), planar=self._planar)()

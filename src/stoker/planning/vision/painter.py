@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.diagnostics.explanation import Step
@@ -31,10 +32,13 @@ class Painter:
         self.code = self._runner.code
         #: If so, `paint` would read the dataset out of order with that code, and `hook` is used.
         self.calls_user_code = pipeline.calls_user_code
-        self.can_be_bound = pipeline.is_fused and not pipeline.watch.reads_shared_memory
+        self.is_full = pipeline.is_fused and not pipeline.watch.reads_shared_memory
 
     def steps(self) -> list[Step]:
         return describe(self._runner)
+
+    def unknown_transforms(self) -> list[Any]:
+        return self._runner.pipeline.unknown_transforms()
 
     def needs_fork(self) -> str | None:
         return self._runner.needs_fork()
@@ -66,7 +70,15 @@ class Painter:
         sample_loop: SampleLoop,
         collate: Callable[[Any], Any],
     ) -> Any:
-        rows = Rows(len(pictures.sources), pool)
+        count = len(pictures.sources)
+        if self._runner.reader is None:
+            pixels = pictures.sources
+            places = np.arange(count)
+            if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
+                shape = count, made.images.channels, made.images.height, made.images.width
+                made.lookup.writer(made.images, batch := pool.tensor(shape, made.lookup.dtype))()
+                return batch
+        rows = Rows(count, pool)
         dice = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
         paint = FunctionDataset(lambda source: run(source, dice, rows.write))

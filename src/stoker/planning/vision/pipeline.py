@@ -4,21 +4,26 @@ import contextlib
 import copy
 import inspect
 from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from PIL import Image
 from torchvision import tv_tensors
 
+from stoker.diagnostics.explanation import Step
+from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.source import NoPlan
 from stoker.planning.vision import colour, lookup, probes, resizing, windows  # noqa: F401 (stages)
+from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.stage import STAGES, Form
 from stoker.planning.vision.steps import AsWritten, Fused
 from stoker.planning.vision.watch import (
     Position,
     Watch,
+    after,
     check_untouched,
     composes,
     flatten,
@@ -38,8 +43,7 @@ class Pipeline:
     def __init__(self, transform: Any, channels: int, *, collated: bool) -> None:
         """`collated` says that the result goes to default collation, not to the user's code."""
         originals = [] if transform is None else list(flatten(transform))
-        watched = [t for t, _ in originals if _is_known(t) or _is_blind(t)]
-        self.watch = Watch(transform, watched)
+        watched = [t for t, _ in originals if is_known(t) or _is_blind(t)]
         codes = [of_conversions()]
         for each in [*watched, *composes(transform)]:
             with contextlib.suppress(NoPlan):  # Then it is called, so nothing is bypassed.
@@ -51,9 +55,14 @@ class Pipeline:
         while True:
             try:
                 self.steps = _compile(originals, channels, written, collated)
-                return
+                break
             except _Leave as leave:
                 written[leave.place] = leave.why
+        called = {id(step.transform) for step in self.steps if isinstance(step, AsWritten)}
+        fused = [each for place, (each, _) in enumerate(originals) if place not in written]
+        self.watch = Watch(transform, fused, [each for each in watched if id(each) in called])
+        #: Whether it is quicker than the transform on an image that is already Pillow's.
+        self.pays = any(isinstance(step, Fused) and step.pays_alone for step in self.steps)
 
     @property
     def is_fused(self) -> bool:
@@ -73,6 +82,32 @@ class Pipeline:
             elif not step.is_blind:
                 return True
         return True
+
+    def run(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
+        """Applies `steps`, which may lack the first ones. Notices a change made by user code."""
+        for step in steps:
+            value = step(value, dice)
+            if isinstance(step, Fused) or step.is_blind:
+                continue
+            if not self.watch.is_unchanged():
+                for transform in after(step.position):
+                    value = transform(value)
+                break
+        return value
+
+    def unknown_transforms(self) -> list[Any]:
+        """Returns the transforms of classes that have no kernel."""
+        called = [step.transform for step in self.steps if isinstance(step, AsWritten)]
+        return [transform for transform in called if not is_known(transform)]
+
+    def describe(self) -> list[Step]:
+        """Returns a line of `explain()` for each step."""
+        return [
+            Step(" + ".join(map(name_of, step.transforms)), "fused")
+            if isinstance(step, Fused)
+            else Step(name_of(step.transform), f"as written ({step.why})")
+            for step in self.steps
+        ]
 
 
 class _Leave(Exception):
@@ -94,6 +129,8 @@ def _compile(
             steps.append(AsWritten(transform, written[place], position, _is_blind(transform)))
             if type(transform) in lookup.POINTWISE:
                 form = lookup.likely_form_after(transform, form)
+            elif type(transform).__name__ == "ToPILImage":
+                form = Form.PILLOW
         else:
             run = steps[-1] if steps else None
             if not isinstance(run, Fused):
@@ -103,14 +140,14 @@ def _compile(
             except NoPlan as reason:
                 raise _Leave(place, str(reason)) from None
             form = run.gives
-        if type(transform).__name__ == "Grayscale" and _is_known(transform):
+        if type(transform).__name__ == "Grayscale" and is_known(transform):
             channels = transform.num_output_channels
     return steps
 
 
 def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
     """`unseen` says that no code of the user's comes later."""
-    if not _is_known(transform):
+    if not is_known(transform):
         if is_compose(transform):
             check_untouched(transform)
         raise NoPlan(_unknown(transform))
@@ -145,32 +182,31 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
 
 def _check_worthwhile(steps: list[Fused | AsWritten], place: int) -> None:
     """Between two calls of user code, a crop or a flip is cheaper than leaving Pillow for it."""
-    if len(steps) > 1 and isinstance(run := steps[-1], Fused):
-        is_cheap = not any(stage.computes for stage, _ in run.stages)
-        if run.gives is Form.PILLOW and is_cheap:
-            raise _Leave(place - 1, "alone between other code, it is quicker so")
+    if len(steps) > 1 and isinstance(run := steps[-1], Fused) and not run.pays:
+        raise _Leave(place - 1, "alone between other code, it is quicker so")
 
 
-def _is_known(transform: Any) -> bool:
+def is_known(transform: Any) -> bool:
     return type(transform) in STAGES or type(transform) in lookup.POINTWISE
 
 
 def _is_blind(transform: Any) -> bool:
     kind = type(transform)
-    if kind.__name__ not in _BLIND or not kind.__module__.startswith("torchvision."):
+    if kind.__name__ not in _BLIND or not module_of(transform).startswith("torchvision."):
         return False
     return is_untouched(transform)
 
 
 def name_of(transform: Any) -> str:
-    return getattr(transform, "__name__", type(transform).__name__)
+    is_function = type(transform) in (FunctionType, BuiltinFunctionType, MethodType)
+    return getattr(transform if is_function else type(transform), "__name__", "a method")
 
 
 def _unknown(transform: Any) -> str:
     kind = type(transform)
     subject = getattr(transform, "lambd", transform) if kind.__name__ == "Lambda" else transform
     if not inspect.isfunction(subject):
-        if kind.__module__.startswith("torchvision."):
+        if module_of(transform).startswith("torchvision."):
             return "it has no kernel"
         subject = inspect.getattr_static(
             kind, "forward" if hasattr(kind, "forward") else "__call__", None

@@ -18,7 +18,7 @@ from stoker.fetching.sample_loop import SampleLoop
 from stoker.objects.datasets import innermost
 from stoker.planning.cache import Cache
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import NoPlan
+from stoker.planning.source import CHANGED, NoPlan
 from stoker.planning.vision.fetcher import ImageFetcher
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.nodes import Leaf, Tree
@@ -43,6 +43,7 @@ class ImagePlan:
     # Even small images are worth a thread.
     sample_bytes = 1 << 20
     draws = True
+    min_batch_size = 1
 
     def __init__(self, spec: FetchSpec, cache: Cache | None) -> None:
         self._circumstances = circumstances()
@@ -75,6 +76,13 @@ class ImagePlan:
             # A bound plan would keep the values that it first read.
             is_full &= not leaf.pipeline.watch.reads_shared_memory
         return "full" if is_full else "partial"
+
+    @property
+    def can_be_bound(self) -> bool:
+        return self.level == "full"
+
+    def unknown_transforms(self) -> list[Any]:
+        return [each for leaf in self._leaves for each in leaf.pipeline.unknown_transforms()]
 
     def key(self) -> Any:
         return tuple(leaf.source.name for leaf in self._leaves)
@@ -133,6 +141,8 @@ class ImagePlan:
                     with contextlib.suppress(NoPlan):
                         plan = ImagePlan(self._spec, self._cache)
                         fetch = plan._fetcher(pool, torch.default_generator, sample_loop)
+            if plan is None:
+                sample_loop.fallback = CHANGED
             return fetch(indices)
 
         return guarded

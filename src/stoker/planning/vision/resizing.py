@@ -28,6 +28,8 @@ from stoker.planning.vision.stage import (
 #: From the height, width, new height and new width: whether the vertical pass comes first.
 PassOrder = Callable[[int, int, int, int], bool]
 
+_METHODS = ("nearest", "bilinear", "bicubic")
+
 # Pillow rounds between its two passes, so their order shows, and its releases differ in it.
 _PASS_ORDERS: list[PassOrder] = [
     lambda h, w, new_h, new_w: h > new_h and h - new_h > 2 * (w - new_w),
@@ -58,9 +60,11 @@ def pass_order() -> PassOrder | None:
     return next((rule for rule in _PASS_ORDERS if all(follows(rule, *p) for p in _PROBES)), None)
 
 
-class _Resizer:
-    def __init__(self, transform: Any) -> None:
-        self._method = interpolation_of(transform, "nearest", "bilinear", "bicubic")
+class Resizer:
+    """Resizes as the installed Pillow does, with one of `resample`'s methods."""
+
+    def __init__(self, method: int) -> None:
+        self.method = method
         if (vertical_first := pass_order()) is None:
             raise NoPlan("the installed Pillow resizes in an unknown order")
         self._vertical_first = vertical_first
@@ -76,7 +80,7 @@ class _Resizer:
                 source = images.packed(transposed=across).view(np.uint8)
                 count, old_size, length = source.shape
                 out = np.empty((count, size, length), np.uint8)
-                taps = _taps(old_size, size, self._method)
+                taps = _taps(old_size, size, self.method)
                 resample.convolve(source, taps, np.empty(length, np.int32), out)
                 images.replace(out.view(np.uint32), transposed=across)
 
@@ -92,25 +96,33 @@ class Resize(Stage):
     computes = True
 
     def __init__(self, transform: Any) -> None:
-        self._resizer = _Resizer(transform)
+        self._resizer = Resizer(interpolation_of(transform, *_METHODS))
+        self.repays_copies = self._resizer.method != resample.NEAREST
         size = transform.size
         longest = transform.max_size
         self._size = () if size is None else whole_numbers(size, "size", 1, 2)
         self._longest = 0 if longest is None else whole_numbers(longest, "max_size", 1)[0]
 
     def apply(self, images: Images, dice: Dice) -> None:
+        if not all(size := self._size_for(images.height, images.width)):
+            raise Refused
+        self._resizer.resize(images, *size)
+
+    def loads(self, height: int, width: int) -> bool:
+        size = self._size_for(height, width)
+        return all(size) and size != (height, width)
+
+    def _size_for(self, height: int, width: int) -> tuple[int, ...]:
         size = self._size
         if len(size) < 2:
-            short, long = sorted((images.height, images.width))
+            short, long = sorted((height, width))
             if size:
                 short, long = size[0], int(size[0] * long / short)
             if self._longest and (long > self._longest or not size):
                 short = int(self._longest * short / long)
                 long = self._longest
-            size = (long, short) if images.width <= images.height else (short, long)
-        if not all(size):
-            raise Refused
-        self._resizer.resize(images, *size)
+            size = (long, short) if width <= height else (short, long)
+        return size
 
     def probe_sizes(self) -> list[tuple[int, int]]:
         side = (*self._size, self._longest)[0]
@@ -123,7 +135,8 @@ class RandomResizedCrop(Stage):
     regular = False
 
     def __init__(self, transform: Any) -> None:
-        self._resizer = _Resizer(transform)
+        self._resizer = Resizer(interpolation_of(transform, *_METHODS))
+        self.repays_copies = self._resizer.method != resample.NEAREST
         self._height, self._width = whole_numbers(transform.size, "size", 2)
         self._scale = real_numbers(transform.scale, "scale", 2)
         self._ratio = real_numbers(transform.ratio, "ratio", 2)
@@ -137,7 +150,11 @@ class RandomResizedCrop(Stage):
     def apply(self, images: Images, dice: Dice) -> None:
         assert isinstance(dice, OneAtATime)
         images.crop(*self._choose(images.height, images.width, dice))
+        images.load()
         self._resizer.resize(images, self._height, self._width)
+
+    def loads(self, height: int, width: int) -> bool:
+        return True
 
     def probe_sizes(self) -> list[tuple[int, int]]:
         side = self._height

@@ -14,9 +14,9 @@ from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.libraries import of_decoding
-from stoker.planning.vision.pipeline import Pipeline, name_of
-from stoker.planning.vision.steps import AsWritten, Fused, Pending, for_user
-from stoker.planning.vision.watch import after
+from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.steps import Pending, for_user
+from stoker.planning.vision.whole_batch import WholeBatchRunner
 from stoker.transport.pool import Pool
 from stoker.transport.segments import Bytes
 
@@ -30,24 +30,14 @@ class Runner:
         #: The library code that it bypasses.
         self.code = combined(pipeline.code, of_decoding()) if files else pipeline.code
         self.reader = FileReader(pipeline, cache) if files else None
+        self.whole_batch = WholeBatchRunner(pipeline)
 
     def from_pixels(self, pixels: Bytes, dice: OneAtATime, finish: Finish) -> Any:
-        return finish(self._transform(Images.of_array(pixels), self.pipeline.steps, dice))
+        return finish(self.pipeline.run(Images.of_array(pixels), self.pipeline.steps, dice))
 
     def from_value(self, value: Any, dice: OneAtATime, finish: Finish) -> Any:
         """`value` is whatever the user's code gives to the transform."""
-        return finish(self._transform(value, self.pipeline.steps, dice))
-
-    def _transform(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
-        for step in steps:
-            value = step(value, dice)
-            if isinstance(step, Fused) or step.is_blind:
-                continue
-            if not self.pipeline.watch.is_unchanged():
-                for transform in after(step.position):
-                    value = transform(value)
-                break
-        return value
+        return finish(self.pipeline.run(value, self.pipeline.steps, dice))
 
     def needs_fork(self) -> str | None:
         """What it reads that a worker which is not forked may have another value of."""
@@ -58,7 +48,7 @@ class Runner:
         assert self.reader is not None
         state = dice.generator.get_state()
         try:
-            return finish(self._transform(*self.reader.read(path, dice), dice))
+            return finish(self.pipeline.run(*self.reader.read(path, dice), dice))
         except Exception as error:
             if is_undecodable(error):
                 dice.generator.set_state(state)  # torch fails before it draws.
@@ -70,12 +60,10 @@ def describe(runner: Runner, source: str = "") -> list[Step]:
     steps = [Step(f"{'decode' if runner.reader else 'read'} {source}".strip(), "fused")]
     if runner.reader and not jpeg.agrees_with_pillow():
         steps = [Step(steps[0].what, "by Pillow (the installed simplejpeg disagrees with it)")]
-    for step in runner.pipeline.steps:
-        if not isinstance(step, Fused):
-            steps.append(Step(name_of(step.transform), f"as written ({step.why})"))
-            continue
-        names = [steps.pop().what] if steps[-1].how == "fused" else []
-        steps.append(Step(" + ".join([*names, *map(name_of, step.transforms)]), "fused"))
+    for step in runner.pipeline.describe():
+        if step.how == steps[-1].how == "fused":
+            step = Step(f"{steps.pop().what} + {step.what}", "fused")
+        steps.append(step)
     if runner.pipeline.watch.reads_shared_memory:
         steps.append(Step("a transform's shared memory", "checked for changes before each batch"))
     return steps

@@ -34,6 +34,8 @@ class Stage(abc.ABC):
     random: ClassVar[bool] = False
     #: Whether it computes pixels, and does not only move the window.
     computes: ClassVar[bool] = False
+    #: Whether on RGB it gains more than copying an image out of Pillow and back costs.
+    repays_copies = False
     #: Whether images of one size all take the same number of draws, and end with one size.
     regular = True
     #: The last form in which torchvision gives what this gives.
@@ -50,6 +52,10 @@ class Stage(abc.ABC):
     @abc.abstractmethod
     def apply(self, images: Images, dice: Dice) -> None:
         """Change `images` in place."""
+
+    def loads(self, height: int, width: int) -> bool:
+        """Whether it and its transform are sure to decode an open file, after the same draws."""
+        return False
 
     def probe_sizes(self) -> list[tuple[int, int]]:
         """Heights and widths that between them reach every branch."""

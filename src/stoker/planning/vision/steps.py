@@ -1,13 +1,16 @@
 """The two kinds of step in a pipeline: a run of fused transforms, and one that is called."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torchvision import tv_tensors
 
+from stoker.planning.calls.dispatch import callee, followed
 from stoker.planning.vision.dice import Dice, DrawingFrom, OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.lookup import Lookup
@@ -31,8 +34,11 @@ class AsWritten:
     #: Whether it is known to run only torchvision's code, which changes nothing but the image.
     is_blind: bool
 
+    def accepts(self, value: Any) -> bool:
+        return True
+
     def __call__(self, value: Any, dice: OneAtATime) -> Any:
-        return self.transform(for_user(value))
+        return callee(self.transform)(for_user(value))
 
 
 @dataclass
@@ -51,17 +57,54 @@ class Fused:
     #: By the class of the image that it takes.
     lookups: dict[type, Lookup] = field(default_factory=dict)
 
+    @property
+    def pays(self) -> bool:
+        """Whether it is worth leaving Pillow for: it ends in a tensor, or repays the copies."""
+        return self.gives is not Form.PILLOW or self._repays_copies
+
+    @property
+    def pays_alone(self) -> bool:
+        """Whether it is quicker than its transforms, even with no batch to write into."""
+        has_work = self.channels == 3 or len(self.transforms) > 1
+        return self._repays_copies or (self.gives is Form.TENSOR and has_work)
+
+    @property
+    def _repays_copies(self) -> bool:
+        return self.channels == 3 and any(stage.repays_copies for stage, _ in self.stages)
+
+    def accepts(self, value: Any) -> bool:
+        """Whether what the user's code gave is what this run was planned for."""
+        if self.takes is Form.PILLOW:
+            if type(value) is JpegImageFile:
+                # Decoding can fail, so it has to come where torchvision's would among the draws.
+                if self.stages and not self.stages[0][0].loads(value.height, value.width):
+                    return False
+            elif type(value) is not Image.Image or _is_closed(value):
+                return False
+            # Each of Pillow's operations has its own way with a transparent colour.
+            fits = (
+                value.mode == ("RGB" if self.channels == 3 else "L")
+                and "transparency" not in value.info
+            )
+            return fits and all(value.size)
+        if type(value) not in (torch.Tensor, tv_tensors.Image):
+            return False
+        plain = value.as_subclass(torch.Tensor)
+        is_image = (plain.dtype, plain.ndim, plain.is_cpu) == (torch.uint8, 3, True)
+        return is_image and plain.numel() > 0 and len(plain) == self.channels
+
     def __call__(self, value: Any, dice: OneAtATime) -> Any:
         if type(value) is Images:
             return self.apply(value, dice)
         value = for_user(value)
-        if (images := self._accept(value)) is not None:
-            return self.apply(
-                images, dice, Image.Image if self.takes is Form.PILLOW else type(value)
-            )
-        for transform in self.transforms:
-            value = transform(value)
-        return value
+        if not (self.pays and self.accepts(value)):
+            return self._as_written(value, dice)
+        if self.takes is not Form.PILLOW:
+            pixels = value.as_subclass(torch.Tensor).numpy().transpose(1, 2, 0)
+            return self.apply(Images.of_array(pixels), dice, type(value))
+        if self.gives is Form.PILLOW:
+            return self._to_another_image(value, dice)
+        return self.apply(Images.of_pillow(value), dice)
 
     def apply(self, images: Images, dice: Dice, kind: type = Image.Image) -> Images | Pending:
         apply_stages(self.stages, images, dice)
@@ -69,25 +112,29 @@ class Fused:
             return images
         return Pending(images, self.lookups[kind])
 
-    def _accept(self, value: Any) -> Images | None:
-        """What the user's code gave, if it is what this run was planned for."""
-        if self.takes is Form.PILLOW:
-            if type(value) is not Image.Image or value.mode not in ("RGB", "L"):
-                return None
-            # Each of Pillow's operations has its own way with a transparent colour.
-            fits = len(value.mode) == self.channels and "transparency" not in value.info
-            fits = fits and all(value.size)
-            return Images.of_pillow(value) if fits else None
-        if type(value) not in (torch.Tensor, tv_tensors.Image):
-            return None
-        plain = value.as_subclass(torch.Tensor)
-        if (plain.dtype, plain.ndim, plain.is_cpu) != (torch.uint8, 3, True) or not plain.numel():
-            return None
-        return (
-            Images.of_array(plain.numpy().transpose(1, 2, 0))
-            if len(plain) == self.channels
-            else None
-        )
+    def _to_another_image(self, image: Image.Image, dice: OneAtATime) -> Any:
+        """If no pixel changes, torchvision may return the very image. Then it is left to say."""
+        state = dice.generator.get_state()
+        self.apply(images := Images.of_pillow(image), dice)
+        if not images.is_unread:
+            return images
+        dice.generator.set_state(state)
+        return self._as_written(image, dice)
+
+    def _as_written(self, value: Any, dice: OneAtATime) -> Any:
+        is_global = dice.generator is torch.default_generator
+        with contextlib.nullcontext() if is_global else DrawingFrom(dice.generator):
+            for transform in self.transforms:
+                value = followed(transform)(value)
+        return value
+
+
+def _is_closed(image: Image.Image) -> bool:
+    try:
+        image.load()
+    except ValueError:
+        return True
+    return False
 
 
 def apply_stages(stages: list[tuple[Stage, Any]], images: Images, dice: Dice) -> None:

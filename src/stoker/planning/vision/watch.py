@@ -70,15 +70,17 @@ def options_of(transform: Any) -> list[tuple[str, Any]]:
 class Watch:
     """Notices a transform that was replaced, moved, hooked or given other options."""
 
-    def __init__(self, transform: Any, fused: list[Any]) -> None:
+    def __init__(self, transform: Any, fused: list[Any], called: list[Any]) -> None:
+        """The values in the arrays of `called` do not matter, as those transforms read them."""
         self._lists = [(c, c.transforms, list(c.transforms)) for c in composes(transform)]
         self._hooks = [vars(module)[f"_global{name}"] for name in _HOOKS]
         self._fields = []
         self._arrays = []
-        for watched in [*fused, *(compose for compose, _, _ in self._lists)]:
+        for watched in [*fused, *called, *(compose for compose, _, _ in self._lists)]:
             fields = vars(watched)
             self._hooks += [fields[name] for name in _HOOKS if name in fields]
             self._fields.append((fields, {k: _shallow(k, v) for k, v in fields.items()}))
+        for fields in map(vars, fused):
             self._arrays += [(v, _copied(v)) for v in fields.values() if _holds_arrays(v)]
         self._hooked = list(map(len, self._hooks))
         self._dtype = torch.get_default_dtype()

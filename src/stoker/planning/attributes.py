@@ -1,0 +1,86 @@
+"""Looking attributes up as Python does, without running any descriptor or other user code."""
+
+import abc
+import types
+from typing import Any
+
+from stoker.planning.source import NoPlan
+
+MISSING: Any = object()
+
+_PLAIN_LOOKUP: Any = object.__getattribute__
+
+
+def class_attribute(kind: type, name: str, *, after: type | None = None) -> Any:
+    """Returns an attribute as a class stores it, or `MISSING`. `after` is as for `super()`."""
+    bases = kind.__mro__
+    for base in bases if after is None else bases[bases.index(after) + 1 :]:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """Returns `owner.name`, or the `Property` that would compute it. Raises if it is unsure."""
+    kind: Any = type(owner)
+    if kind is types.ModuleType:
+        value = owner.__dict__.get(name, MISSING)
+    elif kind.__getattribute__ is _PLAIN_LOOKUP or kind is types.SimpleNamespace:
+        if (stored := class_attribute(kind, name)) is MISSING:
+            value = _PLAIN_LOOKUP(owner, name)  # There is no descriptor for this to run.
+        else:
+            is_data = hasattr(type(stored), "__set__") or hasattr(type(stored), "__delete__")
+            is_data &= hasattr(type(stored), "__get__")
+            value = MISSING if is_data else instance_dict(owner).get(name, MISSING)
+            value = _bound(stored, owner, kind) if value is MISSING else value
+    elif kind is super:
+        this = owner.__self__
+        if type(this) is not owner.__self_class__:
+            raise NoPlan("super() is compiled in the methods of an instance")
+        stored = class_attribute(type(this), name, after=owner.__thisclass__)
+        value = _bound(stored, this, type(this))
+    elif kind in (type, abc.ABCMeta) and not hasattr(kind, name):
+        value = _bound(class_attribute(owner, name), MISSING, owner)
+    else:
+        raise NoPlan(f"the attributes of a {kind.__name__} are not compiled")
+    if value is MISSING:
+        raise NoPlan(f"{name} is not a stored attribute")
+    return value
+
+
+def instance_dict(owner: Any) -> dict[str, Any]:
+    """Returns an object's `__dict__`, or an empty dict if it has none."""
+    getter = class_attribute(type(owner), "__dict__")
+    is_plain = type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+    try:
+        return getter.__get__(owner) if is_plain else {}
+    except AttributeError:  # A proxy's getter asks the object behind it.
+        return {}
+
+
+def module_of(value: Any) -> str:
+    """Returns the name of the module of a value's class. A proxy's class has no string there."""
+    return str(type(value).__module__)
+
+
+def _bound(stored: Any, instance: Any, kind: type) -> Any:
+    """What reading a class's attribute through `instance` gives, or if `MISSING` through `kind`."""
+    if not hasattr(type(stored), "__get__"):
+        return stored
+    if type(stored) is staticmethod:
+        return stored.__func__
+    if type(stored) is classmethod and type(stored.__func__) is types.FunctionType:
+        return types.MethodType(stored.__func__, kind)
+    if type(stored) is types.FunctionType:
+        return stored if instance is MISSING else types.MethodType(stored, instance)
+    if type(stored) is property and instance is not MISSING:
+        return Property(stored.fget, instance)
+    raise NoPlan(f"reading a {type(stored).__name__} is not compiled")
+
+
+class Property:
+    """A property that is yet to be computed: its getter, and the object that it was read on."""
+
+    def __init__(self, getter: Any, instance: Any) -> None:
+        self.getter = getter
+        self.instance = instance

@@ -1,0 +1,158 @@
+"""Deciding what a call in the dataset's code really calls: a rule, rewritten code, or itself."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stoker import _torch
+from stoker.planning.attributes import class_attribute
+from stoker.planning.calls.rewriting import with_hook
+from stoker.planning.reading import is_read
+
+#: What a rule returns to have the original called. It must have had no effect.
+DECLINED: Any = object()
+#: A quicker function with the same arguments, results and effects, or one that returns `DECLINED`.
+Rule = Callable[..., Any]
+
+# How many calls in a row may reach no rule before a function is left alone: at first, and once
+# one call has.
+_FIRST_TRIES = 12
+_LATER_TRIES = 256
+
+#: Set while a batch is made. A thread that the user's code starts has none.
+ACTIVE: "ContextVar[Dispatcher | None]" = ContextVar("dispatcher", default=None)
+
+
+def callee(function: Any) -> Any:
+    """Returns the rule for `function` if it has one, and else what `followed` returns."""
+    dispatcher = ACTIVE.get()
+    return function if dispatcher is None else dispatcher.callee(function)
+
+
+def followed(function: Any) -> Any:
+    """Returns `function` with rules for the calls that it makes, but not for itself."""
+    dispatcher = ACTIVE.get()
+    return function if dispatcher is None else dispatcher.followed(function)
+
+
+def indexed(container: Any) -> Any:
+    """Returns what to subscript in the place of `container`."""
+    method = class_attribute(type(container), "__getitem__")
+    if type(method) is not types.FunctionType or (other := callee(method)) is method:
+        return container
+    return _Subscriptable(types.MethodType(other, container))
+
+
+def rewritten_code(function: types.FunctionType) -> types.CodeType | None:
+    """Returns the code that runs in the function's place, or None if it is not looked into."""
+    return with_hook(function, _Hook) if is_read(function) else None
+
+
+class _Hook:
+    """What rewritten code holds. It has no state, as the collector does not look into code."""
+
+    callee = staticmethod(callee)
+    indexed = staticmethod(indexed)
+
+
+class _Subscriptable:
+    """Has a function as its `__getitem__`, with no frame in between."""
+
+    __slots__ = ("__getitem__",)
+
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self.__getitem__ = method
+
+
+@dataclass(slots=True)
+class _Entry:
+    """What is known of one function's code."""
+
+    #: Held so that its `id` stays its own.
+    original: types.CodeType
+    rewritten: types.CodeType | None
+    #: How many more calls are rewritten, unless one reaches a rule.
+    tries: int = _FIRST_TRIES
+
+
+class Dispatcher:
+    """Applies one worker's rules in one epoch."""
+
+    def __init__(self, rules: list[tuple[Any, Rule]]) -> None:
+        """Each rule comes after the function or the transform that it stands in for."""
+        self._rules = {
+            id(original): functools.partial(_apply, rule, original) for original, rule in rules
+        }
+        #: By the `id` of the original code, and in `_running` by that of the rewritten code.
+        self._entries: dict[int, _Entry] = {}
+        self._running: dict[int, _Entry] = {}
+        #: How many calls a rule has answered.
+        self.hits = 0
+
+    def callee(self, function: Any) -> Any:
+        """Returns the rule for `function` if it has one, and else what `followed` returns."""
+        return self._rules.get(id(function)) or self.followed(function)
+
+    def followed(self, function: Any) -> Any:
+        """Returns `function` with rules for the calls that it makes, but not for itself."""
+        kind = type(function)
+        if kind is types.FunctionType:
+            return self._rewritten(function)
+        if kind is types.MethodType:
+            inner = self.callee(function.__func__)
+            return function if inner is function.__func__ else kind(inner, function.__self__)
+        if kind is functools.partial:
+            inner = self.callee(function.func)
+            is_same = inner is function.func
+            return function if is_same else kind(inner, *function.args, **function.keywords)
+        if issubclass(kind, torch.nn.Module) and _torch.is_modules_call(kind):
+            return functools.partial(_call_module, function)
+        method = class_attribute(kind, "__call__")
+        if type(method) is not types.FunctionType or (inner := self._rewritten(method)) is method:
+            return function
+        return types.MethodType(inner, function)
+
+    def count_hit(self) -> None:
+        """Notes that a rule has answered, which makes each function on the way worth rewriting."""
+        self.hits += 1
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if entry := self._running.get(id(frame.f_code)):
+                entry.tries = _LATER_TRIES
+            frame = frame.f_back
+
+    def _rewritten(self, function: types.FunctionType) -> types.FunctionType:
+        code = function.__code__
+        if (entry := self._entries.get(id(code))) is None:
+            entry = _Entry(code, rewritten_code(function))
+            self._entries[id(code)] = entry
+            self._running[id(entry.rewritten)] = entry
+        if entry.rewritten is None or not entry.tries:
+            return function
+        entry.tries -= 1
+        # A new one for each call, so that it has the defaults that the original has now.
+        twin = types.FunctionType(
+            entry.rewritten, function.__globals__, None, function.__defaults__, function.__closure__
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        twin.__qualname__ = function.__qualname__
+        return twin
+
+
+def _apply(rule: Rule, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if (result := rule(*arguments, **keywords)) is DECLINED:
+        return followed(original)(*arguments, **keywords)
+    if dispatcher := ACTIVE.get():
+        dispatcher.count_hit()
+    return result
+
+
+def _call_module(module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    function = callee(module.forward) if _torch.only_calls_forward(module) else module
+    return function(*arguments, **keywords)

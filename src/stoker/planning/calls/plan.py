@@ -1,0 +1,107 @@
+"""The plan that runs a dataset's own code, with rules for the calls that it makes."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stoker._types import Indices, UserDataset
+from stoker.diagnostics.explanation import Level, Step
+from stoker.fetching import collation
+from stoker.fetching.config import FetchSpec
+from stoker.fetching.fetchers import Fetcher, GetitemsResult, MapFetcher, SampleLocations
+from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
+from stoker.planning.calls import dispatch
+from stoker.planning.calls.survey import Survey
+from stoker.planning.checks import require_vision
+from stoker.planning.protocol import BatchPlan
+from stoker.planning.source import NoPlan
+from stoker.transport.pool import Pool
+
+_TITLES = {"resize": "Image.resize", "to_tensor": "to_tensor"}
+_FUSED = "fused where it is called on one Pillow image"
+
+
+class CallPlan:
+    """Compiles the calls that a dataset makes, or those that another plan leaves as written."""
+
+    level: Level = "partial"
+    draws = True
+
+    def __init__(self, spec: FetchSpec, base: BatchPlan | str) -> None:
+        """`base` is the other plan, or why there is none. Raises `NoPlan` if no call has a rule."""
+        self._spec = spec
+        self._base = None if isinstance(base, str) else base
+        self._reason = base if isinstance(base, str) else None
+        if "torchvision.transforms" not in sys.modules:
+            raise NoPlan("it does not use torchvision")
+        survey = Survey(self._base.unknown_transforms() if self._base else [spec.dataset])
+        may_have_rules = survey.transforms or not survey.names.isdisjoint(_TITLES)
+        if not may_have_rules or not (self._base or survey.uses_pillow):
+            raise NoPlan("it transforms none of Pillow's images")
+        require_vision()
+        from stoker.planning.calls.rules import function_rules, transform_rules
+
+        self._rules, pipelines = transform_rules(survey.transforms)
+        functions = function_rules()
+        self._rules += functions.values()
+        #: The lines of `explain()` for its rules.
+        self._steps = [
+            Step(what, _FUSED if how == "fused" else how)
+            for pipeline in pipelines
+            for what, how in pipeline.describe()
+        ]
+        if titles := [_TITLES[name] for name in functions if name in survey.names]:
+            self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
+        if not self._steps:
+            raise NoPlan("none of its calls has a kernel")
+        for function in survey.functions:
+            dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
+
+    def steps(self) -> list[Step]:
+        inner = list(dict.fromkeys(self._steps))
+        if self._base is not None:
+            return self._base.steps() + [Step(f"inner {what}", how) for what, how in inner]
+        dataset = Step(type(self._spec.dataset).__name__, f"as written ({self._reason})")
+        indented = [Step(f"  {what}", how) for what, how in inner]
+        return [dataset, *indented, collation.describe(self._spec.collate_fn)]
+
+    def fetcher(
+        self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
+    ) -> Fetcher:
+        dispatcher = dispatch.Dispatcher(self._rules)
+        inner: Fetcher
+        if self._base is None:
+            inner = _DispatchingFetcher(self._spec, pool, sample_loop).fetch
+        else:
+            inner = self._base.fetcher(pool, generator, sample_loop)
+
+        def fetch(indices: Indices) -> Any:
+            hits = dispatcher.hits
+            outer = dispatch.ACTIVE.get()
+            try:
+                dispatch.ACTIVE.set(dispatcher)
+                return inner(indices)
+            finally:
+                dispatch.ACTIVE.set(outer)
+                if self._base is None and dispatcher.hits == hits:
+                    sample_loop.fallback = "none of its calls had a compiled version"
+
+        return fetch
+
+
+class _DispatchingFetcher(MapFetcher):
+    """Enters the dataset through its rewritten methods."""
+
+    def _locate(self, dataset: UserDataset, indices: Indices) -> SampleLocations | GetitemsResult:
+        found = super()._locate(dataset, indices)
+        if isinstance(found, GetitemsResult):
+            return found
+        source = found.source
+        return SampleLocations(
+            FunctionDataset(lambda index: dispatch.indexed(source)[index]), found.items
+        )
+
+    def _call(self, getitems: Callable[[Indices], Any], indices: Indices) -> GetitemsResult:
+        return super()._call(dispatch.callee(getitems), indices)

@@ -1,0 +1,94 @@
+"""Compiling a function again, so that it asks a hook what to call. Nothing else in it changes.
+
+    image, label = self.inner[index]
+    return self.transform(image), label
+
+becomes
+
+    image, label = hook.indexed(self.inner)[index]
+    return hook.callee(self.transform)(image), label
+
+The new code has the original's file, lines and variables, and makes each call from its own frame.
+"""
+
+import ast
+import builtins
+import copy
+import functools
+import types
+from typing import Any
+
+from stoker.objects.references import nested_code
+from stoker.planning.reading import compile_like, syntax_of
+from stoker.planning.source import NoPlan
+
+# The hook is a constant of the code, as a name would show in `locals()` or `globals()`.
+_PLACEHOLDER = "<stoker's hook>"
+
+
+def with_hook(function: types.FunctionType, hook: type) -> types.CodeType | None:
+    """Returns the function's code with its calls handed to `hook`, or None without its source."""
+    try:
+        syntax = syntax_of(function)
+        return _rewritten(syntax.node, syntax.statement, function.__code__, hook)
+    except (NoPlan, RecursionError):  # A long chain of `elif` is a deep tree.
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _rewritten(
+    node: ast.FunctionDef | ast.Lambda, statement: ast.stmt, original: types.CodeType, hook: type
+) -> types.CodeType | None:
+    # The whole statement is compiled, so that closures and private names mean what they did.
+    node, statement = copy.deepcopy((node, statement))
+    if isinstance(node, ast.Lambda):
+        node.body = _Rewriter().visit(node.body)
+    else:
+        node.body = list(map(_Rewriter().visit, node.body))
+    try:
+        module = compile_like(original, ast.fix_missing_locations(ast.Module([statement], [])))
+    except SyntaxError:  # A notebook's statement may `await` outside a function.
+        return None
+    for code in nested_code(module):
+        if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno):
+            return _with_constant(code, hook) if code.co_freevars == original.co_freevars else None
+    return None
+
+
+def _with_constant(code: types.CodeType, hook: type) -> types.CodeType:
+    constants = [
+        _with_constant(constant, hook) if type(constant) is types.CodeType else constant
+        for constant in code.co_consts
+    ]
+    return code.replace(
+        co_consts=tuple(hook if type(c) is str and c == _PLACEHOLDER else c for c in constants)
+    )
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Rewrites a function's body in place."""
+
+    def visit(self, node: ast.AST) -> Any:
+        # An inner function may outlive the call, or be pickled. It is rewritten when it is called.
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
+            return node
+        self.generic_visit(node)
+        match node:
+            case ast.Call(func=ast.Name(id=name)) if name in vars(builtins):
+                pass
+            case ast.Call():
+                if isinstance(node.func, ast.Attribute) and node.func.end_lineno != node.lineno:
+                    # Python blames the line of the method's name, in a chain over several.
+                    node.lineno = node.func.end_lineno or node.lineno
+                    node.col_offset = 0
+                node.func = _through("callee", node.func)
+            case ast.Subscript(slice=ast.Constant() | ast.Slice() | ast.Tuple()):
+                pass
+            case ast.Subscript(ctx=ast.Load()):
+                node.value = _through("indexed", node.value)
+        return node
+
+
+def _through(method: str, value: ast.expr) -> ast.Call:
+    function = ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load())
+    return ast.copy_location(ast.Call(function, [value], []), value)
