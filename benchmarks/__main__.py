@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
+from rich.table import Table
 
 from benchmarks import automatic, on_ray, own_classes, remote, scaling, seeded, sequences, startup
 from benchmarks.contenders import CONTENDERS
@@ -50,6 +51,12 @@ def run(workload: Workload, options: argparse.Namespace) -> None:
             )
 
 
+def _recipes(options: argparse.Namespace) -> Table:
+    from benchmarks import recipes  # It imports torchvision.
+
+    return recipes.measure(options.data, options.rounds)
+
+
 def main() -> None:
     parser, options = parse()
     workloads = {workload.name: workload for workload in (*WORKLOADS, *own_classes.WORKLOADS)}
@@ -57,6 +64,7 @@ def main() -> None:
         "memory": scaling.memory,
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
+        "recipes": lambda: _recipes(options),
         "sequences": lambda: sequences.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),

@@ -1,0 +1,170 @@
+"""Datasets as projects write them, with helpers, wrappers and draws of their own.
+
+Both loaders run with no workers and one thread, so the ratio is that of the work for a sample.
+"""
+
+import random
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from rich import box
+from rich.table import Table
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+from torchvision import transforms as T
+from torchvision.transforms import functional as F
+
+import stoker
+from benchmarks import vision_data
+from benchmarks.image_peers import MEAN, STD
+from benchmarks.race import fingerprint, seconds
+
+#: A dataset, and its loader's arguments.
+Recipe = tuple[Any, dict[str, Any]]
+
+
+def _to_floats(*steps: Any) -> T.Compose:
+    return T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
+
+
+class Products(data.Dataset):
+    """Photos in a list of records, opened by a helper."""
+
+    def __init__(self, samples: list[tuple[str, int]], augment: Any) -> None:
+        self.records = [{"file": file, "shelf": shelf} for file, shelf in samples]
+        self.augment = augment
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def load(self, record: dict[str, Any]) -> Image.Image:
+        with Image.open(record["file"]) as photo:
+            return photo.convert("RGB")
+
+    def __getitem__(self, index: int) -> Any:
+        assert index < len(self)
+        record = self.records[index]
+        return {"pixels": self.augment(self.load(record)), "shelf": record["shelf"]}
+
+
+class Triplets(Products):
+    """A photo and two others, chosen at random."""
+
+    def __getitem__(self, index: int) -> Any:
+        records = [self.records[index], *random.sample(self.records, 2)]
+        return [self.augment(self.load(record)) for record in records]
+
+
+class Upscaling(Products):
+    """A sharp and a coarse copy of each photo, made with Pillow."""
+
+    def __getitem__(self, index: int) -> Any:
+        sharp = ImageOps.exif_transpose(self.load(self.records[index])).resize((256, 256))
+        if random.random() < 0.5:
+            sharp = F.hflip(sharp)
+        return F.to_tensor(sharp.resize((64, 64))), F.to_tensor(sharp)
+
+
+class WeakAndStrong:
+    """Two views of one image, for learning from unlabelled data."""
+
+    def __init__(self, side: int) -> None:
+        jitter = T.RandomApply([T.ColorJitter(0.6, 0.6, 0.6, 0.1)], p=0.9)
+        self.weak = _to_floats(T.Resize((side, side)), T.RandomHorizontalFlip())
+        self.strong = _to_floats(T.RandomResizedCrop(side), jitter)
+
+    def __call__(self, image: Image.Image) -> Any:
+        return self.weak(image), self.strong(image)
+
+
+class Numbered(data.Dataset):
+    """Another dataset's samples, each with its index."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def __getitem__(self, index: int) -> Any:
+        image, label = self.inner[index]
+        return image, label, index
+
+
+class Readings(data.Dataset):
+    """A stretch of scaled sensor readings, and the next one of the first sensor."""
+
+    def __init__(self) -> None:
+        self.values = torch.rand(8000, 12)
+        self.span = 48
+
+    def __len__(self) -> int:
+        return len(self.values) - self.span
+
+    def scaled(self, rows: torch.Tensor) -> torch.Tensor:
+        return (rows - 0.5) / 0.29
+
+    def __getitem__(self, start: int) -> Any:
+        stop = start + self.span
+        return self.scaled(self.values[start:stop]), self.values[stop, 0]
+
+
+class Sentences(data.Dataset):
+    """Token lists of different lengths, with words dropped at random."""
+
+    def __init__(self) -> None:
+        lengths = np.random.randint(5, 60, 4000)
+        self.sentences = [np.random.randint(1, 9000, n).tolist() for n in lengths]
+
+    def __len__(self) -> int:
+        return len(self.sentences)
+
+    def __getitem__(self, index: int) -> Any:
+        return torch.tensor([t if random.random() > 0.1 else 0 for t in self.sentences[index]])
+
+
+def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
+    photos = vision_data.photos(folder, 192, WeakAndStrong(160))
+    augment = _to_floats(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
+    small = _to_floats(T.RandomCrop(32, padding=4), T.RandomHorizontalFlip())
+    return {
+        "photos behind a helper": lambda: (Products(photos.samples, augment), {}),
+        "triplets of photos": lambda: (Triplets(photos.samples[:64], augment), {}),
+        "pairs resized by hand": lambda: (Upscaling(photos.samples, None), {}),
+        "weak and strong views": lambda: (photos, {}),
+        "CIFAR-10 in a wrapper": lambda: (Numbered(vision_data.cifar(folder, 2048, small)), {}),
+        "windows behind a helper": lambda: (Readings(), {}),
+        "sentences, own collate_fn": lambda: (Sentences(), {"collate_fn": pad_sequence}),
+        "windows, one at a time": lambda: (Readings(), {"batch_size": 1}),
+    }
+
+
+def _first_epoch(loader: Any) -> list[Any]:
+    torch.manual_seed(0)
+    random.seed(0)
+    return [fingerprint(batch) for batch in loader]
+
+
+def measure(folder: Path | None, rounds: int) -> Table:
+    torch.set_num_threads(1)
+    headings = "Recipe", "Compiled", "torch, µs a sample", "Stoker", "Ratio"
+    table = Table(*headings, box=box.MARKDOWN)
+    ratios = []
+    for name, make in _recipes(folder).items():
+        dataset, arguments = make()
+        arguments = {"batch_size": 32, "shuffle": True} | arguments
+        loaders = data.DataLoader(dataset, **arguments), stoker.DataLoader(dataset, **arguments)
+        if _first_epoch(loaders[0]) != _first_epoch(loaders[1]):
+            raise SystemExit(f"{name}: Stoker differs from torch")
+        turns = [[seconds(loader) for loader in loaders] for _ in range(rounds)]
+        theirs, ours = (statistics.median(t) / len(dataset) * 1e6 for t in zip(*turns, strict=True))
+        ratios.append(theirs / ours)
+        level = loaders[1].explain().level
+        table.add_row(name, level, f"{theirs:,.1f}", f"{ours:,.1f}", f"{ratios[-1]:.2f}×")
+    table.add_row("geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}×")
+    return table
