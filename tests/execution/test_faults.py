@@ -83,9 +83,11 @@ def test_a_batch_that_cannot_cross_is_an_error(make, text):
 
 
 def test_a_timeout_is_an_error_and_loses_nothing():
+    started = multiprocessing.Event()
     release = multiprocessing.Event()
-    dataset = Computed(2, lambda index: release.wait() and index)
+    dataset = Computed(2, lambda index: started.set() or (release.wait() and index))
     batches = iter(stoker.DataLoader(dataset, None, num_workers=1, timeout=0.5))
+    assert started.wait(60)
     with pytest.raises(RuntimeError, match=r"DataLoader timed out after 0\.5 seconds"):
         next(batches)
     release.set()

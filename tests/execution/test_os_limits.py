@@ -12,6 +12,7 @@ import threadpoolctl
 import torch
 
 import stoker
+from stoker.execution import os_limits
 from stoker.transport import receiver, segments
 from tests.helpers import Computed, can_mount, image, run_script
 
@@ -57,6 +58,14 @@ def test_a_main_process_with_no_descriptor_left(any_transport):
             for descriptor in hoard:
                 os.close(descriptor)
     assert_images(kept, 30)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux reads it from a file")
+def test_memory_that_cannot_be_read_counts_as_zero():
+    assert os_limits.private_memory(os.getpid()) > 0
+    with limited(resource.RLIMIT_NOFILE, 0):
+        unread = os_limits.private_memory(os.getpid())
+    assert unread == 0
 
 
 def test_workers_with_no_descriptor_left(any_transport):

@@ -117,11 +117,16 @@ def test_a_crash_is_blamed_on_the_right_sample(kind):
 
 def test_a_timeout_shows_the_stuck_sample_and_its_threads_stack():
     def wait_for_the_server(index):
-        return release.wait() and index if index == 2 else index
+        if index == 2:
+            stuck.set()
+            release.wait()
+        return index
 
+    stuck = multiprocessing.Event()
     release = multiprocessing.Event()
     options = {"num_workers": 1, "concurrency": 4, "timeout": 1}
     batches = iter(stoker.DataLoader(Computed(8, wait_for_the_server), 4, **options))
+    assert stuck.wait(60)
     with pytest.raises(RuntimeError, match=r"(?s)on sample 2 of.*in wait_for_the_server"):
         next(batches)
     release.set()

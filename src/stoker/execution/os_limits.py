@@ -57,7 +57,7 @@ def private_memory(pid: int) -> int:
     """Returns the bytes that would be freed if the process ended; 0 if that cannot be told."""
     try:
         return int(psutil.Process(pid).memory_full_info().uss)
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return 0
 
 
