@@ -153,7 +153,13 @@ def test_copies_run_ahead_but_not_far(cuda):
     options = {"num_workers": 2, "prefetch_factor": 8, "device": "cuda"}
     with stoker.DataLoader(torch.arange(99), **options) as loader:
         batches = iter(loader)
-        next(batches), next(batches)
+        next(batches)
+        # Only batches that have arrived can be copied, so wait for more than should be.
+        pool = batches._source._pool
+        while len(pool.scheduler.upcoming(6)) < 6:
+            assert pool.executor.wait(120)
+            pool.collect()
+        next(batches)
         # The copier takes batches in order, so this one follows all that it was given.
         loader._engine._resources.transfer_for(read_config(loader)).deliver([])
     assert len(cuda.tensors) == 4
