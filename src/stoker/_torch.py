@@ -106,6 +106,11 @@ def _lone_holders() -> tuple[int, ...] | None:
 _LONE_HOLDERS = _lone_holders()
 
 
+def generator_address(generator: torch.Generator) -> int:
+    """Returns the address of the C++ object behind a generator."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
 def version_counter(tensor: torch.Tensor) -> int:
     """Returns a number that grows with each in-place change to the tensor."""
     return 0 if tensor.is_inference() else tensor._version

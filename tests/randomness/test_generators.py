@@ -1,12 +1,13 @@
 """Reading, restoring and seeding generators, directly and through their own methods."""
 
+import contextlib
 import random
 
 import numpy as np
 import pytest
 import torch
 
-from stoker.randomness import mt19937
+from stoker.randomness import mt19937, torch_adapter
 from stoker.randomness.generators import Generators, adapt, state_owner
 from stoker.randomness.seeds import Seeds
 from tests.sampling.test_permutation import assert_uniform
@@ -48,6 +49,31 @@ def test_direct_access_is_used_and_equals_the_public_methods(kind, monkeypatch):
     for _ in range(5):
         assert (direct.read(), draw(one)) == (public.read(), draw(other))
         direct.write(public.read())
+
+
+@pytest.mark.parity
+def test_torchs_state_is_read_again_only_once_any_part_of_it_has_changed():
+    generator = torch.Generator()
+    adapter = adapt(generator)
+    state = generator.get_state()
+    state[5040] = state[5052] = 1  # A normal draw of each precision is left over.
+    for place in range(len(state)):
+        generator.set_state(state)
+        assert adapter.read() is adapter.read()
+        changed = state.clone()
+        changed[place] ^= 1
+        with contextlib.suppress(RuntimeError):  # The state is not valid.
+            generator.set_state(changed)
+        assert adapter.read() == generator.get_state().numpy().tobytes()
+
+
+def test_torchs_state_is_always_read_if_its_layout_is_not_the_known_one(monkeypatch):
+    monkeypatch.setattr(torch_adapter, "_STATE_BYTES", 2528)
+    monkeypatch.setattr(torch_adapter, "state_offset", torch_adapter.state_offset.__wrapped__)
+    generator = torch.Generator()
+    adapter = adapt(generator)
+    assert adapter.read() is not adapter.read()
+    assert adapter.read() == generator.get_state().numpy().tobytes()
 
 
 @pytest.mark.parametrize("kind", ["random", "RandomState", "PCG64"])

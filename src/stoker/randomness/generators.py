@@ -1,7 +1,6 @@
 """One interface to read, restore and seed every kind of generator, and named sets of them."""
 
 import contextlib
-import ctypes
 import functools
 import random
 import zlib
@@ -16,6 +15,7 @@ from stoker._types import PlainData, UserObject
 from stoker.objects.serialization import from_plain, to_plain
 from stoker.randomness import mt19937
 from stoker.randomness.seeds import Words, derive, scramble
+from stoker.randomness.torch_adapter import TorchAdapter
 
 #: The states of generators, by name.
 GeneratorStates = dict[str, PlainData]
@@ -43,35 +43,6 @@ class GeneratorAdapter(HasState, Protocol):
 
     def continues(self, before: PlainData, after: PlainData) -> bool:
         """Returns whether draws alone, with no seeding, seem to lead from `before` to `after`."""
-
-
-class _TorchAdapter:
-    """The adapter for a `torch.Generator`."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
-        #: The latest state that was read, with its tensor, since most writes restore that state.
-        self._latest: tuple[bytes, torch.Tensor | None] = b"", None
-
-    def read(self) -> bytes:
-        tensor = self._generator.get_state()
-        latest = ctypes.string_at(tensor.data_ptr(), tensor.nbytes), tensor
-        self._latest = latest
-        return latest[0]
-
-    def write(self, state: bytes) -> None:
-        known, tensor = self._latest
-        if state is not known or tensor is None:
-            tensor = torch.frombuffer(bytearray(state), dtype=torch.uint8)
-        self._generator.set_state(tensor)
-
-    def seeder(self, seeds: Words) -> Callable[[int], object]:
-        numbers = seeds.tolist()
-        seed = self._generator.manual_seed
-        return lambda position: seed(numbers[position])
-
-    def continues(self, before: bytes, after: bytes) -> bool:
-        return before[:8] == after[:8]  # The seed comes first.
 
 
 class _BitGeneratorAdapter:
@@ -150,7 +121,7 @@ def global_objects() -> tuple[object, ...]:
 def adapt(owner: UserObject) -> GeneratorAdapter:
     """Returns the adapter for an object that `state_owner` returned."""
     if isinstance(owner, torch.Generator):
-        return _TorchAdapter(owner)
+        return TorchAdapter(owner)
     if isinstance(owner, random.Random):
         return mt19937.of_python(owner)
     if isinstance(owner, np.random.RandomState):

@@ -131,9 +131,12 @@ class Search:
         long = [each for each in containers if base.__len__(each) > SHORT]
         heads = [list(itertools.islice(values(each), HEAD)) for each in long]
         firsts = list(itertools.chain.from_iterable(heads))
-        found += firsts
         # Mostly they are all data, which their types or one search show.
-        met = set() if all(map(_is_flat, firsts)) else self.seen | self._excluded
+        is_data = all(map(_is_flat, firsts))
+        if is_data and base is not dict and self.whole.isdisjoint(map(id, long)):
+            return found
+        found += firsts
+        met = set() if is_data else self.seen | self._excluded
         may_draw = bool(met and Search(firsts, met).generators)
         for container, head in zip(long, heads, strict=True):
             size = base.__len__(container)
