@@ -1,4 +1,4 @@
-import collections
+import collections.abc
 import types
 
 import numpy as np
@@ -45,6 +45,7 @@ LEAVES = {
     "numpy int": np.uint8,
     "numpy str": np.str_,
     "array": lambda n: np.full((2, 3), n, np.int16),
+    "array complex": lambda n: np.full(3, n + 1j, np.complex64),
     "array 0d": np.array,
     "array empty": lambda n: np.zeros((0, 2)),
     "array large": lambda n: np.random.rand(100, 50),
@@ -136,6 +137,33 @@ def test_usual_small_leaves_do_not_need_torchs_entries(leaf, monkeypatch):
     for name in ("collate_ints", "collate_floats", "collate_arrays"):
         monkeypatch.setattr(_torch, name, None)
     assert_same(collate(batch), expected)
+
+
+def test_plain_tuples_and_dicts_do_not_need_torchs_walk(monkeypatch):
+    batch = [({"x": np.full(2, n), "y": (n, "a")}, torch.rand(2)) for n in range(3)]
+    expected = data.default_collate(batch)
+    monkeypatch.setattr(_torch, "collate", None)
+    assert_same(Collator(None)(batch), expected)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        [(1, 2), (3,)],
+        [(1, 2), [3, 4]],
+        [{"a": 1}, {"b": 2}],
+        [{"a": 1}, {"a": 2, "b": 3}],
+        [(), ()],
+    ],
+    ids=str,
+)
+def test_containers_that_differ_collate_as_in_torch(batch):
+    assert_same(outcome(Collator(None), batch), outcome(data.default_collate, batch))
+
+
+def test_an_entry_for_a_base_class_of_tuple_is_honoured(monkeypatch):
+    monkeypatch.setitem(default_collate_fn_map, collections.abc.Sized, lambda batch, **_: "sized")
+    assert Collator(None)([(1, 2), (3, 4)]) == "sized"
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -34,19 +34,38 @@ class Collator:
 
     def __init__(self, pool: Pool | None, *, as_worker: bool = False) -> None:
         self.stacker = Stacker(pool, as_worker=as_worker)
+        #: The entries of torch's table, and a copy of it with the stacker's functions.
         self._tables: tuple[list[Any], Table] = ([], {})
 
     def __call__(self, batch: Sequence[Sample]) -> Batch:
         entries, table = self._tables
         # Users may edit torch's table at any time, and its order matters.
         if entries != (current := list(_torch.collate_fn_map.items())):
-            table = dict(current)
-            for kind, original in _TORCH_ENTRIES.items():
-                replacement = self.stacker.replacements.get(original)
-                if replacement and (table.get(kind) is original or _is_unchanged(kind)):
-                    table[kind] = replacement
+            table = self._table_for(current)
             self._tables = current, table
-        return _torch.collate(batch, collate_fn_map=table)
+        return _collate(batch, table)
+
+    def _table_for(self, entries: list[Any]) -> Table:
+        table = dict(entries)
+        replacements = self.stacker.replacements
+        for kind, original in _TORCH_ENTRIES.items():
+            if original in replacements and (table.get(kind) is original or _is_unchanged(kind)):
+                table[kind] = replacements[original]
+        return table
+
+
+def _collate(batch: Sequence[Sample], table: Table) -> Batch:
+    """Does what torch's `collate` does, but knows a plain tuple or dict without its many checks."""
+    kind = type(batch[0])
+    if kind in table:
+        return table[kind](batch, collate_fn_map=table)
+    is_usual = (kind is tuple or kind is dict) and table.keys() == _TORCH_ENTRIES.keys()
+    if is_usual and len(set(map(type, batch))) == 1:
+        if kind is dict:
+            return {key: _collate([each[key] for each in batch], table) for key in batch[0]}
+        if len(set(map(len, batch))) == 1:
+            return [_collate(column, table) for column in zip(*batch, strict=False)]
+    return _torch.collate(batch, collate_fn_map=table)
 
 
 _unpooled = Collator(None)

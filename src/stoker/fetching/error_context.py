@@ -13,8 +13,10 @@ import torch
 from stoker import _torch
 from stoker._types import Index, UserDataset, UserObject
 from stoker.diagnostics.errors import add_note
+from stoker.fetching import collation
 from stoker.objects.datasets import locate_innermost
 
+_COLLATING_MODULES = (_torch.collate.__module__, collation.__name__)
 _MAX_LISTED = 32
 _MAX_DEPTH = 64
 _short = reprlib.Repr()
@@ -71,9 +73,7 @@ def explain_collation(error: Exception, samples: Any, indices: list[Index]) -> N
     """Adds what is wrong to an error from collation, whose text names neither field nor sample."""
     finding = None
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    is_default = any(
-        frame.f_globals.get("__name__") == _torch.collate.__module__ for frame in frames
-    )
+    is_default = any(frame.f_globals.get("__name__") in _COLLATING_MODULES for frame in frames)
     if is_default and type(samples) is list and len(samples) == len(indices):
         with contextlib.suppress(Exception):
             finding = _find_fault(samples, list(map(show, indices)), "", ())

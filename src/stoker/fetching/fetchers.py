@@ -64,8 +64,10 @@ class MapFetcher:
         if isinstance(found, GetitemsResult):
             return loop.collate(self._collate, found.samples)
         collate = self._collate
-        if self._batches_until_retry or len(indices) < 2 or not isinstance(collate, Collator):
-            self._batches_until_retry = max(self._batches_until_retry - 1, 0)
+        if self._batches_until_retry:
+            self._batches_until_retry -= 1
+            return self._finish(loop.each(*found))
+        if len(indices) < 2 or not isinstance(collate, Collator):
             return self._finish(loop.each(*found))
         stacker = EagerStacker(len(indices), self._pool)
         samples = loop.each(found.source, found.items, stacker.take)

@@ -7,6 +7,7 @@ input gets torch's result or torch's error.
 import array
 import ctypes
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter, is_
 from typing import Any
@@ -38,6 +39,7 @@ _MIN_POOLED = 512 << 10
 # Below this, a second copy costs the main process less than the pool does.
 _MAX_COPIED_TWICE = 128 << 10
 
+_AnyBytes = ctypes.c_char * (sys.maxsize // 2)
 _CPU = torch.device("cpu")
 _tensor_kind = attrgetter("__class__", "dtype", "requires_grad")
 _array_kind = attrgetter("__class__", "dtype", "shape", "strides")
@@ -102,6 +104,8 @@ class Stacker:
         size = first.nbytes * len(batch)
         is_sent = size >= MIN_POOLED_BYTES and get_worker_info() is not None
         if self._pool is None or (size < _MAX_COPIED_TWICE and not is_sent):
+            if first.flags.c_contiguous:
+                return _tensor_from(b"".join(batch), (len(batch), *first.shape), dtype)
             return copy_to_tensor(np.array(batch, order="C"), dtype)
         out = self._pool.tensor((len(batch), *first.shape), dtype)
         np.stack(batch, out=out.numpy())
@@ -148,9 +152,17 @@ def has_short_runs(sample: NDArray[Any]) -> bool:
 
 def copy_to_tensor(rows: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     """Copies an array into torch's own memory, which is aligned and can be resized."""
+    if rows.nbytes < MIN_POOLED_BYTES or not rows.flags.c_contiguous:
+        return _tensor_from(rows.tobytes(), rows.shape, dtype)
     tensor = torch.empty(rows.shape, dtype=dtype, device=_CPU)
-    is_large = rows.nbytes >= MIN_POOLED_BYTES and rows.flags.c_contiguous
-    ctypes.memmove(tensor.data_ptr(), rows.ctypes.data if is_large else rows.tobytes(), rows.nbytes)
+    ctypes.memmove(tensor.data_ptr(), rows.ctypes.data, rows.nbytes)  # It releases the GIL.
+    return tensor
+
+
+def _tensor_from(memory: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Returns a new tensor with these bytes, of which there must be exactly enough."""
+    tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)  # It is parsed sooner by name.
+    _AnyBytes.from_address(tensor.data_ptr()).raw = memory
     return tensor
 
 
@@ -169,7 +181,7 @@ def _numbers(batch: Sequence[Sample], kind: type, code: str, dtype: torch.dtype)
         values = array.array(code, batch)
     except OverflowError:
         return None
-    return torch.frombuffer(values, dtype=dtype).clone()
+    return _tensor_from(values.tobytes(), (len(values),), dtype)
 
 
 def _ints(batch: Sequence[Sample], *, collate_fn_map: Table | None = None) -> Batch:
