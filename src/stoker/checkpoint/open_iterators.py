@@ -56,8 +56,11 @@ class OpenIterators:
 
     def _start_of_last_pass(self, excluded: EpochProgress | None) -> float:
         """Returns when the latest finished pass began. An iterator idle since then is unused."""
-        over = [each for each in self._epochs if each is not excluded and not _is_open(each)]
-        return max([self._last_pass, *(each.stats.start_time for each in over if _is_pass(each))])
+        start = self._last_pass
+        for each in self._epochs:
+            if each is not excluded and not _is_open(each) and _is_pass(each):
+                start = max(start, each.stats.start_time)
+        return start
 
 
 def _is_pass(progress: EpochProgress) -> bool:

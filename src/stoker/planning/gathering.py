@@ -15,7 +15,7 @@ from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import SampleLoop
 from stoker.objects.comparison import batch_signature
-from stoker.planning.layout import assemble, kinds, sample_bytes
+from stoker.planning.layout import Group, assemble, kinds, leaves, sample_bytes
 from stoker.planning.recognisers import methods_of, recognise
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import CHANGED, NoPlan, as_block, fallback_reason
@@ -82,6 +82,8 @@ class GatherPlan:
         table = _torch.collate_fn_map.copy()
         is_unchanged = self._code.is_unchanged
         state = self._state
+        # For a plain tuple of leaves, the list of columns is the batch.
+        is_flat = layout == Group(None, tuple(leaves(layout)))
 
         def fetch(indices: Any) -> Any:
             reason = CHANGED
@@ -89,7 +91,8 @@ class GatherPlan:
                 state is not None or (table == _torch.collate_fn_map and is_unchanged())
             ):
                 try:
-                    return assemble(layout, iter(gather(as_block(indices), pool)))
+                    columns = gather(as_block(indices), pool)
+                    return columns if is_flat else assemble(layout, iter(columns))
                 except Exception as error:
                     reason = fallback_reason(error)
             sample_loop.fallback = reason

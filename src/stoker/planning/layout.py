@@ -53,9 +53,8 @@ def kinds(layout: Layout) -> set[type]:
 
 def assemble(layout: Layout, columns: Iterator[torch.Tensor]) -> Any:
     """Nest one tensor a leaf as `default_collate` would."""
-    if type(layout) is Leaf:
+    if isinstance(layout, Leaf):
         return next(columns)
-    assert isinstance(layout, Group)
     members = []
     for member in layout.members:
         members.append(next(columns) if type(member) is Leaf else assemble(member, columns))

@@ -1,5 +1,6 @@
 """Sources that are one tensor or one array."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from stoker.transport.pool import MIN_POOLED_BYTES, Pool
 # Below this, malloc reuses memory by itself, and sooner than the pool.
 _MIN_POOLED = 128 << 10
 
+_form = attrgetter("shape", "dtype", "requires_grad", "is_cpu")
+
 
 class TensorRows:
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -23,17 +26,19 @@ class TensorRows:
             raise NoPlan("a tensor needs gradients, or is not plain CPU memory")
         if tensor.ndim == 0:
             raise NoPlan("a tensor has no rows")
-        if tensor.ndim > 4 and not tensor.is_contiguous():
+        self._needs_contiguous = tensor.ndim > 4
+        if self._needs_contiguous and not tensor.is_contiguous():
             raise NoPlan("torch may keep the memory format of a tensor's rows")
         self._tensor = tensor
         self._form = _form(tensor)
         self.layout: Layout = Leaf(torch.Tensor, tensor.dtype, (*tensor.shape[1:],))
+        self._row_bytes = sample_bytes(self.layout)
 
     def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
         tensor = self._tensor
-        if _form(tensor) != self._form:
+        if _form(tensor) != self._form or (self._needs_contiguous and not tensor.is_contiguous()):
             raise GiveWay(CHANGED)
-        return [select_rows(tensor, indices, pool)]
+        return [select_rows(tensor, self._row_bytes, indices, pool)]
 
     def snapshot(self, keep: Keep) -> torch.Tensor:
         return self._tensor.detach()
@@ -42,22 +47,17 @@ class TensorRows:
         return "tensor"
 
 
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, tensor.is_cpu
-
-
-def select_rows(tensor: torch.Tensor, indices: Block, pool: Pool) -> torch.Tensor:
-    size = tensor.nbytes
-    shape = tensor.shape
-    out = None
-    if len(indices) * size >= _MIN_POOLED * shape[0]:
-        out = pool.tensor((len(indices), *shape[1:]), tensor.dtype)
-    if size:  # torch checks no index for empty rows.
+def select_rows(tensor: torch.Tensor, row_bytes: int, indices: Block, pool: Pool) -> torch.Tensor:
+    """Returns `tensor[indices]`, given the size of one row."""
+    if row_bytes:  # torch checks no index for empty rows.
         try:
+            if len(indices) * row_bytes < _MIN_POOLED:
+                return tensor.index_select(0, torch.from_numpy(indices))
+            out = pool.tensor((len(indices), *tensor.shape[1:]), tensor.dtype)
             return torch.index_select(tensor, 0, torch.from_numpy(indices), out=out)
         except (IndexError, RuntimeError):
             pass  # It takes no negative index, and looking for one first would double the cost.
-    return torch.index_select(tensor, 0, torch.from_numpy(within(indices, shape[0])), out=out)
+    return tensor.index_select(0, torch.from_numpy(within(indices, len(tensor))))
 
 
 class ArrayRows:

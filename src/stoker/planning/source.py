@@ -50,9 +50,9 @@ _INTEGERS = {int, np.int64, np.int32}
 
 def as_block(indices: Any) -> Block:
     """Indices as an array, if each means what the Python int of its value means."""
+    if type(indices) is IndexArray:
+        return indices.array
     kind = type(indices)
-    if kind is IndexArray:
-        return cast(Block, indices.array)
     block: Any
     if kind in (list, tuple, range) and _INTEGERS.issuperset(map(type, indices)):
         block = np.fromiter(indices, np.int64, len(indices))

@@ -66,7 +66,7 @@ def rank_share(sampler: data.DistributedSampler[Any], start: int, stop: int) -> 
 
 def draw_seed(generator: torch.Generator | None) -> int:
     """Draws a seed as torch's loader and samplers do."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    return int(torch.empty(size=(), dtype=torch.int64).random_(generator=generator))
 
 
 def permutation(size: int, generator: torch.Generator | None) -> Block:

@@ -65,7 +65,7 @@ class Pool:
         """Returns an uninitialised contiguous tensor, in pooled memory if it is large enough."""
         size = math.prod(shape) * dtype.itemsize
         if size < MIN_POOLED_BYTES or (lease := self.lease(size)) is None:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+            return torch.empty(size=shape, dtype=dtype, device="cpu")
         return tensor_over(lease.bytes()[:size], dtype, shape)
 
     def lease(self, size: int) -> Lease | None:

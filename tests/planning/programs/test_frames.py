@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from stoker.planning.programs.frames import _names
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
@@ -68,3 +69,21 @@ def test_a_frame_changed_between_batches():
         lambda: dict(dataset=define(BODIES[0], df=frames()["numbers"]), batch_size=8),
         between=between,
     )
+
+
+def test_names_in_arrow_are_read_once_until_the_columns_are_renamed():
+    pytest.importorskip("pyarrow")
+
+    def names(letters):
+        return pd.Index(list(letters), dtype="string[pyarrow]")
+
+    def arguments():
+        table = pd.DataFrame(np.arange(2 * SIZE).reshape(-1, 2), columns=names("ab"))
+        assert _names(table) is _names(table)
+        return dict(dataset=define("return self.df.iloc[i]['a']", df=table), batch_size=12)
+
+    def rename(loader, epoch, step):
+        if step == 1:
+            loader.dataset.df.columns = names("ba")
+
+    assert_parity(arguments, [None], rename, compiled=True)

@@ -56,6 +56,12 @@ class Assembly:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
         if (kind := type(value)) is Objects:
             kind = type(value := stacked(value))
+        if kind is Tensors:
+            return self._own(value.stack)
+        if kind is Arrays or kind is Ints:
+            stack = value.array if kind is Ints else value.stack
+            made = to_torch(stack)
+            return made if stack.nbytes < MIN_POOLED_BYTES else self._own(made)
         if kind is Local and type(value.members) is dict:
             return {key: self._field(member, list) for key, member in value.members.items()}
         if kind is Local:
@@ -63,19 +69,15 @@ class Assembly:
         if kind is Pictures:
             self.pictures.append(value)
             return value
-        if kind in (Ints, Arrays):
-            made = to_torch(value.array if kind is Ints else value.stack)
-            return made if made.nbytes < MIN_POOLED_BYTES else self._own(made)
-        if kind is Tensors:
-            return self._own(value.stack)
         items = each(value, self._count)
         _check_plain(items)
         return self._collate(holder(items))
 
     def _own(self, stack: torch.Tensor) -> torch.Tensor:
         """torch's fields never share memory, and each is the whole of its own."""
+        address = stack.data_ptr()
         is_whole = stack.is_contiguous() and stack.untyped_storage().nbytes() == stack.nbytes
-        if not is_whole or stack.data_ptr() in self._addresses:
+        if not is_whole or address in self._addresses:
             return stack.clone(memory_format=torch.contiguous_format)
-        self._addresses.add(stack.data_ptr())
+        self._addresses.add(address)
         return stack

@@ -50,13 +50,10 @@ def to_torch(stack: np.typing.NDArray[Any]) -> torch.Tensor:
     if stack.dtype not in TORCH_DTYPES:
         raise NoPlan(f"an array of {stack.dtype} is not converted")
     # torch aligns its memory further, which shows only in how BLAS rounds floats.
-    if (
-        stack.nbytes >= MIN_POOLED_BYTES
-        and stack.dtype.kind in "iub"
-        and stack.flags.owndata
-        and stack.flags.carray
-    ):
-        return torch.from_numpy(stack)
+    if stack.nbytes >= MIN_POOLED_BYTES and stack.dtype.kind in "iub" and stack.flags.carray:
+        owner = stack if stack.base is None else stack.base
+        if type(owner) is np.ndarray and owner.flags.owndata and owner.nbytes == stack.nbytes:
+            return torch.from_numpy(stack)
     return copy_to_tensor(stack, TORCH_DTYPES[stack.dtype])
 
 

@@ -250,7 +250,8 @@ class ExpressionEvaluator(abc.ABC):
         """Calls one of the operations of `calls` with the node's arguments."""
         if len(node.keywords) > 1 or (node.keywords and node.keywords[0].arg != "dtype"):
             raise NoPlan("dtype is the only keyword that is compiled")
-        arguments += map(self.visit, node.args)
+        for argument in node.args:
+            arguments.append(self.visit(argument))
         keywords = {"dtype": self.visit(node.keywords[0].value)} if node.keywords else {}
         if operation is calls.length and (method := _special_method(arguments[0], "__len__")):
             if type(length := self._inline(method, arguments, keywords)) is not int or length < 0:

@@ -13,6 +13,9 @@ from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays, Local, Objects, Varying, refusal
 from stoker.planning.source import NoPlan, within
 
+# The Arrow array that `_names` read last, and what it held.
+_last_names: tuple[object, tuple[Any, ...]] = None, ()
+
 
 @dataclass(slots=True, eq=False)
 class Indexer(Varying):
@@ -121,7 +124,14 @@ def subscript(value: Any, key: Any) -> Any:
 
 
 def _names(frame: Any) -> tuple[Any, ...]:
-    return tuple(frame.columns.tolist())
+    """The names of a frame's columns. Reading them from Arrow is a tenth of a batch's cost."""
+    global _last_names
+    strings = getattr(frame.columns.array, "_pa_array", None)  # Arrow's arrays never change.
+    known, names = _last_names
+    if strings is None or strings is not known:
+        names = tuple(frame.columns.tolist())
+        _last_names = strings, names
+    return names
 
 
 @functools.cache

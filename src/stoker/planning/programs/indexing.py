@@ -116,11 +116,11 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
     # A window that would be cut short by the end is out of range here.
     shape = (size - length + 1, length, *rest)
     if is_tensor and dense and not rest and data.dtype in _INTEGERS and length <= _SHORT_WINDOW:
-        # NumPy gathers overlapping rows in two thirds of torch's time.
-        array = memory_of(data).view(_INTEGERS[data.dtype])
-        return Tensors(
-            to_torch(np.ndarray(shape, array.dtype, array, 0, array.strides * 2)[starts])
-        )
+        # With each window as one item, NumPy takes half of torch's time.
+        dtype = _INTEGERS[data.dtype]
+        step = dtype.itemsize
+        items = np.ndarray(shape[0], f"V{length * step}", memory_of(data), 0, (step,))
+        return Tensors(to_torch(items[starts].view(dtype).reshape(-1, length)))
     if is_tensor:
         windows = data.as_strided(shape, (data.stride(0), *data.stride()))
     elif dense:
@@ -133,16 +133,17 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
 
 def _gathered(rows: Any, places: NDArray[np.int64], pool: Pool) -> Any:
     """`rows[places]`. Large rows wait until they are needed, as only a part of them may be."""
-    if rows.nbytes <= _SMALL_ROW_BYTES * rows.shape[0]:
+    size = rows.shape[0]
+    if rows.nbytes <= _SMALL_ROW_BYTES * size:
         return _gather(places, pool, rows)
-    return Ungathered(rows, functools.partial(_gather, within(places, rows.shape[0]), pool))
+    return Ungathered(rows, functools.partial(_gather, within(places, size), pool))
 
 
 def _gather(places: NDArray[Any], pool: Pool, rows: Any) -> Any:
     if type(rows) is torch.Tensor:
-        return select_rows(rows, places, pool)
+        return select_rows(rows, rows.nbytes // (rows.shape[0] or 1), places, pool)
     # `take` is quicker, but would first copy the whole of any other array.
-    return rows.take(places, 0) if rows.flags.carray else rows[places]
+    return rows.take(places, 0) if rows.ndim > 1 and rows.flags.carray else rows[places]
 
 
 def _suits_torch(array: NDArray[Any]) -> bool:

@@ -297,11 +297,9 @@ def _bytes(batch: Any) -> int:
 
 def _index_type(indices: Any) -> type:
     """The type that the method would be given. NumPy's integers divide and convert otherwise."""
-    kinds: set[type] = {int}
-    if type(indices) in (list, tuple):
-        kinds = set(map(type, indices))
-    elif type(indices) not in (IndexArray, range):
-        kinds = {type(indices[0])}
+    if type(indices) is IndexArray or type(indices) is range:
+        return int
+    kinds = set(map(type, indices if type(indices) in (list, tuple) else indices[:1]))
     if kinds not in ({int}, {np.int64}):
         raise NoPlan("its indices are not all Python's ints, or all NumPy's int64")
     return kinds.pop()

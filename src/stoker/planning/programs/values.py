@@ -4,6 +4,7 @@ A value that is the same for every sample is the object itself. One that differs
 a class here, which also says what type each sample's own value would have had.
 """
 
+import functools
 import pathlib
 import types
 from collections.abc import Callable
@@ -65,8 +66,6 @@ class Ints(Varying):
 class Stacked(Varying):
     """Values of one shape and dtype, stacked in memory that the dataset does not hold."""
 
-    __slots__ = ("dense", "stack", "ungathered")
-
     def __init__(self, stack: Any, dense: bool = True) -> None:
         """`stack` may be `Ungathered` rows, which are then copied when it is first read."""
         #: Whether each sample's own value is known to be contiguous.
@@ -75,12 +74,12 @@ class Stacked(Varying):
         if self.ungathered is None:
             self.stack = stack
 
-    def __getattr__(self, name: str) -> Any:
-        if name != "stack" or self.ungathered is None:
-            raise AttributeError(name)
-        self.stack = self.ungathered.gather(self.ungathered.rows)
+    @functools.cached_property
+    def stack(self) -> Any:
+        assert self.ungathered is not None
+        stack = self.ungathered.gather(self.ungathered.rows)
         self.ungathered = None
-        return self.stack
+        return stack
 
 
 class Ungathered(NamedTuple):
@@ -93,14 +92,12 @@ class Ungathered(NamedTuple):
 class Tensors(Stacked):
     """A tensor for each sample."""
 
-    __slots__ = ()
     stack: torch.Tensor
 
 
 class Arrays(Stacked):
     """A NumPy array for each sample, or a NumPy scalar if the stack has one dimension."""
 
-    __slots__ = ()
     stack: NDArray[Any]
 
 
