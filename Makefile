@@ -19,8 +19,10 @@ test-versions:
 	tests/versions $(ARGS)
 
 # As on macOS and Windows. Each worker imports torch anew, so this takes hours on two cores.
+# With bounds checks, each would also compile the kernels anew.
 test-portable: $(VENV)/.dev
-	STOKER_WITHOUT_LINUX=1 STOKER_TEST_START_METHOD=spawn $(BIN)/pytest -q -n auto --timeout 1800 $(ARGS)
+	NUMBA_BOUNDSCHECK=0 STOKER_WITHOUT_LINUX=1 STOKER_TEST_START_METHOD=spawn \
+	    $(BIN)/pytest -q -n auto --timeout 1800 $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import torch; exit(None if torch.cuda.is_available() else "no CUDA device")'
