@@ -1,5 +1,6 @@
 """The start method that the tests run under: Python's default, or `STOKER_TEST_START_METHOD`."""
 
+import copy
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import types
 from multiprocessing.reduction import ForkingPickler
 
 import cloudpickle
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from stoker.transport.local_classes import has_importable_name
 
@@ -17,6 +19,21 @@ def install():
     multiprocessing.set_start_method(DEFAULT, force=True)
     if "forkserver" in multiprocessing.get_all_start_methods():
         multiprocessing.set_forkserver_preload(_PRELOADED)
+        if DEFAULT == "spawn":
+            _serve_torchs_workers()
+
+
+def _serve_torchs_workers():
+    """Start torch's own workers from the fork server: they see the same, and start far sooner."""
+    start = _MultiProcessingDataLoaderIter.__init__
+
+    def start_from_server(iterator, loader):
+        if loader.multiprocessing_context is None:
+            loader = copy.copy(loader)
+            loader.multiprocessing_context = "forkserver"
+        start(iterator, loader)
+
+    _MultiProcessingDataLoaderIter.__init__ = start_from_server
 
 
 def _by_value(pickler, value):
