@@ -13,7 +13,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision import files, jpeg
+from stoker.planning.vision import files, jpeg, pillow_memory
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import picture, write_photos
 
@@ -104,6 +104,29 @@ def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypat
     assert_parity(lambda: dict(dataset=dataset, batch_size=4), level="full")
     assert len(shares) == 16
     assert min(shares) < 0.8
+
+
+def test_plain_jpegs_skip_pillows_decoder_when_the_users_code_reads_their_info(
+    assorted, monkeypatch
+):
+    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
+    dataset = datasets.ImageFolder(
+        assorted,
+        transforms.Compose([transforms.Resize((9, 9)), lambda image: repr(image.info)]),
+        is_valid_file=lambda path: path.endswith(("0.jpg", "turned.jpg", "frames.jpg")),
+    )
+    seen = assert_parity(lambda: dict(dataset=dataset, batch_size=3), level="partial")
+    assert "exif" in seen[1][0][1]
+
+
+def test_a_jpeg_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
+    dataset = datasets.ImageFolder(
+        write_photos(tmp_path), transforms.Compose([ImageOps.invert, transforms.ToTensor()])
+    )
+    moves, move = [], pillow_memory.moved
+    monkeypatch.setattr(pillow_memory, "moved", lambda image: moves.append(1) or move(image))
+    assert_parity(lambda: dict(dataset=dataset), [None], level="partial", compiled=True)
+    assert len(moves) == len(dataset)
 
 
 def test_the_other_folder_classes(tmp_path, no_plain_path):

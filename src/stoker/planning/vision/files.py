@@ -11,9 +11,10 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.planning.cache import Cache
-from stoker.planning.vision import jpeg
+from stoker.planning.vision import jpeg, pillow_memory
 from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
@@ -35,8 +36,9 @@ class FileReader:
         self.open_image = Image.open
         self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
-        self._quick = not self._keeps_info and jpeg.agrees_with_pillow()
         self._steps = pipeline.steps
+        self._is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
+        self._quick = self._is_fused and jpeg.agrees_with_pillow()
         self._rest = list(pipeline.steps)
         #: The stages before the first random step, whose result is cached.
         self._fixed: list[Any] = []
@@ -82,11 +84,14 @@ class FileReader:
             if header is not None and (limit is None or header.height * header.width <= limit):
                 shape = (header.height, header.width, 3)
                 strides = (header.width * 3, 3, 1)
-                return Images(functools.partial(self._decode, raw, header), 0, shape, strides)
+                images = Images(functools.partial(self._decode, raw, header), 0, shape, strides)
+                if self._keeps_info:
+                    with open(path, "rb") as stream:
+                        images.info = self.open_image(stream).info
+                return images
         with open(path, "rb") as stream:
             image = self._with_pillow(stream)
-        is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
-        return Images.of_pillow(image) if is_fused and not self._keeps_info else image
+        return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
 
     def _decode(self, raw: bytes, header: jpeg.Header, rows: int) -> Bytes:
         pixels = jpeg.decode(raw, header, rows)
@@ -101,6 +106,8 @@ class FileReader:
         image = self.open_image(stream)
         if "convert" in vars(type(image)):
             return image.convert("RGB")
+        if type(image) is JpegImageFile and image.mode == "RGB":  # Converting it is only a copy.
+            return pillow_memory.moved(image)
         return self._convert(image, "RGB")
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.kernels import gather
+from stoker.planning.vision import pillow_memory
 from stoker.transport.segments import Bytes, View
 
 #: An int, or an array with one for each image.
@@ -21,8 +22,7 @@ Ints = Any
 Packed = NDArray[np.uint32]
 
 _SAME_BYTES = np.tile(np.arange(256, dtype=np.uint8), 3)
-# Up to this many pixels, copying all of Pillow's image is quicker than copying a part.
-_MAX_READ_WHOLE = 96 * 96
+_OPAQUE = np.uint32(0xFF00_0000)
 
 
 class Images:
@@ -63,10 +63,9 @@ class Images:
 
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":
-        """The image is read when its pixels are first needed, so it must not change until then."""
-        channels = 3 if image.mode == "RGB" else 1
-        shape = (image.height, image.width, channels)
-        pixel_bytes = 4 if channels == 3 else 1
+        """The image is read in place, so it must not change while the result is in use."""
+        shape = (image.height, image.width, 3 if image.mode == "RGB" else 1)
+        pixel_bytes = pillow_memory.PIXEL_BYTES[image.mode]
         images = cls(image, 0, shape, (image.width * pixel_bytes, pixel_bytes, 1))
         images.info = image.info.copy()
         return images
@@ -116,8 +115,8 @@ class Images:
         self._fill = self._fill * 3
         self.info = {}
 
-    def packed(self, *, transposed: bool = False) -> Packed:
-        """A new array with four bytes a pixel, in which grey fills all three channels."""
+    def packed(self, *, transposed: bool = False, out: Packed | None = None) -> Packed:
+        """A copy with four bytes a pixel, in which grey fills all three channels."""
         self._drop_border()
         source = self._decoded()
         rows, pixels, channels = self._strides
@@ -127,7 +126,7 @@ class Images:
         if transposed:
             steps = steps[::-1]
             size = size[::-1]
-        out = np.empty((self.count, *size), np.uint32)
+        out = np.empty((self.count, *size), np.uint32) if out is None else out
         gather.pack(source, self._table(first, *steps), channels, out)
         return out
 
@@ -170,8 +169,15 @@ class Images:
         return flat
 
     def to_pillow(self) -> Image.Image:
-        mode = "RGB" if self.channels == 3 else "L"
-        image = Image.frombytes(mode, (self.width, self.height), self.to_array().data)
+        """The one image, as a new one of Pillow's."""
+        image = Image.new("RGB" if self.channels == 3 else "L", (self.width, self.height), None)
+        if (pixels := pillow_memory.pixels_of(image)) is None:
+            image.frombytes(self.to_array().data)
+        elif self.channels == 3:
+            packed = self.packed(out=pixels.view(np.uint32).reshape(1, self.height, self.width))
+            packed |= _OPAQUE  # `getcolors` reads the fourth byte too.
+        else:
+            self.writer(_SAME_BYTES, pixels, planar=True)()
         image.info = self.info
         return image
 
@@ -192,8 +198,9 @@ class Images:
             self.flatten()
 
     def _decoded(self) -> Bytes:
-        if isinstance(self._pixels, Image.Image):
-            self._read_window(self._pixels)
+        if isinstance(image := self._pixels, Image.Image):
+            pixels = pillow_memory.pixels_of(image)
+            self._pixels = self._copy_window(image) if pixels is None else pixels
         elif not isinstance(self._pixels, np.ndarray):
             last = self._frame[0] - 1
             if self._border is None:
@@ -201,13 +208,10 @@ class Images:
             self._pixels = self._pixels(self._offset // self._strides[0] + last + 1)
         return cast(Bytes, self._pixels)
 
-    def _read_window(self, image: Image.Image) -> None:
+    def _copy_window(self, image: Image.Image) -> Bytes:
         """Copies no more of Pillow's image than the window can show, and makes that the frame."""
         _, pixel_bytes, channel_stride = self._strides
         mode = "L" if pixel_bytes == 1 else "RGBX"
-        if image.width * image.height <= _MAX_READ_WHOLE:
-            self._pixels = np.frombuffer(image.tobytes("raw", mode), np.uint8)
-            return
         top, left = divmod(self._offset // pixel_bytes, image.width)
         if self._border is None:
             y = min(self._y, self._y + self._dy * (self.height - 1))
@@ -218,14 +222,14 @@ class Images:
             top += y
             left += x
         height, width = self._frame
-        self._pixels = np.empty(height * width * pixel_bytes, np.uint8)
-        target = Image.frombuffer(mode, (width, height), self._pixels.data, "raw", mode, 0, 1)
-        image.load()
+        pixels = np.empty(height * width * pixel_bytes, np.uint8)
+        target = Image.frombuffer(mode, (width, height), pixels.data, "raw", mode, 0, 1)
         # This copies whole rows, in a fifth of the time of `tobytes`. `Image.paste` would not
         # write to a buffer.
         target.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
         self._offset = 0
         self._strides = width * pixel_bytes, pixel_bytes, channel_stride
+        return pixels
 
     def _table(self, *columns: Ints) -> NDArray[np.int64]:
         if self.count == 1 and type(columns[0]) is int:

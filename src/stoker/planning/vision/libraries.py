@@ -40,7 +40,7 @@ def of_loader(loader: Any) -> LibraryCode:
 def of_conversions() -> LibraryCode:
     """Between arrays and Pillow's images. Plans use these themselves too."""
     roots = ((Image, "fromarray"), (Image, "frombytes"), (Image.Image, "__array_interface__"))
-    reads = ((Image, "frombuffer"), (torch.Tensor, "__getitem__"))
+    reads = ((Image, "frombuffer"), (Image.Image, "getim"), (torch.Tensor, "__getitem__"))
     return library_code((*roots, *reads), (Image.Image,))
 
 
