@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import ctypes
+import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -120,6 +121,12 @@ def keeps_tv_tensors() -> bool:
     """Returns whether `tv_tensors.set_return_type` makes operations keep their subclasses."""
     helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
     return bool(helpers._must_return_subclass())
+
+
+def vision_preset(name: str) -> type:
+    """Returns one of the classes whose instances `weights.transforms()` returns."""
+    kind: type = getattr(importlib.import_module("torchvision.transforms._presets"), name)
+    return kind
 
 
 def kernels_of(function: Callable[..., Any]) -> dict[type, Any] | None:

@@ -96,7 +96,9 @@ DATASETS = {
     "two views": lambda root: datasets.ImageFolder(root, TwoViews(steps())),
     "module": lambda root: datasets.ImageFolder(root, AsModule()),
     "partial": lambda root: datasets.ImageFolder(root, functools.partial(apply, steps(), times=2)),
-    "weights": lambda root: datasets.ImageFolder(root, models.AlexNet_Weights.DEFAULT.transforms()),
+    "weights": lambda root: datasets.ImageFolder(
+        root, TwoViews(models.AlexNet_Weights.DEFAULT.transforms())
+    ),
     "wrapper": lambda root: Noisy(data.Subset(datasets.ImageFolder(root), [5, 0, 3]), steps()),
     "concatenated": lambda root: (
         Noisy(datasets.ImageFolder(root), steps()) + DATASETS["wrapper"](root)

@@ -18,6 +18,7 @@ from stoker.planning.source import NoPlan
 from stoker.planning.vision import colour, lookup, probes, resizing, windows  # noqa: F401 (stages)
 from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.libraries import of_conversions
+from stoker.planning.vision.presets import PRESETS, parts_of
 from stoker.planning.vision.stage import STAGES, Form
 from stoker.planning.vision.steps import AsWritten, Fused
 from stoker.planning.vision.watch import (
@@ -129,6 +130,8 @@ def _compile(
             steps.append(AsWritten(transform, written[place], position, _is_blind(transform)))
             if type(transform) in lookup.POINTWISE:
                 form = lookup.likely_form_after(transform, form)
+            elif type(transform) in PRESETS:
+                form = Form.TENSOR
             elif type(transform).__name__ == "ToPILImage":
                 form = Form.PILLOW
         else:
@@ -161,6 +164,19 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
     except Exception as error:
         raise NoPlan("it holds something that cannot be copied") from error
     run.transforms.append(transform)
+    if type(transform) not in PRESETS:
+        _add_part(run, transform, channels, code, unseen=unseen)
+        return
+    if run.gives is not Form.PILLOW:
+        raise NoPlan("on a tensor it is torch's own code")
+    for part in parts_of(transform, code):
+        _add_part(run, part, channels, check_untouched(part), unseen=unseen)
+
+
+def _add_part(
+    run: Fused, transform: Any, channels: int, code: LibraryCode, *, unseen: bool
+) -> None:
+    """Adds one stage, or one step of the lookup table. `code` is what the transform runs."""
     if type(transform) in lookup.POINTWISE:
         run.gives = lookup.form_after(transform, run.gives)
         run.pointwise.append(transform)
@@ -187,7 +203,7 @@ def _check_worthwhile(steps: list[Fused | AsWritten], place: int) -> None:
 
 
 def is_known(transform: Any) -> bool:
-    return type(transform) in STAGES or type(transform) in lookup.POINTWISE
+    return any(type(transform) in kinds for kinds in (STAGES, lookup.POINTWISE, PRESETS))
 
 
 def _is_blind(transform: Any) -> bool:
