@@ -35,6 +35,13 @@ def callee(function: Any) -> Any:
     return function if dispatcher is None else dispatcher.callee(function)
 
 
+def opener(function: Any) -> Any:
+    """Like `callee`, for a call whose result is converted once and never used otherwise."""
+    dispatcher = ACTIVE.get()
+    rule = dispatcher and dispatcher.open_rules.get(id(function))
+    return rule or callee(function)
+
+
 def followed(function: Any) -> Any:
     """Returns `function` with rules for the calls that it makes, but not for itself."""
     dispatcher = ACTIVE.get()
@@ -58,6 +65,7 @@ class _Hook:
     """What rewritten code holds. It has no state, as the collector does not look into code."""
 
     callee = staticmethod(callee)
+    opener = staticmethod(opener)
     indexed = staticmethod(indexed)
 
 
@@ -84,11 +92,10 @@ class _Entry:
 class Dispatcher:
     """Applies one worker's rules in one epoch."""
 
-    def __init__(self, rules: list[tuple[Any, Rule]]) -> None:
-        """Each rule comes after the function or the transform that it stands in for."""
-        self._rules = {
-            id(original): functools.partial(_apply, rule, original) for original, rule in rules
-        }
+    def __init__(self, rules: list[tuple[Any, Rule]], open_rules: list[tuple[Any, Rule]]) -> None:
+        """Each rule comes after what it stands in for. `open_rules` are for `opener` alone."""
+        self._rules = _by_identity(rules)
+        self.open_rules = _by_identity(open_rules)
         #: By the `id` of the original code, and in `_running` by that of the rewritten code.
         self._entries: dict[int, _Entry] = {}
         self._running: dict[int, _Entry] = {}
@@ -143,6 +150,10 @@ class Dispatcher:
         twin.__kwdefaults__ = function.__kwdefaults__
         twin.__qualname__ = function.__qualname__
         return twin
+
+
+def _by_identity(rules: list[tuple[Any, Rule]]) -> dict[int, Callable[..., Any]]:
+    return {id(original): functools.partial(_apply, rule, original) for original, rule in rules}
 
 
 def _apply(rule: Rule, original: Any, /, *arguments: Any, **keywords: Any) -> Any:

@@ -41,11 +41,12 @@ class CallPlan:
         if not may_have_rules or not (self._base or survey.uses_pillow):
             raise NoPlan("it transforms none of Pillow's images")
         require_vision()
-        from stoker.planning.calls.rules import function_rules, transform_rules
+        from stoker.planning.calls.rules import function_rules, open_rules, transform_rules
 
         self._rules, pipelines = transform_rules(survey.transforms)
         functions = function_rules()
         self._rules += functions.values()
+        self._open_rules = open_rules()
         #: The lines of `explain()` for its rules.
         self._steps = [
             Step(what, _FUSED if how == "fused" else how)
@@ -70,7 +71,7 @@ class CallPlan:
     def fetcher(
         self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
     ) -> Fetcher:
-        dispatcher = dispatch.Dispatcher(self._rules)
+        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules)
         inner: Fetcher
         if self._base is None:
             inner = _DispatchingFetcher(self._spec, pool, sample_loop).fetch

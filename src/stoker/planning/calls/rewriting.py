@@ -19,6 +19,7 @@ import types
 from typing import Any
 
 from stoker.objects.references import nested_code
+from stoker.planning.calls.single_use import only_converted
 from stoker.planning.reading import compile_like, syntax_of
 from stoker.planning.source import NoPlan
 
@@ -41,10 +42,11 @@ def _rewritten(
 ) -> types.CodeType | None:
     # The whole statement is compiled, so that closures and private names mean what they did.
     node, statement = copy.deepcopy((node, statement))
+    rewriter = _Rewriter(only_converted(node, original))
     if isinstance(node, ast.Lambda):
-        node.body = _Rewriter().visit(node.body)
+        node.body = rewriter.visit(node.body)
     else:
-        node.body = list(map(_Rewriter().visit, node.body))
+        node.body = list(map(rewriter.visit, node.body))
     try:
         module = compile_like(original, ast.fix_missing_locations(ast.Module([statement], [])))
     except SyntaxError:  # A notebook's statement may `await` outside a function.
@@ -68,6 +70,10 @@ def _with_constant(code: types.CodeType, hook: type) -> types.CodeType:
 class _Rewriter(ast.NodeTransformer):
     """Rewrites a function's body in place."""
 
+    def __init__(self, openings: set[ast.AST]) -> None:
+        """`openings` are the calls that ask the hook's `opener`, and not its `callee`."""
+        self._openings = openings
+
     def visit(self, node: ast.AST) -> Any:
         # An inner function may outlive the call, or be pickled. It is rewritten when it is called.
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
@@ -81,7 +87,7 @@ class _Rewriter(ast.NodeTransformer):
                     # Python blames the line of the method's name, in a chain over several.
                     node.lineno = node.func.end_lineno or node.lineno
                     node.col_offset = 0
-                node.func = _through("callee", node.func)
+                node.func = _through("opener" if node in self._openings else "callee", node.func)
             case ast.Subscript(slice=ast.Constant() | ast.Slice() | ast.Tuple()):
                 pass
             case ast.Subscript(ctx=ast.Load()):

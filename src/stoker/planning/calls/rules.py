@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import weakref
 from typing import Any
 
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 from torchvision import transforms
 from torchvision.transforms import functional
 
@@ -13,7 +16,9 @@ from stoker import _torch
 from stoker.kernels import resample
 from stoker.planning.attributes import module_of
 from stoker.planning.calls.dispatch import DECLINED, Rule
+from stoker.planning.patches import library_code
 from stoker.planning.source import NoPlan
+from stoker.planning.vision import pillow_memory
 from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline, is_known
@@ -107,6 +112,26 @@ class ResizeRule:
         return images.to_pillow()
 
 
+class OpenRule:
+    """Stands in for `Image.open`, where the image is only converted. Its `copy` moves the pixels.
+
+    Raises `NoPlan` if Pillow's `open`, `convert` or `copy` is replaced.
+    """
+
+    def __init__(self) -> None:
+        library_code(((Image, "open"), (Image.Image, "convert"), (Image.Image, "copy")))
+        self.original = Image.open
+        self._methods = Image.Image.convert, Image.Image.copy
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        image: Any = self.original(*arguments, **keywords)
+        kind = type(image)
+        if kind in (JpegImageFile, PngImageFile) and (kind.convert, kind.copy) == self._methods:
+            # A cycle would keep its file open.
+            image.copy = functools.partial(pillow_memory.moved, weakref.proxy(image))
+        return image
+
+
 def transform_rules(found: list[Any]) -> tuple[list[tuple[Any, Rule]], list[Pipeline]]:
     """Returns a rule for each known transform, and the pipelines of those in no `Compose`."""
     known = [each for each in found if is_compose(each) or is_known(each)]
@@ -134,6 +159,15 @@ def function_rules() -> dict[str, tuple[Any, Rule]]:
     if rule.pipeline(3) is not None:
         rules["to_tensor"] = (original, to_tensor)
     return rules
+
+
+def open_rules() -> list[tuple[Any, Rule]]:
+    """Returns the rule for an `Image.open` whose image is only converted, unless it is replaced."""
+    try:
+        rule = OpenRule()
+    except NoPlan:
+        return []
+    return [(rule.original, rule)]
 
 
 def _is_pillows(value: Any) -> bool:
