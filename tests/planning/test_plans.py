@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import threading
 
@@ -11,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 import stoker
 from stoker.fetching.fetchers import MapFetcher
+from stoker.planning import planner
 from stoker.planning.rows import TensorRows
 from tests.helpers import assert_parity, assert_same
 
@@ -233,3 +235,36 @@ def test_explain_reads_like_a_query_plan_and_draws_nothing():
         "  collate                 fused: (float32[2], int64)"
     )
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_repeated_refusal_is_not_searched_for_again_until_time_has_passed(monkeypatch):
+    now, searches = [0.0], []
+    search = planner.Planner._search
+
+    def timed_search(*arguments):
+        searches.append(now[0])
+        now[0] += 0.0005
+        return search(*arguments)
+
+    monkeypatch.setattr(planner, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(planner.Planner, "_search", timed_search)
+    dataset = data.TensorDataset(torch.zeros(4, requires_grad=True))
+    loader = stoker.DataLoader(dataset, 2)
+    for _ in range(5):
+        list(loader)
+    assert len(searches) == 2
+    dataset.tensors[0].requires_grad = False
+    now[0] += 0.06
+    list(loader)
+    assert loader.stats().compiled_batches == 2
+
+
+def test_explain_and_the_epoch_after_it_never_repeat_a_refusal(monkeypatch):
+    monkeypatch.setattr(planner, "perf_counter", itertools.count(step=0.001).__next__)
+    dataset = data.TensorDataset(torch.zeros(4, requires_grad=True))
+    loader = stoker.DataLoader(dataset, 2)
+    list(loader), list(loader)
+    dataset.tensors[0].requires_grad = False
+    assert loader.explain().level == "full"
+    list(loader)
+    assert loader.stats().compiled_batches == 2

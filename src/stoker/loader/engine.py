@@ -48,6 +48,7 @@ class Engine:
         config = read_config(loader)
         if self._autotuner is not None:
             config = self._autotuner.preview(config)
+        self._resources.planner.forget_refusal()
         return explain(plan_execution(config, self._resources.planner))
 
     def stats(self) -> Stats:

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Hashable
+from time import perf_counter
+from typing import NamedTuple
 
 from stoker import _torch
 from stoker.diagnostics.data_warnings import warn
@@ -17,6 +19,17 @@ from stoker.planning.protocol import BatchPlan, Plan
 from stoker.planning.recognisers import is_gathered
 from stoker.planning.source import NoPlan
 
+_SHARE_OF_TIME = 0.01
+_MAX_PAUSE = 0.1
+
+
+class _Refusal(NamedTuple):
+    """What was to be planned, why it could not be, and until when that answer is given again."""
+
+    request: Hashable
+    reason: str
+    holds_until: float
+
 
 class Planner:
     """Plans one loader's epochs. It keeps the cache, and which plans have been checked."""
@@ -24,9 +37,31 @@ class Planner:
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, bool] = {}
         self.cache: Cache | None = None
+        self._refusal: _Refusal | None = None
 
     def plan(self, spec: FetchSpec, cache_bytes: int) -> Plan | str:
-        """Returns a plan, or the reason why there is none."""
+        """Returns a plan, or the reason why there is none.
+
+        Running as written is always right, so after the same refusal twice in a row, the search is
+        repeated only as often as keeps it a small share of the time.
+        """
+        start = perf_counter()
+        request = id(spec.dataset), id(spec.collate_fn), spec.batched, cache_bytes
+        last = self._refusal
+        if last is not None and last.request == request and start < last.holds_until:
+            return last.reason
+        self._refusal = None
+        if isinstance(planned := self._search(spec, cache_bytes), str):
+            is_repeat = last is not None and (last.request, last.reason) == (request, planned)
+            pause = min((perf_counter() - start) / _SHARE_OF_TIME, _MAX_PAUSE) if is_repeat else 0
+            self._refusal = _Refusal(request, planned, start + pause)
+        return planned
+
+    def forget_refusal(self) -> None:
+        """Makes the next call of `plan` search."""
+        self._refusal = None
+
+    def _search(self, spec: FetchSpec, cache_bytes: int) -> Plan | str:
         if spec.is_stream:
             return "a stream is read in its own order"
         if not spec.batched:
