@@ -2,7 +2,7 @@
 
 `survey` finds the transforms and functions that a dataset can reach. `rewriting` compiles a
 function again so that it asks `dispatch` what to call, and `dispatch` answers with a rule from
-`rules`, or with another rewritten function. `single_use` finds the opened images that need no
-copy. `plan` puts these around a fetcher. Every value that the user's code sees is a real one, made
-at the moment when torch's loader would have made it.
+`rules` or `npy`, or with another rewritten function. `single_use` finds the opened images that need
+no copy. `plan` puts these around a fetcher. Every value that the user's code sees is a real one,
+made at the moment when torch's loader would have made it.
 """

@@ -1,9 +1,11 @@
 """The plan that runs a dataset's own code, with rules for the calls that it makes."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker._types import Indices, UserDataset
@@ -12,9 +14,10 @@ from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, GetitemsResult, MapFetcher, SampleLocations
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.planning.calls import dispatch
+from stoker.planning.calls import dispatch, npy
 from stoker.planning.calls.survey import Survey
 from stoker.planning.checks import require_vision
+from stoker.planning.patches import is_original_at
 from stoker.planning.protocol import BatchPlan
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
@@ -34,31 +37,40 @@ class CallPlan:
         self._spec = spec
         self._base = None if isinstance(base, str) else base
         self._reason = base if isinstance(base, str) else None
-        if "torchvision.transforms" not in sys.modules:
-            raise NoPlan("it does not use torchvision")
         survey = Survey(self._base.unknown_transforms() if self._base else [spec.dataset])
+        self._rules: list[tuple[Any, dispatch.Rule]] = []
+        self._open_rules: list[tuple[Any, dispatch.Rule]] = []
+        #: The lines of `explain()` for its rules.
+        self._steps: list[Step] = []
+        with contextlib.suppress(NoPlan):
+            self._add_image_rules(survey)
+        if survey.reaches(np.load) and is_original_at(np, "load"):
+            self._rules.append((np.load, npy.load))
+            self._steps.append(Step("np.load", "compiled for plain .npy files"))
+        if not self._steps:
+            raise NoPlan("none of its calls has a rule")
+        for function in survey.functions:
+            dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
+
+    def _add_image_rules(self, survey: Survey) -> None:
         may_have_rules = survey.transforms or not survey.names.isdisjoint(_TITLES)
-        if not may_have_rules or not (self._base or survey.uses_pillow):
-            raise NoPlan("it transforms none of Pillow's images")
+        has_images = self._base or survey.uses_pillow
+        if not (may_have_rules and has_images and "torchvision.transforms" in sys.modules):
+            return
         require_vision()
         from stoker.planning.calls.rules import function_rules, open_rules, transform_rules
 
-        self._rules, pipelines = transform_rules(survey.transforms)
+        rules, pipelines = transform_rules(survey.transforms)
         functions = function_rules()
-        self._rules += functions.values()
-        self._open_rules = open_rules()
-        #: The lines of `explain()` for its rules.
-        self._steps = [
+        self._rules += [*rules, *functions.values()]
+        self._open_rules += open_rules()
+        self._steps += [
             Step(what, _FUSED if how == "fused" else how)
             for pipeline in pipelines
             for what, how in pipeline.describe()
         ]
         if titles := [_TITLES[name] for name in functions if name in survey.names]:
             self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
-        if not self._steps:
-            raise NoPlan("none of its calls has a kernel")
-        for function in survey.functions:
-            dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
 
     def steps(self) -> list[Step]:
         inner = list(dict.fromkeys(self._steps))

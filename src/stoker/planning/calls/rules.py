@@ -127,8 +127,8 @@ class OpenRule:
         image: Any = self.original(*arguments, **keywords)
         kind = type(image)
         if kind in (JpegImageFile, PngImageFile) and (kind.convert, kind.copy) == self._methods:
-            # A cycle would keep its file open.
-            image.copy = functools.partial(pillow_memory.moved, weakref.proxy(image))
+            proxy: Any = weakref.proxy(image)  # A cycle would keep its file open.
+            image.copy = functools.partial(pillow_memory.moved, proxy)
         return image
 
 

@@ -37,13 +37,17 @@ class Survey:
         self.names: set[str] = set()
         #: Whether any of it has or makes one of Pillow's images.
         self.uses_pillow = False
-        seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {}
         waiting = deque(roots)
-        while waiting and len(seen) < _MAX_OBJECTS:
+        while waiting and len(self._seen) < _MAX_OBJECTS:
             value = waiting.popleft()
-            if type(value) not in ATOMS and id(value) not in seen:
-                seen[id(value)] = value
+            if type(value) not in ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
                 waiting += self._referents(value)
+
+    def reaches(self, value: object) -> bool:
+        """Returns whether the search met this very object."""
+        return id(value) in self._seen
 
     def _referents(self, value: Any) -> Iterable[Any]:
         kind = type(value)
