@@ -223,7 +223,7 @@ class Images:
             left += x
         height, width = self._frame
         pixels = np.empty(height * width * pixel_bytes, np.uint8)
-        target = Image.frombuffer(mode, (width, height), pixels.data, "raw", mode, 0, 1)
+        target = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
         # This copies whole rows, in a fifth of the time of `tobytes`. `Image.paste` would not
         # write to a buffer.
         target.im.paste(image.im, (-left, -top, image.width - left, image.height - top))

@@ -41,7 +41,7 @@ def pixels_of(image: Image.Image) -> Bytes | None:
     row_bytes = width * PIXEL_BYTES[core.mode]
     table = _pointer_at(address + offset)
     first = _pointer_at(table)
-    end_to_end = np.arange(first, first + height * row_bytes, row_bytes, np.uintp).tobytes()
+    end_to_end = np.arange(first, first + height * row_bytes, row_bytes, dtype=np.uintp).tobytes()
     if ctypes.string_at(table, len(end_to_end)) != end_to_end:
         return None
     return View(first, height * row_bytes, core).bytes()
@@ -58,7 +58,7 @@ def table_offset() -> int | None:
     """Returns where the structure has the address of its table of rows, or None if unsure."""
     width, height = 83, 71
     pixels = np.zeros((height, width), np.uint8)
-    image = Image.frombuffer("L", (width, height), pixels.data, "raw", "L", 0, 1)
+    image = Image.frombuffer("L", (width, height), pixels, "raw", "L", 0, 1)
     address = _structure_of(image)
     size_at = ctypes.string_at(address, _HEAD_BYTES).find(struct.pack("ii", width, height))
     if size_at < 0:

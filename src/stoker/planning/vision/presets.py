@@ -1,6 +1,5 @@
 """The presets that `weights.transforms()` returns, as the transforms that they amount to."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,8 +49,7 @@ def parts_of(preset: Any, code: LibraryCode) -> list[Any]:
         if (key := (code, repr(options_of(preset)))) not in _verdicts:
             noise = np.random.default_rng(0).integers(256, size=(31, 40, 3), dtype=np.uint8)
             image = Image.fromarray(noise)
-            ours = functools.reduce(lambda value, part: part(value), parts, image)
-            _verdicts[key] = torch.equal(ours, preset(image))
+            _verdicts[key] = torch.equal(transforms.Compose(parts)(image), preset(image))
     except Exception as error:
         raise NoPlan(f"it fails on an RGB image: {error}") from error
     if not _verdicts[key]:
