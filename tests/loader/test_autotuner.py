@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 import stoker
+from stoker.execution.processes import ProcessExecutor
 from stoker.tuning import resources
 from stoker.tuning.tuner import Tuner
 from tests.helpers import Computed, Stream, assert_same, seed_everything
@@ -85,6 +86,8 @@ def test_it_grows_to_the_cores_while_the_loop_waits():
 
 
 def test_it_does_not_grow_past_free_memory(monkeypatch):
+    # As much as a forked worker has. A spawned one has its own copy of torch.
+    monkeypatch.setattr(ProcessExecutor, "memory", lambda self: [10 << 20])
     monkeypatch.setattr(
         resources, "free_memory", lambda: (600 - 200 * len(active_children())) << 20
     )
