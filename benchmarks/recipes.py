@@ -5,6 +5,7 @@ Both loaders run with no workers and one thread, so the ratio is that of the wor
 
 import random
 import statistics
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,22 @@ class Sentences(data.Dataset):
         return torch.tensor([t if random.random() > 0.1 else 0 for t in self.sentences[index]])
 
 
+class Embeddings(data.Dataset):
+    """A file of precomputed features for each sample."""
+
+    def __init__(self) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        self.files = [f"{self.folder.name}/{number}.npy" for number in range(2000)]
+        for file in self.files:
+            np.save(file, np.random.rand(8, 512).astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> Any:
+        return torch.from_numpy(np.load(self.files[index])), index % 10
+
+
 def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
     photos = vision_data.photos(folder, 192, WeakAndStrong(160))
     augment = _to_floats(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
@@ -139,6 +156,7 @@ def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
         "weak and strong views": lambda: (photos, {}),
         "CIFAR-10 in a wrapper": lambda: (Numbered(vision_data.cifar(folder, 2048, small)), {}),
         "windows behind a helper": lambda: (Readings(), {}),
+        "features in .npy files": lambda: (Embeddings(), {}),
         "sentences, own collate_fn": lambda: (Sentences(), {"collate_fn": pad_sequence}),
         "windows, one at a time": lambda: (Readings(), {"batch_size": 1}),
     }
