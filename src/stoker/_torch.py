@@ -129,6 +129,38 @@ def vision_preset(name: str) -> type:
     return kind
 
 
+def inverse_affine_matrix(*, of_v2: bool) -> Callable[..., list[float]]:
+    """Returns torchvision's function from a centre, angle, shift, scale and shear to a matrix.
+
+    v2 has its own, which rounds differently.
+    """
+    module = "v2.functional._geometry" if of_v2 else "functional"
+    functional: Any = sys.modules[f"torchvision.transforms.{module}"]
+    function: Callable[..., list[float]] = functional._get_inverse_affine_matrix
+    return function
+
+
+def augmentation_table(transform: UserObject) -> dict[str, tuple[Any, bool]] | None:
+    """Returns the live table of operations that one of v2's auto-augmentations has."""
+    return getattr(transform, "_AUGMENTATION_SPACE", None)
+
+
+def augmentation_space(
+    transform: UserObject, bins: int, height: int, width: int
+) -> list[tuple[str, list[float], bool]]:
+    """Returns an auto-augmentation's operations: names, magnitudes, and whether they are signed."""
+    if (table := augmentation_table(transform)) is not None:
+        space = {name: (make(bins, height, width), sign) for name, (make, sign) in table.items()}
+    elif type(transform).__name__ == "TrivialAugmentWide":
+        space = transform._augmentation_space(bins)
+    else:
+        space = transform._augmentation_space(bins, (height, width))
+    return [
+        (name, [] if values is None or not values.ndim else values.double().tolist(), is_signed)
+        for name, (values, is_signed) in space.items()
+    ]
+
+
 def kernels_of(function: Callable[..., Any]) -> dict[type, Any] | None:
     """Returns the live table by which a torchvision v2 function dispatches on its input."""
     utilities = sys.modules.get("torchvision.transforms.v2.functional._utils")

@@ -11,10 +11,10 @@ from torchvision import transforms
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as F
 
-from stoker.kernels import colour, gather
+from stoker.kernels import colour, output
 from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images
-from stoker.planning.vision.resizing import Resize
+from stoker.planning.vision.operations.resizing import Resizer
 from tests.helpers import can_mount, run_script
 from tests.planning.vision.samples import noise
 
@@ -25,14 +25,16 @@ METHODS = [InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationM
 @pytest.mark.skipif(os.environ["NUMBA_BOUNDSCHECK"] != "1", reason="bounds checks are off")
 def test_bounds_are_checked_here():
     with pytest.raises(IndexError):
-        gather.pack(np.zeros(5, np.uint8), np.array([[0, 3, 3]]), 1, np.empty((1, 2, 2), np.uint32))
+        output.unpack(np.zeros(3, np.uint32), 3, np.empty(12, np.uint8))
+    with pytest.raises(IndexError):  # The last lane of a vector.
+        output.unpack(np.zeros(8, np.uint32), 3, np.empty(23, np.uint8))
 
 
 @settings(max_examples=300)
 @given(SIDES, SIDES, SIDES, SIDES, st.sampled_from(METHODS))
 def test_resizing(height, width, new_height, new_width, method):
     pixels, transform = noise(height, width, 3), transforms.Resize((new_height, new_width), method)
-    Resize(transform).apply(images := Images.of_array(pixels), None)
+    Resizer(METHODS.index(method)).resize(images := Images.of_array(pixels), new_height, new_width)
     assert np.array_equal(images.to_array()[0], transform(Image.fromarray(pixels)))
 
 

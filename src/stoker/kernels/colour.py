@@ -97,3 +97,46 @@ def turn_hue(pixels, steps, factors):
             pixel = p | q << 8 | v << 16 if sector == 3 else pixel
             pixel = t | p << 8 | v << 16 if sector == 4 else pixel
             pixels[u(n), u(x)] = v | p << 8 | q << 16 if sector == 5 else pixel
+
+
+@kernel(reads("uint8", 2), writes("uint8", 2), reads("float64"), INT)
+def blend(bases, values, factors, is_fused):
+    """Moves each byte of `values` from its base by its image's factor, as `Image.blend` does."""
+    for n in range(len(values)):
+        factor = f32(factors[n])
+        for x in range(values.shape[1]):
+            mixed = _mix(i32(bases[u(n), u(x)]), i32(values[u(n), u(x)]), factor, is_fused)
+            values[u(n), u(x)] = mixed
+
+
+@kernel(writes("uint32", 2), INT, writes("uint32", 2))
+def spread_levels(pixels, equalises, tables):
+    """Applies `ImageOps.equalize`, or else `autocontrast`. `tables` is 3×256 of scratch."""
+    size = pixels.shape[1]
+    for n in range(len(pixels)):
+        for place in range(3 * 256):
+            tables[u(place >> 8), u(place & 255)] = 0
+        for x in range(size):
+            for channel in range(3):
+                tables[channel, u(pixels[u(n), u(x)] >> 8 * channel & 255)] += 1
+        for channel in range(3):
+            low, high = 0, 255
+            while not tables[channel, u(low)]:
+                low += 1
+            while not tables[channel, u(high)]:
+                high -= 1
+            step = (size - np.int64(tables[channel, u(high)])) // 255
+            below, scale = step // 2, 255.0 / (high - low)
+            for level in range(256):
+                if equalises:
+                    new = below // step if step else level
+                else:
+                    new = int(level * scale + -low * scale) if low < high else level
+                below += np.int64(tables[channel, u(level)])
+                tables[channel, u(level)] = (
+                    0 if new < 0 else 255 if new > 255 else new
+                ) << 8 * channel
+        for x in range(size):
+            pixel = pixels[u(n), u(x)]
+            red, green = tables[0, u(pixel & 255)], tables[1, u(pixel >> 8 & 255)]
+            pixels[u(n), u(x)] = red | green | tables[2, u(pixel >> 16 & 255)]

@@ -1,18 +1,24 @@
 # mypy: allow-untyped-defs
-"""Reading windows of images: cropped, flipped and padded on the way.
+"""Reading windows of images, cropped, flipped and padded on the way, as four bytes a pixel."""
 
-`source` is flat bytes. A window is a row of `windows`: the offset of its frame, and then its first
-row, first column, row step and column step within that frame. Outside the frame lies the border.
-"""
+import numpy as np
 
-from stoker.kernels.jit import INT, Kernel, helper, kernel, reads, u, writes
+from stoker.kernels.jit import helper, kernel, reads, u, writes
+from stoker.kernels.simd import convert, load, shuffler, splat, store, view
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+
+# Pillow's fourth byte. `getcolors` reads it too.
+_OPAQUE = 0xFF00_0000
+
+_reversed = shuffler(range(7, -1, -1))
+# From bytes 0 to 15 and 8 to 23 of eight pixels.
+_widened = shuffler(3 * x + byte % 3 + 8 * (x > 3) for x in range(8) for byte in range(4))
 
 
 @helper
 def _fold(place, size, border):
-    """Where in the frame a place's pixel comes from; -1 for the fill."""
+    """Returns where in the frame a place's pixel comes from, or -1 for the fill."""
     if 0 <= place < size:
         return place
     if border == CONSTANT:
@@ -25,90 +31,59 @@ def _fold(place, size, border):
     return place if place < size else period - repeats_edge - place
 
 
-def _emit(source, windows, form, table, rows, columns, out, out_pixel, out_channel):
-    """Look each byte up in its channel's 256 entries of `table`, and write it to `out`.
+@kernel(reads("uint8"), reads("int64", 2), reads("int64"), writes("int64"), writes("uint32", 3))
+def pack(source, windows, layout, columns, out):
+    """Copies each window from the flat bytes of `source`. Grey fills all three channels.
 
-    `form` has the source's strides, the frame's size, the border, the window's shape and the fill.
+    A row of `windows` has the offset of a frame, and the window's first row, first column, row step
+    and column step in that frame. `layout` has the source's three strides, the frame's size, the
+    kind of border that lies outside it, and the fill. `columns` is scratch.
     """
-    row_stride, pixel_stride, channel_stride = form[0], form[1], form[2]
-    frame_height, frame_width, border = form[3], form[4], form[5]
-    height, width, channels = form[6], form[7], form[8]
-    for n in range(len(windows)):
-        top, left, down, across = windows[n, 1], windows[n, 2], windows[n, 3], windows[n, 4]
-        # The columns from `first` to `stop` are read, and the others filled.
-        first, stop = width, 0
-        for x in range(width):
-            column = _fold(left + x * across, frame_width, border)
-            columns[u(x)] = column * pixel_stride if column >= 0 else 0
-            if column >= 0:
-                first, stop = x if x < first else first, x + 1
-        for y in range(height):
-            row = _fold(top + y * down, frame_height, border)
-            rows[u(y)] = windows[n, 0] + row * row_stride if row >= 0 else -1
-        is_inside = 0 <= left < frame_width and 0 <= left + (width - 1) * across < frame_width
-        leftmost, step = left * pixel_stride, across * pixel_stride
-        # A plane at a time: one stream of stores is quicker than three.
-        for channel in range(channels):
-            entries = table[channel]
-            fill = entries[form[9 + channel]] if border == CONSTANT else entries[0]
-            plane = n * height * width * channels + channel * out_channel
-            for y in range(height):
-                to, start = plane + y * width * out_pixel, rows[u(y)] + channel * channel_stride
-                if rows[u(y)] < 0:
-                    for x in range(width):
-                        out[u(to + x * out_pixel)] = fill
-                elif out_pixel == 1 and is_inside:
-                    for x in range(width):
-                        out[u(to + x)] = entries[source[u(start + leftmost + x * step)]]
-                elif out_pixel == 1:
-                    for x in range(width):
-                        out[u(to + x)] = entries[source[u(start + columns[u(x)])]]
-                else:
-                    for x in range(width):
-                        out[u(to + x * out_pixel)] = entries[source[u(start + columns[u(x)])]]
-            x = 0 if first else stop
-            while x < width:
-                for y in range(height):
-                    out[u(plane + (y * width + x) * out_pixel)] = fill
-                x = stop if x + 1 == first and stop else x + 1
-
-
-#: By the size of an output element, whose bits are all that matters.
-emit = {
-    bits // 8: Kernel(
-        _emit,
-        *(reads("uint8"), reads("int64", 2), reads("int64")),
-        *(reads(f"uint{bits}", 2), writes("int64"), writes("int64"), writes(f"uint{bits}")),
-        *(INT, INT),
-    )
-    for bits in (8, 16, 32, 64)
-}
-
-
-@kernel(reads("uint8"), reads("int64", 2), INT, writes("uint32", 3))
-def pack(source, walks, channel_stride, out):
-    """Copy to four bytes a pixel, of which the last means nothing.
-
-    A walk is a first offset and the two strides, of any sign.
-    """
+    row_stride, pixel_stride, gap = layout[0], layout[1], layout[2]
+    frame_height, frame_width, border = layout[3], layout[4], layout[5]
+    fill = np.uint32(layout[6] | _OPAQUE)
     count, height, width = out.shape
+    has_vectors = pixel_stride == 1 or (pixel_stride == 3 and gap == 1)
+    has_vectors |= pixel_stride == 4 and gap <= 1
     for n in range(count):
-        first, down, across = walks[n, 0], walks[n, 1], walks[n, 2]
-        # In strips, so that a transposing walk comes back to lines that are still in the cache.
-        for left in range(0, width, 64):
-            right = left + 64 if left + 64 < width else width
-            for y in range(height):
-                at = first + y * down
-                last = at + (right - 1 if across > 0 else left) * across
-                if channel_stride == 1 and last + 3 < len(source):
-                    for x in range(left, right):
-                        red = u(at + x * across)
-                        # The compiler makes one load of the four.
-                        low = source[red] | source[red + u(1)] << 8
-                        high = source[red + u(2)] << 16 | source[red + u(3)] << 24
-                        out[u(n), u(y), u(x)] = low | high
+        left, across = windows[n, 2], windows[n, 4]
+        # The columns from `first` to `stop` lie in the frame, and are read eight at a time.
+        first = -left if across > 0 else left - frame_width + 1
+        stop = first + frame_width if first + frame_width < width else width
+        first = first if first > 0 else 0
+        for x in range(width):
+            columns[u(x)] = _fold(left + x * across, frame_width, border)
+        for y in range(height):
+            row = _fold(windows[n, 1] + y * windows[n, 3], frame_height, border)
+            start, to = windows[n, 0] + row * row_stride, (n * height + y) * width
+            end = start + (left + (stop - 1 if across > 0 else first) * across + 1) * pixel_stride
+            is_quick = has_vectors and stop - first >= 8 and row >= 0 and end <= len(source)
+            if is_quick and border == CONSTANT and first <= 8 and width - stop <= 8:
+                store(out, to, splat(fill, 8))
+                store(out, to + width - 8, splat(fill, 8))
+            else:
+                x = stop if is_quick and not first else 0
+                while x < width:
+                    pixel = fill
+                    if row >= 0 and columns[u(x)] >= 0:
+                        at = start + columns[u(x)] * pixel_stride
+                        green, blue = source[u(at + gap)], source[u(at + 2 * gap)]
+                        pixel = np.uint32(source[u(at)] | green << 8 | blue << 16 | _OPAQUE)
+                    out[u(n), u(y), u(x)] = pixel
+                    x = stop if is_quick and x + 1 == first else x + 1
+            x = first if is_quick else stop
+            while x < stop:
+                x = x if x < stop - 8 else stop - 8
+                at = start + (left + x if across > 0 else left - x - 7) * pixel_stride
+                if pixel_stride == 4:
+                    pixels = view(load(source, at, 32), np.uint32)
+                    pixels = pixels if gap else (pixels & 255) * 0x010101
+                elif pixel_stride == 3:
+                    both = _widened(load(source, at, 16), load(source, at + 8, 16))
+                    pixels = view(both, np.uint32)
                 else:
-                    for x in range(left, right):
-                        red, gap = u(at + x * across), u(channel_stride)
-                        green, blue = source[red + gap], source[red + gap + gap]
-                        out[u(n), u(y), u(x)] = source[red] | green << 8 | blue << 16
+                    pixels = convert(load(source, at, 8), np.uint32)
+                    pixels = pixels | convert(load(source, at + gap, 8), np.uint32) << 8
+                    pixels = pixels | convert(load(source, at + 2 * gap, 8), np.uint32) << 16
+                store(out, to + x, (pixels if across > 0 else _reversed(pixels, pixels)) | _OPAQUE)
+                x += 8

@@ -36,6 +36,11 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
+def subroutine(function: Callable[..., Any]) -> Any:
+    """Like `helper`, for a function with loops. It is not inlined, which spares compiling time."""
+    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+
+
 class Kernel:
     def __init__(self, function: Callable[..., None], *arguments: Any) -> None:
         self._function = function

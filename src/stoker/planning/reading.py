@@ -16,6 +16,11 @@ from stoker.planning.source import NoPlan
 FunctionNode = ast.FunctionDef | ast.Lambda
 
 _IMAGE_LIBRARIES = ("PIL", "torchvision")
+# Modules through which the user's code, or a function with a rule, is called.
+_READ_MODULES = {
+    *("torch.utils.data.dataset", "PIL.ImageEnhance"),
+    *("datasets.arrow_dataset", "datasets.formatting.formatting"),
+}
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
 
@@ -38,7 +43,7 @@ def syntax_of(function: types.FunctionType) -> Syntax:
 def is_read(function: types.FunctionType) -> bool:
     """Whether the compiler looks inside this function.
 
-    It reads the user's code, torch's datasets, and libraries that build on Pillow or torchvision.
+    It reads the user's code, `_READ_MODULES`, and libraries that build on Pillow or torchvision.
     """
     return is_read_module(function.__globals__.get("__name__"))
 
@@ -47,7 +52,7 @@ def is_read(function: types.FunctionType) -> bool:
 def is_read_module(name: str | None) -> bool:
     """Whether the compiler looks inside a module's functions and the instances of its classes."""
     package = str(name).partition(".")[0]
-    if is_users_module(name) or name == "torch.utils.data.dataset" or package == "torchvision":
+    if is_users_module(name) or name in _READ_MODULES or package == "torchvision":
         return True
     if package in ("PIL", "stoker", "torch") or name not in sys.modules:
         return False

@@ -88,7 +88,7 @@ def apply(transform, image, *, times):
 
 
 def jittered():
-    jitter = transforms.RandomApply([transforms.ColorJitter(0.4, 0.4)], p=1)
+    jitter = transforms.RandomOrder([transforms.ColorJitter(0.4, 0.4)])
     return transforms.Compose([transforms.Resize((9, 9)), jitter, transforms.ToTensor()])
 
 

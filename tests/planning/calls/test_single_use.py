@@ -10,7 +10,7 @@ from torchvision import transforms
 from torchvision.datasets.folder import pil_loader
 
 import stoker
-from stoker.planning.vision import pillow_memory
+from stoker.planning.vision import jpeg, pillow_memory
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import define
 from tests.planning.vision.samples import picture
@@ -90,13 +90,16 @@ def test_pixels_are_moved_only_where_that_cannot_show(name, paths, monkeypatch):
     monkeypatch.setattr(
         pillow_memory, "moved", lambda image: moves.append(image.format) or move(image)
     )
+    assert jpeg.agrees_with_pillow()
+    decode = jpeg.decode
+    monkeypatch.setattr(jpeg, "decode", lambda *given: moves.append("JPEG") or decode(*given))
 
     def arguments():
         return dict(dataset=reading((MOVED | COPIED)[name], paths), sampler=range(len(paths)))
 
     seen = assert_parity(arguments, [None], level="partial")
     assert [each for each in seen if isinstance(each, type)] == [OSError]
-    assert moves == (["JPEG", "PNG"] if name in MOVED else [])
+    assert moves == (["JPEG", "PNG", "JPEG", "JPEG"] if name in MOVED else [])
 
 
 def test_a_replaced_convert_is_given_an_ordinary_image(paths, monkeypatch):
@@ -124,7 +127,7 @@ def test_the_opened_image_needs_no_collector(paths, monkeypatch):
     )
     gc.disable()
     try:
-        list(stoker.DataLoader(reading(MOVED["chained"], paths), sampler=[0]))
+        list(stoker.DataLoader(reading(MOVED["chained"], paths), sampler=[1]))
         assert [image() for image in opened] == [None]
     finally:
         gc.enable()

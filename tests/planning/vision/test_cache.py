@@ -42,7 +42,7 @@ def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, wo
 
 
 def test_workers_that_are_not_forked_fill_the_same_cache(tmp_path, decodes):
-    dataset = photos(tmp_path, transforms.RandAugment())
+    dataset = photos(tmp_path, transforms.RandomPerspective())
     loader = stoker.DataLoader(
         dataset, 4, num_workers=1, multiprocessing_context="spawn", cache="1MB"
     )

@@ -92,9 +92,9 @@ def test_each_kind_of_file_gives_torchs_pixels(assorted, pipeline, workers, opti
 def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypatch):
     decode, shares = jpeg.decode, []
 
-    def measured(raw, header, rows):
-        pixels = decode(raw, header, rows)
-        shares.append(len(pixels) / (header.height * header.width * 3))
+    def measured(file, rows):
+        pixels = decode(file, rows)
+        shares.append(len(pixels) / (file.height * file.width * 4))
         return pixels
 
     assert jpeg.agrees_with_pillow()

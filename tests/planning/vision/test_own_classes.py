@@ -46,7 +46,7 @@ def test_files_and_arrays_reach_the_kernels(tmp_path, workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_other_transforms_run_in_their_place(tmp_path, workers, no_plain_path):
-    arguments = dict(dataset=photos(tmp_path, OPENS, transforms.RandAugment()), batch_size=5)
+    arguments = dict(dataset=photos(tmp_path, OPENS, transforms.RandomPerspective()), batch_size=5)
     assert_parity(lambda: dict(arguments, num_workers=workers), level="partial")
 
 

@@ -32,7 +32,7 @@ def test_a_window_comes_back_as_pillows_own_crop(layout, shape):
     assert (pillow_memory.pixels_of(image) is not None) == (layout == "in place")
     images = Images.of_pillow(image)
     images.crop(3, 5, 80, 61)
-    images.mirror(True)
+    images.flip_horizontally(True)
     ours = images.to_pillow()
     theirs = image.crop((5, 3, 66, 83)).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     assert ours == theirs

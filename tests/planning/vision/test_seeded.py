@@ -5,7 +5,7 @@ import torch
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision.dice import SeededBatch
+from stoker.planning.vision.random_sources import SeededBatch
 from tests.helpers import assert_same
 from tests.planning.vision.samples import cifar, write_photos
 from tests.planning.vision.test_own_classes import augment, photos

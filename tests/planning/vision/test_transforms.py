@@ -15,8 +15,10 @@ from torchvision import datasets, transforms
 from torchvision.transforms import InterpolationMode, v2
 
 import stoker
-from stoker.planning.vision import fetcher, nodes, probes, resizing, windows
-from stoker.planning.vision.stage import STAGES
+from stoker.planning.vision import fetcher, nodes, probes
+from stoker.planning.vision.operations import resizing
+from stoker.planning.vision.stages import windows
+from stoker.planning.vision.stages.base import STAGES
 from tests.helpers import assert_parity, with_fork
 from tests.planning.vision.samples import cifar, in_memory, write_photos
 
@@ -36,8 +38,33 @@ LINEAR = st.sampled_from([InterpolationMode.BILINEAR, InterpolationMode.NEAREST]
 METHODS = LINEAR | st.just(InterpolationMode.BICUBIC)
 CHANCES, AMOUNTS = st.sampled_from([0.5, 0.1, 0, 1]), st.sampled_from([0, 0.4, 1.5])
 
-#: One line for each stage: the arguments to try.
+WARPING = dict(interpolation=METHODS, fill=BORDER["fill"])
+
+#: One line for each stage of a Pillow image: the arguments to try.
 OPTIONS = {
+    "AutoAugment": dict(policy=st.sampled_from(transforms.AutoAugmentPolicy), **WARPING),
+    "RandAugment": dict(
+        num_ops=st.integers(0, 3), magnitude=st.sampled_from([0, 9, 30]), **WARPING
+    ),
+    "TrivialAugmentWide": dict(num_magnitude_bins=st.sampled_from([2, 31]), **WARPING),
+    "RandomAdjustSharpness": dict(sharpness_factor=AMOUNTS, p=CHANCES),
+    "RandomAffine": dict(
+        degrees=st.sampled_from([0, 30]),
+        translate=st.sampled_from([None, (0.3, 0.1)]),
+        scale=st.sampled_from([None, (0.5, 1.5)]),
+        shear=st.sampled_from([None, 20, (0, 9, -30, 5)]),
+        center=st.sampled_from([None, (2.5, 5)]),
+        **WARPING,
+    ),
+    "RandomApply": dict(
+        transforms=st.deferred(lambda: st.lists(KEEPING_SIZE, min_size=1, max_size=2)), p=CHANCES
+    ),
+    "RandomAutocontrast": dict(p=CHANCES),
+    "RandomEqualize": dict(p=CHANCES),
+    "RandomGrayscale": dict(p=CHANCES),
+    "RandomInvert": dict(p=CHANCES),
+    "RandomPosterize": dict(bits=st.integers(1, 8), p=CHANCES),
+    "RandomSolarize": dict(threshold=st.sampled_from([0, 100, 127.5, 255, 256]), p=CHANCES),
     "CenterCrop": dict(size=SIZES),
     "ColorJitter": dict(
         brightness=AMOUNTS, contrast=AMOUNTS, saturation=AMOUNTS, hue=st.sampled_from([0, 0.1, 0.5])
@@ -53,10 +80,9 @@ OPTIONS = {
     ),
     "RandomRotation": dict(
         degrees=st.sampled_from([30, 180, (0, 0), (90, 90), (180, 180)]),
-        interpolation=LINEAR,
         expand=st.booleans(),
-        center=st.sampled_from([None, (2, 5)]),
-        fill=BORDER["fill"],
+        center=st.sampled_from([None, (2, 5), (0.3, 1.7)]),
+        **WARPING,
     ),
     "RandomVerticalFlip": dict(p=CHANCES),
     "Resize": dict(size=SIZES, interpolation=METHODS),
@@ -75,6 +101,9 @@ TAILS = [
     lambda: [v2.PILToTensor(), v2.ToDtype(torch.bfloat16), v2.ToPureTensor()],
     lambda: [v2.ToTensor(), v2.RandomHorizontalFlip(), v2.ConvertImageDtype(torch.float16)],
     lambda: [v2.ToImage(), v2.RandomCrop(5, 3), v2.CenterCrop(7), v2.ToDtype(torch.float32)],
+    lambda: [v2.ToImage(), v2.RandomResizedCrop((9, 6)), v2.ToDtype(torch.float32, scale=True)],
+    lambda: [transforms.ToTensor(), transforms.RandomErasing(0.8), v2.RandomErasing(value=-0.3)],
+    lambda: [v2.ToImage(), v2.ToDtype(torch.float32), v2.RandomErasing(value="random")],
 ]
 
 
@@ -84,6 +113,10 @@ def stage(name):
     return st.builds(lambda library, chosen: getattr(library, name)(**chosen), libraries, options)
 
 
+KEEPING_SIZE = st.one_of(
+    *map(stage, ["ColorJitter", "RandAugment", "RandomAffine", "RandomGrayscale", "RandomApply"]),
+    stage("RandomHorizontalFlip").map(lambda flip: transforms.Compose([flip])),
+)
 ANY_STAGE = st.one_of(*map(stage, OPTIONS))
 
 
@@ -104,7 +137,7 @@ def check(dataset, workers=0, level=None, compiled=False, **options):
 
 
 def test_every_stage_has_its_line():
-    assert {kind.__name__ for kind in STAGES} == set(OPTIONS)
+    assert {kind.__name__ for kind in STAGES} == {*OPTIONS, "RandomErasing"}
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -161,7 +194,7 @@ def test_each_source_goes_a_batch_at_once(name, no_plain_path, monkeypatch):
             {},
             "full",
         ),
-        (lambda: cifar(training(transforms.RandAugment())), {}, "partial"),
+        (lambda: cifar(training(transforms.RandomPerspective())), {}, "partial"),
         (lambda: cifar(training(), target_transform=lambda y: y + torch.rand(1)), {}, "partial"),
         (lambda: cifar(training()), {"collate_fn": lambda b: [meddle(x) for x, _ in b]}, "partial"),
         (
@@ -229,14 +262,16 @@ def test_a_change_is_seen_when_torch_would_see_it(change, options):
         (transforms.Resize(9, InterpolationMode.LANCZOS), "lanczos interpolation is not fused"),
         (transforms.Pad(-1), "padding=-1 is not fused"),
         (transforms.Pad(1, fill=300), "fill=300 is not fused"),
-        (transforms.RandAugment(), "it has no kernel"),
+        (transforms.RandomPerspective(), "it has no kernel"),
+        (transforms.RandomApply([meddle]), "it holds meddle: test_transforms.py:"),
+        (v2.RandomApply([v2.Resize((10, 10))]), "it holds Resize, which may change the size"),
         (meddle, "test_transforms.py:"),
         (type("Flip", (transforms.RandomVerticalFlip,), {})(), "is not a known transform"),
     ],
 )
 def test_explain_says_which_stage_runs_as_written_and_why(step, why):
     dataset = cifar(training(step))
-    first, middle, last = str(stoker.DataLoader(dataset).explain()).splitlines()[1:]
+    first, middle, last = str(stoker.DataLoader(dataset).explain()).splitlines()[1:4]
     assert first.split("  ")[1] == "read + RandomCrop + RandomHorizontalFlip"
     assert "as written" in middle
     assert why in middle

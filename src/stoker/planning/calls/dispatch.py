@@ -101,6 +101,8 @@ class Dispatcher:
         self._running: dict[int, _Entry] = {}
         #: How many calls a rule has answered.
         self.hits = 0
+        #: Whether a function with few tries left has been called since the last hit.
+        self._is_running_out = False
 
     def callee(self, function: Any) -> Any:
         """Returns the rule for `function` if it has one, and else what `followed` returns."""
@@ -128,6 +130,9 @@ class Dispatcher:
     def count_hit(self) -> None:
         """Notes that a rule has answered, which makes each function on the way worth rewriting."""
         self.hits += 1
+        if not self._is_running_out:
+            return
+        self._is_running_out = False
         frame: types.FrameType | None = sys._getframe(1)
         while frame is not None:
             if entry := self._running.get(id(frame.f_code)):
@@ -143,6 +148,7 @@ class Dispatcher:
         if entry.rewritten is None or not entry.tries:
             return function
         entry.tries -= 1
+        self._is_running_out |= entry.tries < _LATER_TRIES // 2
         # A new one for each call, so that it has the defaults that the original has now.
         twin = types.FunctionType(
             entry.rewritten, function.__globals__, None, function.__defaults__, function.__closure__

@@ -22,7 +22,8 @@ from stoker.planning.protocol import BatchPlan
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
-_TITLES = {"resize": "Image.resize", "to_tensor": "to_tensor"}
+# Code that names none of these, and holds no transform, is not worth loading the kernels for.
+_IMAGE_FUNCTIONS = {"convert", "resize", "rotate", "GaussianBlur", "AFFINE", "to_tensor"}
 _FUSED = "fused where it is called on one Pillow image"
 
 
@@ -53,15 +54,15 @@ class CallPlan:
             dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
 
     def _add_image_rules(self, survey: Survey) -> None:
-        may_have_rules = survey.transforms or not survey.names.isdisjoint(_TITLES)
-        has_images = self._base or survey.uses_pillow
-        if not (may_have_rules and has_images and "torchvision.transforms" in sys.modules):
+        if not ((self._base or survey.uses_pillow) and "torchvision.transforms" in sys.modules):
+            return
+        if not survey.transforms and survey.names.isdisjoint(_IMAGE_FUNCTIONS):
             return
         require_vision()
         from stoker.planning.calls.rules import function_rules, open_rules, transform_rules
 
         rules, pipelines = transform_rules(survey.transforms)
-        functions = function_rules()
+        functions = function_rules(survey)
         self._rules += [*rules, *functions.values()]
         self._open_rules += open_rules()
         self._steps += [
@@ -69,7 +70,10 @@ class CallPlan:
             for pipeline in pipelines
             for what, how in pipeline.describe()
         ]
-        if titles := [_TITLES[name] for name in functions if name in survey.names]:
+        titles = [*functions]
+        if self._open_rules and {"open", "convert"} <= survey.names:
+            titles.insert(0, "Image.open")
+        if titles:
             self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
 
     def steps(self) -> list[Step]:

@@ -41,6 +41,9 @@ def _rewritten(
     node: ast.FunctionDef | ast.Lambda, statement: ast.stmt, original: types.CodeType, hook: type
 ) -> types.CodeType | None:
     # The whole statement is compiled, so that closures and private names mean what they did.
+    if isinstance(statement, ast.ClassDef) and node in statement.body:
+        statement = copy.copy(statement)
+        statement.body = [node]  # A library's class can have thousands of lines.
     node, statement = copy.deepcopy((node, statement))
     rewriter = _Rewriter(only_converted(node, original))
     if isinstance(node, ast.Lambda):

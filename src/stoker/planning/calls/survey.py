@@ -33,7 +33,7 @@ class Survey:
         #: torchvision's transforms, each `Compose` before its members.
         self.transforms: list[Any] = []
         self.functions: list[types.FunctionType] = []
-        #: The names of those functions, and of the methods that they call on local values.
+        #: The names of all the functions that it met, and the globals and attributes in these.
         self.names: set[str] = set()
         #: Whether any of it has or makes one of Pillow's images.
         self.uses_pillow = False
@@ -55,7 +55,8 @@ class Survey:
             members = value if kind in (list, tuple) else value.values()
             return members if len(value) <= _MAX_MEMBERS else itertools.islice(members, 2)
         if kind is types.FunctionType:
-            self.uses_pillow |= value.__module__ == "PIL.Image"
+            self.uses_pillow |= str(value.__module__).startswith("PIL.")
+            self.names.add(value.__name__)
             return self._read(value) if is_read(value) else ()
         if kind is types.MethodType:
             return value.__func__, value.__self__
@@ -75,11 +76,10 @@ class Survey:
     def _read(self, function: types.FunctionType) -> list[Any]:
         """Records a function, and returns the objects that it names or encloses."""
         self.functions.append(function)
-        self.names.add(function.__name__)
         found = [value for _, value in enclosed(function)]
         for is_global, names in dotted_names(function.__code__):
+            self.names.update(names)
             if not is_global or names[0] not in function.__globals__:
-                self.names.update(names)
                 continue
             value = function.__globals__[names[0]]
             for name in names[1:]:

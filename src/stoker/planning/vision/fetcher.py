@@ -10,8 +10,8 @@ from stoker.fetching.collation import Collate, bind
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.source import as_block, within
-from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.nodes import Chosen, Node
+from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.runner import Rows
 from stoker.planning.vision.steps import for_user
 from stoker.planning.worker_state import WorkerState
@@ -32,7 +32,7 @@ class ImageFetcher:
         *,
         collated: bool,
         checks_samples: bool,
-        baton: AbstractContextManager[Any],
+        lock: AbstractContextManager[Any],
         state: WorkerState | None,
     ) -> None:
         self._checks_samples = checks_samples
@@ -42,8 +42,8 @@ class ImageFetcher:
         self._pool = pool
         self._collated = collated
         self._collate_fn = bind(spec.collate_fn, pool, as_worker=spec.as_worker)
-        self._dice = OneAtATime(generator)
-        self._baton = baton
+        self._rng = OneAtATime(generator)
+        self._lock = lock
         self._sample_loop = sample_loop
 
     @property
@@ -51,7 +51,7 @@ class ImageFetcher:
         return self._collate_fn if self._state is None else self._state.collate(self._collate_fn)
 
     def fetch(self, indices: Any) -> Any:
-        with self._baton:
+        with self._lock:
             started = self._at_once(indices)
         return self._in_turn(to_user_indices(indices)) if started is None else started()
 
@@ -67,7 +67,7 @@ class ImageFetcher:
         except Exception:
             return None  # Nothing has been drawn. In turn, a bad index fails where it stands.
         seeds = self._sample_loop.seeds
-        pending = leaf.runner.whole_batch.run(pixels, places, self._dice.generator, seeds)
+        pending = leaf.runner.whole_batch.run(pixels, places, self._rng.generator, seeds)
         if pending is None:
             return None
         images = pending.images
@@ -77,10 +77,9 @@ class ImageFetcher:
         shape = images.count, images.channels, images.height, images.width
         collated = self._sample_loop.collate(self._collate, tuple(labels))
         batch = [self._pool.tensor(shape, pending.lookup.dtype), collated]
-        write = pending.lookup.writer(images, batch[0])
 
         def finish() -> Any:
-            write()
+            pending.lookup.write(images, batch[0])
             return batch
 
         return finish
@@ -103,7 +102,7 @@ class ImageFetcher:
         finish = rows.write if self._collated else for_user
 
         def sample(index: Any) -> Any:
-            return node.sample(index, self._dice, finish, self._checks_samples)
+            return node.sample(index, self._rng, finish, self._checks_samples)
 
         samples = sample_loop.without_skipped(sample_loop.each(FunctionDataset(sample), indices))
         if rows.is_full and not sample_loop.failed:

@@ -1,5 +1,6 @@
 """From a path to an image: decoded as torchvision's loader does, or taken from the cache."""
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -15,15 +16,15 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.planning.cache import Cache
 from stoker.planning.vision import jpeg, pillow_memory
-from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
 from stoker.planning.vision.watch import options_of
 from stoker.transport.segments import Bytes
 
-# A cached image: its height, width and channels, then its pixels, then its pickled `info`.
 _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
+# A cached image: its height, width and channels, then its pixels, then its pickled `info`.
 _SHAPE = struct.Struct("=III")
 
 
@@ -34,6 +35,7 @@ class FileReader:
         self._cache = cache
         # Workers that were forked before these were replaced would not see it.
         self.open_image = Image.open
+        self._infos = jpeg.InfoReader(Image.open)
         self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
         self._steps = pipeline.steps
@@ -51,7 +53,7 @@ class FileReader:
             self._rest[0] = dataclasses.replace(first, stages=first.stages[len(self._fixed) :])
         self._recipe = repr([self._keeps_info, [(type(t), options_of(t)) for _, t in self._fixed]])
 
-    def read(self, path: Any, dice: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
+    def read(self, path: Any, rng: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
         """The image, and the steps that it has yet to go through."""
         cache = self._cache
         version = None if self._cache is None else _version(path)
@@ -64,9 +66,9 @@ class FileReader:
         if not isinstance(opened, Images) and "transparency" in opened.info:
             return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
-        apply_stages(self._fixed, images, dice)
+        apply_stages(self._fixed, images, rng)
         if cache.has_room(images.height * images.width * images.channels):
-            pixels = images.flatten()
+            pixels = images.to_array().ravel()
             info = pickle.dumps(images.info) if self._keeps_info else b""
             shape = _SHAPE.pack(images.height, images.width, images.channels)
             cache.put(key, version, shape, pixels.data, info)
@@ -74,33 +76,28 @@ class FileReader:
 
     def _open(self, path: Any) -> Images | Image.Image:
         if self._quick:
-            with open(path, "rb", buffering=0) as file:
-                raw = b""
-                if file.seekable() and file.read(2) == jpeg.SIGNATURE:
-                    file.seek(0)
-                    raw = file.read()
-            header = jpeg.read_header(raw)
-            limit = Image.MAX_IMAGE_PIXELS
-            if header is not None and (limit is None or header.height * header.width <= limit):
-                shape = (header.height, header.width, 3)
-                strides = (header.width * 3, 3, 1)
-                images = Images(functools.partial(self._decode, raw, header), 0, shape, strides)
-                if self._keeps_info:
-                    with open(path, "rb") as stream:
-                        images.info = self.open_image(stream).info
-                return images
+            with open(path, "rb", buffering=0) as unbuffered:
+                file = jpeg.read(unbuffered)
+            if file is not None:
+                shape = (file.height, file.width, 3)
+                images = Images(
+                    functools.partial(self._decode, file), 0, shape, (file.width * 4, 4, 1)
+                )
+                with contextlib.suppress(OSError):  # Pillow refuses the header, and says so below.
+                    images.info = self._infos.info_of(file) if self._keeps_info else {}
+                    return images
         with open(path, "rb") as stream:
             image = self._with_pillow(stream)
         return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
 
-    def _decode(self, raw: bytes, header: jpeg.Header, rows: int) -> Bytes:
-        pixels = jpeg.decode(raw, header, rows)
+    def _decode(self, file: jpeg.File, rows: int) -> Bytes:
+        pixels = jpeg.decode(file, rows)
         if pixels is not None:
             return pixels
-        image = self._with_pillow(io.BytesIO(raw))
-        if image.size != (header.width, header.height):
+        image = self._with_pillow(io.BytesIO(file.raw))
+        if image.size != (file.width, file.height):
             raise OSError("the image's headers disagree about its size")
-        return np.frombuffer(image.tobytes(), np.uint8)
+        return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
 
     def _with_pillow(self, stream: IO[bytes]) -> Image.Image:
         image = self.open_image(stream)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stoker.planning.vision.dice import OneAtATime
+from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.runner import Runner
 from stoker.planning.vision.steps import for_user
 
@@ -33,7 +33,7 @@ class ImageHook:
     ) -> None:
         self._runner = runner
         self._transform = transform
-        self._dice = OneAtATime(generator)
+        self._rng = OneAtATime(generator)
         self._live = live
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,8 +46,8 @@ class ImageHook:
         ):
             return function(*map(self.real, arguments))
         if type(value) is _File and value.is_rgb and value.image is None:
-            return runner.from_file(value.path, self._dice, for_user)
-        return runner.from_value(self.real(value), self._dice, for_user)
+            return runner.from_file(value.path, self._rng, for_user)
+        return runner.from_value(self.real(value), self._rng, for_user)
 
     def convert(self, image: Any, argument: Any) -> Any:
         is_rgb = type(argument) is str and argument == "RGB"

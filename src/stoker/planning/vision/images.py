@@ -1,28 +1,35 @@
-"""Images on their way through fused stages.
+"""`Images`, one image or a batch of them on its way through fused stages.
 
 Crops, flips and padding only move a window. Pixels are touched when a stage needs them, and once
 more to write the batch. A field that differs between the images of a batch is an array; for one
 image it is a plain number, so the same arithmetic serves both.
 """
 
-import functools
+import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from stoker.kernels import gather
+from stoker.kernels import gather, output
 from stoker.planning.vision import pillow_memory
 from stoker.transport.segments import Bytes, View
 
-#: An int, or an array with one for each image.
-Ints = Any
+#: A number, or an array with one for each image.
+PerImage = Any
+#: count×H×W pixels of four bytes. Grey fills all three channels, and the last byte means nothing.
 Packed = NDArray[np.uint32]
 
-_SAME_BYTES = np.tile(np.arange(256, dtype=np.uint8), 3)
-_OPAQUE = np.uint32(0xFF00_0000)
+
+class Erasure(NamedTuple):
+    """A rectangle of one image that is overwritten once the image is a tensor."""
+
+    image: int
+    rows: slice
+    columns: slice
+    values: NDArray[np.float32]
 
 
 class Images:
@@ -30,32 +37,35 @@ class Images:
 
     # The frame is a rectangle of `_pixels`. The window starts at (`_y`, `_x`) in it, and runs in
     # the directions `_dy` and `_dx`. With a border, it may reach outside the frame.
-    _offset: Ints
-    _strides: tuple[int, int, int]
-    _y: Ints
-    _x: Ints
-    _dy: Ints
-    _dx: Ints
+    _offset: PerImage
+    _strides: tuple[int, ...]
+    _y: PerImage
+    _x: PerImage
+    _dy: PerImage
+    _dx: PerImage
     _border: int | None
-    _fill: tuple[int, ...]
+    _fill: int
+    #: The pixels, while the window shows exactly a copy that belongs to these images.
+    _own: Packed | None
 
     def __init__(
         self,
         pixels: Bytes | Callable[[int], Bytes] | Image.Image,
-        offset: Ints,
+        offset: PerImage,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> None:
         """`pixels` is flat, Pillow's, or a function that decodes as many rows as it is given."""
-        self.count = len(offset) if isinstance(offset, np.ndarray) else 1
+        self.count = 1 if type(offset) is int else len(offset)
         self.channels = shape[2]
         #: What Pillow would have in the image's `info`.
         self.info: dict[Any, Any] = {}
-        self._show(pixels, offset, shape, strides)
+        self.erasures: list[Erasure] = []
+        self._show(pixels, offset, shape, strides if shape[2] == 3 else (*strides[:2], 0))
 
     @classmethod
-    def of_array(cls, array: Bytes, indices: Ints = None) -> "Images":
-        """One H×W×C array, or the chosen ones of many. No stride may be negative."""
+    def of_array(cls, array: Bytes, indices: PerImage = None) -> "Images":
+        """Takes one H×W×C array, or the chosen ones of many. No stride may be negative."""
         span = 1 + sum([(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)])
         flat = View(array.__array_interface__["data"][0], span, array).bytes()
         offset = 0 if indices is None else indices.astype(np.int64) * array.strides[0]
@@ -63,10 +73,10 @@ class Images:
 
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":
-        """The image is read in place, so it must not change while the result is in use."""
-        shape = (image.height, image.width, 3 if image.mode == "RGB" else 1)
-        pixel_bytes = pillow_memory.PIXEL_BYTES[image.mode]
-        images = cls(image, 0, shape, (image.width * pixel_bytes, pixel_bytes, 1))
+        """Reads an L or RGB image in place, so it must not change while the result is in use."""
+        width, height = image.size
+        pixel_bytes, channels = (4, 3) if image.mode == "RGB" else (1, 1)
+        images = cls(image, 0, (height, width, channels), (width * pixel_bytes, pixel_bytes, 1))
         images.info = image.info.copy()
         return images
 
@@ -80,26 +90,34 @@ class Images:
         if isinstance(self._pixels, Image.Image):
             self._pixels.load()
 
-    def crop(self, top: Ints, left: Ints, height: int, width: int) -> None:
+    def crop(self, top: PerImage, left: PerImage, height: int, width: int) -> None:
         self._y = self._y + self._dy * top
         self._x = self._x + self._dx * left
-        self.height, self.width = height, width
+        self.height = height
+        self.width = width
+        self._own = None
 
-    def mirror(self, chosen: Any) -> None:
-        self._x = self._x + self._dx * chosen * (self.width - 1)
-        self._dx = self._dx * (1 - 2 * chosen)
+    def flip_horizontally(self, chosen: PerImage) -> None:
+        if chosen is not False:
+            self._x = self._x + self._dx * chosen * (self.width - 1)
+            self._dx = self._dx * (1 - 2 * chosen)
+            self._own = None
 
-    def upend(self, chosen: Any) -> None:
-        self._y = self._y + self._dy * chosen * (self.height - 1)
-        self._dy = self._dy * (1 - 2 * chosen)
+    def flip_vertically(self, chosen: PerImage) -> None:
+        if chosen is not False:
+            self._y = self._y + self._dy * chosen * (self.height - 1)
+            self._dy = self._dy * (1 - 2 * chosen)
+            self._own = None
 
-    def pad(self, sides: tuple[int, ...], border: int, fill: tuple[int, ...]) -> None:
-        """`sides` are left, top, right and bottom."""
-        self._drop_border()
+    def pad(self, sides: tuple[int, ...], border: int, fill: int = 0) -> None:
+        """`sides` are left, top, right and bottom, and `fill` is a packed pixel."""
+        if self._border is not None:
+            self.writable()
         # The window becomes the frame. Every border is its own mirror image, so flips can stay.
-        y, x = (self._dy < 0) * (self.height - 1), (self._dx < 0) * (self.width - 1)
-        rows, pixels, _ = self._strides
-        self._offset = self._offset + (self._y - y) * rows + (self._x - x) * pixels
+        y = (self._dy < 0) * (self.height - 1)
+        x = (self._dx < 0) * (self.width - 1)
+        row_stride, pixel_stride, _ = self._strides
+        self._offset = self._offset + (self._y - y) * row_stride + (self._x - x) * pixel_stride
         self._y = y
         self._x = x
         self._frame = (self.height, self.width)
@@ -107,106 +125,125 @@ class Images:
         self._fill = fill
         left, top, right, bottom = sides
         self.crop(-top, -left, self.height + top + bottom, self.width + left + right)
-        self.info = {}
 
-    def spread_grey(self) -> None:
-        """Make three channels of one, by reading it three times."""
-        self.channels = 3
-        self._fill = self._fill * 3
-        self.info = {}
-
-    def packed(self, *, transposed: bool = False, out: Packed | None = None) -> Packed:
-        """A copy with four bytes a pixel, in which grey fills all three channels."""
-        self._drop_border()
+    def packed(self) -> Packed:
+        """Returns what the window shows, only to be read."""
+        if self._own is not None:
+            return self._own
         source = self._decoded()
-        rows, pixels, channels = self._strides
-        first = self._offset + self._y * rows + self._x * pixels
-        steps = (self._dy * rows, self._dx * pixels)
-        size = (self.height, self.width)
-        if transposed:
-            steps = steps[::-1]
-            size = size[::-1]
-        out = np.empty((self.count, *size), np.uint32) if out is None else out
-        gather.pack(source, self._table(first, *steps), channels, out)
+        if len(source) == self.height * self.width * 4 and self._is_packed(source):
+            return source.view(np.uint32).reshape(1, self.height, self.width)
+        return self.pack_into(np.empty((self.count, self.height, self.width), np.uint32))
+
+    def writable(self) -> Packed:
+        """Returns what the window shows, to be changed in place."""
+        if (own := self._own) is None:
+            own = self.pack_into(np.empty((self.count, self.height, self.width), np.uint32))
+            self.replace(own)
+        return own
+
+    def rows(self) -> tuple[Bytes, PerImage, int]:
+        """Returns flat, packed pixels to be read, the offset of each window, and the row stride."""
+        if self._own is None and not self._is_packed(self._decoded()):
+            self.writable()
+        row_stride = self._strides[0]
+        return self._decoded(), self._offset + self._y * row_stride + self._x * 4, row_stride
+
+    def pack_into(self, out: Packed) -> Packed:
+        """Copies what the window shows to `out`, and returns that."""
+        source = self._decoded()
+        windows = self.table(self._offset, self._y, self._x, self._dy, self._dx)
+        layout = np.array((*self._strides, *self._frame, self._border or 0, self._fill), np.int64)
+        gather.pack(source, windows, layout, np.empty(self.width, np.int64), out)
         return out
 
-    def replace(self, packed: Packed, *, transposed: bool = False) -> None:
+    def replace(self, packed: Packed) -> None:
+        """Goes on with these pixels, which nothing else may use."""
         count, height, width = packed.shape
         offset = np.arange(count, dtype=np.int64) * (height * width * 4) if count > 1 else 0
-        flat = packed.reshape(-1).view(np.uint8)
-        if transposed:
-            self._show(flat, offset, (width, height), (4, width * 4, 1))
-        else:
-            self._show(flat, offset, (height, width), (width * 4, 4, 1))
+        self._show(packed.ravel().view(np.uint8), offset, (height, width), (width * 4, 4, 1))
+        self._own = packed
 
-    def writer(self, table: NDArray[Any], out: NDArray[Any], *, planar: bool) -> Callable[[], None]:
-        """What writes every byte's entry in `table`, 256 a channel, to the flat array `out`."""
-        if len(out) != self.count * self.height * self.width * self.channels:
-            raise ValueError("the output does not fit the images")
-        source = self._decoded()
-        windows = self._table(self._offset, self._y, self._x, self._dy, self._dx)
-        border = gather.EDGE if self._border is None else self._border
-        shape = self.height, self.width, self.channels
-        form = np.array((*self._strides, *self._frame, border, *shape, *self._fill), np.int64)
-        steps = (1, self.height * self.width) if planar else (self.channels, 1)
-        scratch = np.empty(self.height, np.int64), np.empty(self.width, np.int64)
-        arguments = source, windows, form, table.reshape(-1, 256), *scratch, out, *steps
-        return functools.partial(gather.emit[out.itemsize], *arguments)
+    def apply_where(self, chosen: PerImage, change: Callable[..., None], *values: PerImage) -> None:
+        """Calls `change(images, *values)` for the chosen images. In a batch it keeps their size."""
+        if type(chosen) is bool:
+            if chosen:
+                change(self, *values)
+        elif chosen.any():
+            pixels = self.writable()
+            part = copy.copy(self)
+            part.count = np.count_nonzero(chosen)
+            part.replace(pixels[chosen])
+            change(part, *(value[chosen] for value in values))
+            pixels[chosen] = part.packed()
+
+    def table(self, *columns: PerImage, dtype: type = np.int64) -> NDArray[Any]:
+        """Returns a kernel's arguments with a row for each image."""
+        if self.count == 1 and np.ndarray not in map(type, columns):
+            return np.array((columns,), dtype)
+        table: NDArray[Any] = np.empty((self.count, len(columns)), dtype)
+        for place, column in enumerate(columns):
+            table[:, place] = column
+        return table
+
+    def erase(self, tensors: NDArray[np.float32]) -> None:
+        """Applies the erasures to the count×C×H×W values that these images have become."""
+        for image, rows, columns, values in self.erasures:
+            tensors[image, :, rows, columns] = values
 
     def to_array(self) -> Bytes:
-        """count×H×W×C."""
+        """Returns count×H×W×C."""
         out = np.empty((self.count, self.height, self.width, self.channels), np.uint8)
-        self.writer(_SAME_BYTES, out.reshape(-1), planar=False)()
+        output.unpack(self.packed().ravel(), self.channels, out.ravel())
         return out
 
-    def flatten(self) -> Bytes:
-        """Copy what the window shows, go on from the copy, and return it."""
-        flat = self.to_array().reshape(-1)
-        (height, width) = (self.height, self.width)
-        row = width * self.channels
-        offset = np.arange(self.count, dtype=np.int64) * (height * row) if self.count > 1 else 0
-        self._show(flat, offset, (height, width), (row, self.channels, 1))
-        return flat
-
     def to_pillow(self) -> Image.Image:
-        """The one image, as a new one of Pillow's."""
+        """Returns the one image as a new one of Pillow's."""
         image = Image.new("RGB" if self.channels == 3 else "L", (self.width, self.height), None)
         if (pixels := pillow_memory.pixels_of(image)) is None:
             image.frombytes(self.to_array().data)
         elif self.channels == 3:
-            packed = self.packed(out=pixels.view(np.uint32).reshape(1, self.height, self.width))
-            packed |= _OPAQUE  # `getcolors` reads the fourth byte too.
+            self.pack_into(pixels.view(np.uint32).reshape(1, self.height, self.width))
         else:
-            self.writer(_SAME_BYTES, pixels, planar=True)()
+            output.unpack(self.packed().ravel(), 1, pixels)
         image.info = self.info
         return image
 
     def _show(
-        self, pixels: Any, offset: Ints, size: tuple[int, ...], strides: tuple[int, ...]
+        self, pixels: Any, offset: PerImage, size: tuple[int, ...], strides: tuple[int, ...]
     ) -> None:
         self._pixels = pixels
         self._offset = offset
-        self._strides = strides[0], strides[1], strides[2] if self.channels == 3 else 0
-        self._frame = size[0], size[1]
-        self.height, self.width = self._frame
-        self._y, self._x, self._dy, self._dx = 0, 0, 1, 1
+        self._strides = strides
+        self.height, self.width = self._frame = size[:2]
+        self._y = self._x = 0
+        self._dy = self._dx = 1
         self._border = None
-        self._fill = ()
+        self._fill = 0
+        self._own = None
 
-    def _drop_border(self) -> None:
-        if self._border is not None:
-            self.flatten()
+    def _is_packed(self, source: Bytes) -> bool:
+        """Returns whether one image's window is a plain rectangle with four bytes a pixel."""
+        if self._border is not None or self._strides[1:] != (4, 1) or self.count > 1:
+            return False
+        start = self._offset + (self._y + self.height - 1) * self._strides[0]
+        is_inside = start + (self._x + self.width) * 4 <= len(source)
+        return bool(self._dy == self._dx == 1 and is_inside)
 
     def _decoded(self) -> Bytes:
+        pixels: Bytes = self._pixels
+        if type(pixels) is np.ndarray:
+            return pixels
         if isinstance(image := self._pixels, Image.Image):
-            pixels = pillow_memory.pixels_of(image)
-            self._pixels = self._copy_window(image) if pixels is None else pixels
-        elif not isinstance(self._pixels, np.ndarray):
+            in_place = pillow_memory.pixels_of(image)
+            pixels = self._copy_window(image) if in_place is None else in_place
+        else:
             last = self._frame[0] - 1
             if self._border is None:
                 last = max(self._y, self._y + self._dy * (self.height - 1))
-            self._pixels = self._pixels(self._offset // self._strides[0] + last + 1)
-        return cast(Bytes, self._pixels)
+            pixels = self._pixels(self._offset // self._strides[0] + last + 1)
+        self._pixels = pixels
+        return pixels
 
     def _copy_window(self, image: Image.Image) -> Bytes:
         """Copies no more of Pillow's image than the window can show, and makes that the frame."""
@@ -230,11 +267,3 @@ class Images:
         self._offset = 0
         self._strides = width * pixel_bytes, pixel_bytes, channel_stride
         return pixels
-
-    def _table(self, *columns: Ints) -> NDArray[np.int64]:
-        if self.count == 1 and type(columns[0]) is int:
-            return np.array((columns,), np.int64)
-        table = np.empty((self.count, len(columns)), np.int64)
-        for place, column in enumerate(columns):
-            table[:, place] = column
-        return table

@@ -6,7 +6,8 @@ Anything unusual, and any file that libjpeg has a remark on, is left to Pillow.
 import functools
 import io
 import struct
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -14,13 +15,12 @@ from PIL import Image
 
 from stoker.transport.segments import Bytes
 
-SIGNATURE = b"\xff\xd8"
-
+_SIGNATURE = b"\xff\xd8"
 _BASELINE = 0xC0
 _SCAN = 0xDA
 _RESTARTS = 0xDD
-# Tables, comments and application data.
-_HARMLESS = {0xC4, 0xDB, 0xFE, *range(0xE0, 0xF0)}
+_TABLES = {0xC4, 0xDB}
+_METADATA = {0xFE, *range(0xE0, 0xF0)}
 # Pillow refuses a JFIF, ICC or Adobe segment that is shorter, and libjpeg does not.
 _SHORTEST = {0xE0: 16, 0xE2: 16, 0xEE: 14}
 # Each component's sampling factors: grey, 4:4:4, 4:2:2 and 4:2:0.
@@ -29,54 +29,98 @@ _SAMPLINGS = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11
 _ROWS_OF_CONTEXT = 4
 # libjpeg's remark when it has made every row, and finds only more data before the file's end.
 _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
+# What Pillow makes of these segments is the same in every file, and it never warns of them.
+_PLAIN_METADATA = (b"\xff\xe0", b"\xff\xee", b"\xff\xfe")
+_MAX_METADATA_BYTES = 256
+_MAX_KNOWN_METADATA = 256
 
 
-class Header(NamedTuple):
+class File(NamedTuple):
+    """The bytes of a baseline JPEG of a usual kind, and what its header says."""
+
+    raw: bytes
     height: int
     width: int
     #: Where the height is written; 0 if decoding cannot stop early.
     height_at: int
+    #: The segments with comments and application data.
+    metadata: list[bytes]
 
 
-def read_header(raw: bytes) -> Header | None:
-    """None for anything but a baseline JPEG of a usual kind."""
-    header = None
-    restarts = False
-    at = 2
-    if not raw.startswith(SIGNATURE):
+def read(stream: IO[bytes]) -> File | None:
+    """Reads a file from its start. Returns None if Pillow must, and then consumes no pipe."""
+    if not stream.seekable():
         return None
-    while at + 10 <= len(raw) and raw[at] == 0xFF:
-        marker, length = struct.unpack_from(">BH", raw, at + 1)
-        if marker == _SCAN:
-            return header._replace(height_at=0) if header and restarts else header
-        if marker == _BASELINE and header is None:
+    stream.seek(0)
+    if stream.read(2) != _SIGNATURE:
+        return None
+    stream.seek(0)
+    file = _parse(stream.read())
+    limit = Image.MAX_IMAGE_PIXELS
+    return file if file and (limit is None or file.height * file.width <= limit) else None
+
+
+def _parse(raw: bytes) -> File | None:
+    height = width = height_at = 0
+    has_restarts = False
+    metadata: list[bytes] = []
+    at = 2
+    last = len(raw) - 10
+    while at <= last and raw[at] == 0xFF:
+        marker = raw[at + 1]
+        length = raw[at + 2] << 8 | raw[at + 3]
+        if marker in _TABLES:
+            pass
+        elif marker in _METADATA and length >= _SHORTEST.get(marker, 0):
+            metadata.append(raw[at : at + 2 + length])
+        elif marker == _BASELINE and not height_at:
             bits, height, width = struct.unpack_from(">BHH", raw, at + 4)
             if bits != 8 or raw[at + 11 : at + 2 + length : 3] not in _SAMPLINGS:
                 return None
-            header = Header(height, width, at + 5) if height and width else None
+            height_at = at + 5
         elif marker == _RESTARTS:
-            restarts = True
-        elif marker not in _HARMLESS or length < _SHORTEST.get(marker, 0):
+            has_restarts = True
+        elif marker == _SCAN and height and width:
+            return File(raw, height, width, 0 if has_restarts else height_at, metadata)
+        else:
             return None
         at += 2 + length
     return None
 
 
-def decode(raw: bytes, header: Header, rows: int) -> Bytes | None:
-    """At least the first `rows` rows, as flat RGB."""
-    height = header.height
-    data = raw
-    if header.height_at and rows + _ROWS_OF_CONTEXT < height:
+def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
+    """Returns at least the first `rows` rows, with four bytes a pixel, in `pixels` if given."""
+    data, height, width, at, _ = file
+    if at and rows + _ROWS_OF_CONTEXT < height:
         height = rows + _ROWS_OF_CONTEXT
-        at = header.height_at
-        data = b"".join((raw[:at], height.to_bytes(2, "big"), memoryview(raw)[at + 2 :]))
-    pixels = np.empty(height * header.width * 3, np.uint8)
+        view = memoryview(data)
+        data = b"".join((view[:at], height.to_bytes(2, "big"), view[at + 2 :]))
+    pixels = np.empty(height * width * 4, np.uint8) if pixels is None else pixels
     try:
-        simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=pixels, strict=True)
+        simplejpeg.decode_jpeg(data, "RGBA", False, False, buffer=pixels, strict=True)
     except ValueError as remark:
-        if data is raw or not str(remark).endswith(_STOPPED_EARLY):
+        if data is file.raw or not str(remark).endswith(_STOPPED_EARLY):
             return None
     return pixels
+
+
+class InfoReader:
+    """Gives the `info` of Pillow's image, and has Pillow read each usual header only once."""
+
+    def __init__(self, open_image: Callable[[IO[bytes]], Image.Image]) -> None:
+        self._open_image = open_image
+        self._known: dict[bytes, dict[Any, Any]] = {}
+
+    def info_of(self, file: File) -> dict[Any, Any]:
+        is_plain = all([segment.startswith(_PLAIN_METADATA) for segment in file.metadata])
+        key = b"".join(file.metadata) if is_plain else None
+        if key is None or len(key) > _MAX_METADATA_BYTES:
+            return self._open_image(io.BytesIO(file.raw)).info
+        if (info := self._known.get(key)) is None:
+            info = self._open_image(io.BytesIO(file.raw)).info
+            if len(self._known) < _MAX_KNOWN_METADATA:
+                self._known[key] = info
+        return info.copy()
 
 
 @functools.cache
@@ -84,13 +128,13 @@ def agrees_with_pillow() -> bool:
     """The two bring their own builds of libjpeg, which need not round alike."""
     noise = np.random.default_rng(0).integers(256, size=(53, 37, 3), dtype=np.uint8)
     for mode, subsampling in (("L", 0), ("L", 2), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
-        file = io.BytesIO()
-        Image.fromarray(noise).convert(mode).save(file, "JPEG", subsampling=subsampling)
-        expected = np.asarray(Image.open(file).convert("RGB"))
-        if (header := read_header(raw := file.getvalue())) is None:
+        stream = io.BytesIO()
+        Image.fromarray(noise).convert(mode).save(stream, "JPEG", subsampling=subsampling)
+        expected = np.asarray(Image.open(stream).convert("RGBA"))
+        if (file := _parse(stream.getvalue())) is None:
             return False
         for rows in (12, 16, 17, 53):
-            pixels = decode(raw, header, rows)
+            pixels = decode(file, rows)
             wanted = expected[:rows].ravel()
             if pixels is None or not np.array_equal(pixels[: len(wanted)], wanted):
                 return False

@@ -1,21 +1,24 @@
 """Conversion to a tensor, and whatever follows it pixel by pixel, as one table a channel.
 
-The user's own transforms fill the table, so it is exact whatever arithmetic they use.
+The user's own transforms fill the table, so it is exact whatever arithmetic they use. Vector
+arithmetic takes its place where that gives every one of its entries.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
+from stoker.kernels import output
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.images import Images
-from stoker.planning.vision.stage import Form
+from stoker.planning.vision.stages.base import Form
 from stoker.transport.pool import memory_of
 
 _CONVERSIONS = {
@@ -28,6 +31,9 @@ _CONVERSIONS = {
 _CASTS = (transforms.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
 _NORMALISERS = (transforms.Normalize, v2.Normalize)
 _NOISE = np.random.default_rng(0).integers(20, 200, (5, 7, 3), np.uint8)
+_LEVELS = np.arange(256, dtype=np.uint32)
+# Pairs of factors for the ways to scale a byte: dividing by 255, multiplying by 1/255, and none.
+_SCALES = [(257 / 65536, 1 / 255 - 257 / 65536), (1 / 255, 0), (1, 0)]
 POINTWISE = {*_CONVERSIONS, *_CASTS, *_NORMALISERS, v2.ToPureTensor}
 
 
@@ -79,36 +85,77 @@ class Lookup:
         # With one channel, the two layouts differ only in that channel's stride.
         self._planar = result.stride(0) != 1
         self._as_written = functools.partial(_run, list(pointwise), kind=kind)
-        self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).copy()
+        self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).reshape(-1, 256).copy()
+        self._is_identity = self.dtype is torch.uint8 and bool((self._table == _LEVELS).all())
+        self._terms = _terms_for(self._table, pointwise) if self.dtype is torch.float32 else None
         noise = _NOISE[..., :channels].copy()
         (ours,) = self.samples(Images.of_array(noise))
         theirs = _run(pointwise, noise, kind)
         if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
             raise NoPlan("it does not work pixel by pixel")
 
-    def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], None]:
-        """What fills rows of a contiguous batch, from row `first` on."""
+    def write(self, images: Images, batch: torch.Tensor, first: int = 0) -> None:
+        """Fills rows of a contiguous batch, from row `first` on."""
         size = images.channels * images.height * images.width
-        out = _bits(batch)[first * size : (first + images.count) * size]
-        return images.writer(self._table, out, planar=True)
+        self._write(images, _bits(batch)[first * size : (first + images.count) * size], planar=True)
+
+    def _write(self, images: Images, out: NDArray[Any], *, planar: bool) -> None:
+        count, channels, size = images.count, images.channels, images.height * images.width
+        if len(out) != count * channels * size or channels != len(self._table):
+            raise ValueError("the output does not fit the images")
+        pixels = images.packed().reshape(count, size)
+        if self._is_identity and (channels == 1 or not planar):
+            output.unpack(pixels.ravel(), channels, out)
+        elif self._terms is not None and size >= 8 and (channels == 1 or planar):
+            output.normalise(pixels, self._terms, out)
+        else:
+            steps = (1, size) if planar else (channels, 1)
+            output.look_up[out.itemsize](pixels, self._table, *steps, out)
+        if images.erasures:
+            values = out.view(np.float32)
+            if planar:
+                images.erase(values.reshape(count, channels, images.height, -1))
+            else:
+                images.erase(
+                    values.reshape(count, images.height, -1, channels).transpose(0, 3, 1, 2)
+                )
 
     def samples(self, images: Images) -> list[torch.Tensor]:
         """Tensors for the user's code, with the class and the strides that it would have got."""
         count = images.count
         channels = images.channels
         size = (images.height, images.width)
-        if 1 in size:  # The stride of such a side depends on every step that torch takes.
+        # The stride of a side of 1 depends on every step that torch takes. Nothing is erased there.
+        if 1 in size:
             return [self._as_written(pixels.copy()) for pixels in images.to_array()]
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
-        images.writer(self._table, _bits(out), planar=self._planar)()
+        self._write(images, _bits(out), planar=self._planar)
         made = [row.clone() for row in out] if count > 1 else [out]
         if not self._planar:
             made = [tensor.permute(2, 0, 1) for tensor in made]
         return made if self._kind is torch.Tensor else [t.as_subclass(self._kind) for t in made]
 
 
-def _run(pointwise: Sequence[Any], pixels: np.typing.NDArray[np.uint8], kind: type) -> Any:
+def _terms_for(table: NDArray[Any], pointwise: Sequence[Any]) -> NDArray[np.float32] | None:
+    """Returns terms with which `output.normalise` gives all of a table's bits, if there are any."""
+    terms = np.empty((len(table), 4), np.float32)
+    terms[:, 2:] = 0, 1
+    for transform in pointwise:
+        if type(transform) in _NORMALISERS:
+            for column, values in ((2, transform.mean), (3, transform.std)):
+                terms[:, column] = torch.as_tensor(
+                    values, dtype=torch.float32, device="cpu"
+                ).tolist()
+    bits = np.empty_like(table)
+    for terms[:, :2] in _SCALES:
+        output.normalise(_LEVELS[None] * np.uint32(0x010101), terms, bits.ravel())
+        if np.array_equal(bits, table):
+            return terms
+    return None
+
+
+def _run(pointwise: Sequence[Any], pixels: NDArray[np.uint8], kind: type) -> Any:
     result: Any
     if kind is Image.Image:
         result = Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
@@ -122,5 +169,5 @@ def _run(pointwise: Sequence[Any], pixels: np.typing.NDArray[np.uint8], kind: ty
     return result
 
 
-def _bits(contiguous: torch.Tensor) -> np.typing.NDArray[Any]:
+def _bits(contiguous: torch.Tensor) -> NDArray[Any]:
     return memory_of(contiguous).view(f"u{contiguous.itemsize}")

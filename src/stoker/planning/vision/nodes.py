@@ -12,8 +12,8 @@ from stoker.planning.patches import combined
 from stoker.planning.recognisers import check_methods, methods_of
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import GiveWay, NoPlan
-from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.runner import Finish, Runner
 from stoker.planning.vision.sources import KINDS, ImageSource
 from stoker.planning.wrappers import check_indices, select
@@ -55,7 +55,7 @@ class Leaf(_Node):
     def snapshot(self, twins: dict[int, Any], keep: Keep) -> Any:
         return self.source.snapshot(keep)
 
-    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
+    def sample(self, index: Any, rng: OneAtATime, finish: Finish, checked: bool) -> Any:
         """`dataset[index]`, where `finish` turns the last step's value into the sample's image.
 
         If `checked`, a dataset that has changed since it was planned is read by its own code.
@@ -67,10 +67,10 @@ class Leaf(_Node):
             label = self.source.label(index)
             if pixels.ndim != 3:
                 raise TypeError(f"index {index!r} does not pick one image of {self.source.name}")
-            image = self.runner.from_pixels(pixels, dice, finish)
+            image = self.runner.from_pixels(pixels, rng, finish)
         else:
             path, label = self.dataset.samples[index]
-            image = self.runner.from_file(path, dice, finish)
+            image = self.runner.from_file(path, rng, finish)
         return image, self.source.target(label)
 
 
@@ -82,10 +82,10 @@ class Chosen(_Node):
         super().__init__(dataset, "dataset", "indices")
         self.inner = inner
 
-    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
+    def sample(self, index: Any, rng: OneAtATime, finish: Finish, checked: bool) -> Any:
         if checked and not self.is_unchanged():
             return self.dataset[index]
-        return self.inner.sample(self.dataset.indices[index], dice, finish, checked)
+        return self.inner.sample(self.dataset.indices[index], rng, finish, checked)
 
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         return self.inner.locate_all(select(self.dataset.indices, indices))
@@ -110,7 +110,7 @@ class Joined(_Node):
         parts = self._held
         return super().is_unchanged() and len(held) == len(parts) and all(map(is_, held, parts))
 
-    def sample(self, index: Any, dice: OneAtATime, finish: Finish, checked: bool) -> Any:
+    def sample(self, index: Any, rng: OneAtATime, finish: Finish, checked: bool) -> Any:
         ends = self.dataset.cumulative_sizes
         if not -ends[-1] <= index < ends[-1] or (checked and not _Node.is_unchanged(self)):
             return self.dataset[index]
@@ -121,7 +121,7 @@ class Joined(_Node):
         ):
             return self.dataset[index]
         place = place - ends[part - 1] if part else place
-        return self._parts[part].sample(place, dice, finish, checked)
+        return self._parts[part].sample(place, rng, finish, checked)
 
     def locate_all(self, indices: Block) -> tuple[Leaf, Block]:
         raise GiveWay

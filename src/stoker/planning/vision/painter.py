@@ -11,9 +11,9 @@ from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.cache import Cache
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
-from stoker.planning.vision.dice import DrawingFrom, OneAtATime
 from stoker.planning.vision.hook import ImageHook
 from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime
 from stoker.planning.vision.runner import Rows, Runner, describe
 from stoker.planning.vision.steps import Fused
 from stoker.planning.vision.watch import check_circumstances, circumstances
@@ -76,12 +76,12 @@ class Painter:
             places = np.arange(count)
             if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
                 shape = count, made.images.channels, made.images.height, made.images.width
-                made.lookup.writer(made.images, batch := pool.tensor(shape, made.lookup.dtype))()
+                made.lookup.write(made.images, batch := pool.tensor(shape, made.lookup.dtype))
                 return batch
         rows = Rows(count, pool)
-        dice = OneAtATime(generator)
+        rng = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
-        paint = FunctionDataset(lambda source: run(source, dice, rows.write))
+        paint = FunctionDataset(lambda source: run(source, rng, rows.write))
         images = sample_loop.without_skipped(sample_loop.each(paint, pictures.sources))
         if rows.is_full and not sample_loop.failed:
             return rows.batch

@@ -15,27 +15,29 @@ from stoker.diagnostics.explanation import Step
 from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.source import NoPlan
-from stoker.planning.vision import colour, lookup, probes, resizing, windows  # noqa: F401 (stages)
-from stoker.planning.vision.dice import OneAtATime
+from stoker.planning.vision import lookup
 from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.presets import PRESETS, parts_of
-from stoker.planning.vision.stage import STAGES, Form
+from stoker.planning.vision.random_sources import OneAtATime
+from stoker.planning.vision.stages.base import STAGES, Form, Input
+from stoker.planning.vision.stages.containers import stage_for
+from stoker.planning.vision.stages.erasing import RandomErasing
 from stoker.planning.vision.steps import AsWritten, Fused
 from stoker.planning.vision.watch import (
     Position,
     Watch,
     after,
     check_untouched,
-    composes,
     flatten,
     is_compose,
     is_untouched,
+    members_of,
+    walk,
 )
 
 # torchvision's transforms that run no code of the user's, and do not read an image's `info`.
 _BLIND = {
-    *("AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide", "GaussianBlur"),
-    *("RandomAffine", "RandomGrayscale", "RandomPerspective", "RandomSolarize"),
+    *("AugMix", "Compose", "GaussianBlur", "RandomPerspective"),
     *(kind.__name__ for kind in STAGES),
 }
 
@@ -44,9 +46,9 @@ class Pipeline:
     def __init__(self, transform: Any, channels: int, *, collated: bool) -> None:
         """`collated` says that the result goes to default collation, not to the user's code."""
         originals = [] if transform is None else list(flatten(transform))
-        watched = [t for t, _ in originals if is_known(t) or _is_blind(t)]
+        watched = [t for t in walk(transform) if is_known(t) or is_compose(t) or _is_blind(t)]
         codes = [of_conversions()]
-        for each in [*watched, *composes(transform)]:
+        for each in watched:
             with contextlib.suppress(NoPlan):  # Then it is called, so nothing is bypassed.
                 codes.append(check_untouched(each))
         #: The library code that it bypasses, or relies on to have no effects.
@@ -59,9 +61,10 @@ class Pipeline:
                 break
             except _Leave as leave:
                 written[leave.place] = leave.why
-        called = {id(step.transform) for step in self.steps if isinstance(step, AsWritten)}
-        fused = [each for place, (each, _) in enumerate(originals) if place not in written]
-        self.watch = Watch(transform, fused, [each for each in watched if id(each) in called])
+        kept = [each for place, (each, _) in enumerate(originals) if place not in written]
+        fused = {id(inner): inner for each in kept for inner in walk(each)}
+        called = [each for each in watched if id(each) not in fused and not is_compose(each)]
+        self.watch = Watch(transform, [*fused.values()], called)
         #: Whether it is quicker than the transform on an image that is already Pillow's.
         self.pays = any(isinstance(step, Fused) and step.pays_alone for step in self.steps)
 
@@ -84,10 +87,10 @@ class Pipeline:
                 return True
         return True
 
-    def run(self, value: Any, steps: list[Fused | AsWritten], dice: OneAtATime) -> Any:
+    def run(self, value: Any, steps: list[Fused | AsWritten], rng: OneAtATime) -> Any:
         """Applies `steps`, which may lack the first ones. Notices a change made by user code."""
         for step in steps:
-            value = step(value, dice)
+            value = step(value, rng)
             if isinstance(step, Fused) or step.is_blind:
                 continue
             if not self.watch.is_unchanged():
@@ -97,9 +100,11 @@ class Pipeline:
         return value
 
     def unknown_transforms(self) -> list[Any]:
-        """Returns the transforms of classes that have no kernel."""
+        """Returns the transforms that it calls which have no kernel, or hold others."""
         called = [step.transform for step in self.steps if isinstance(step, AsWritten)]
-        return [transform for transform in called if not is_known(transform)]
+        return [
+            transform for transform in called if not is_known(transform) or members_of(transform)
+        ]
 
     def describe(self) -> list[Step]:
         """Returns a line of `explain()` for each step."""
@@ -155,6 +160,9 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
             check_untouched(transform)
         raise NoPlan(_unknown(transform))
     code = check_untouched(transform)
+    for member in walk(transform):
+        if member is not transform and not (type(member) in STAGES or is_compose(member)):
+            raise NoPlan(f"it holds {name_of(member)}: {_unknown(member)}")
     if run.takes is Form.TENSOR:
         raise NoPlan("its input is no longer bytes")
     if run.takes is Form.BYTE_TENSOR and not unseen:
@@ -165,30 +173,33 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
         raise NoPlan("it holds something that cannot be copied") from error
     run.transforms.append(transform)
     if type(transform) not in PRESETS:
-        _add_part(run, transform, channels, code, unseen=unseen)
+        _add_part(run, transform, channels, unseen=unseen)
         return
     if run.gives is not Form.PILLOW:
         raise NoPlan("on a tensor it is torch's own code")
     for part in parts_of(transform, code):
-        _add_part(run, part, channels, check_untouched(part), unseen=unseen)
+        check_untouched(part)
+        _add_part(run, part, channels, unseen=unseen)
 
 
-def _add_part(
-    run: Fused, transform: Any, channels: int, code: LibraryCode, *, unseen: bool
-) -> None:
-    """Adds one stage, or one step of the lookup table. `code` is what the transform runs."""
+def _add_part(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
+    """Adds one stage, or one step of the lookup table."""
+    is_erased = any(type(stage) is RandomErasing for stage, _ in run.stages)
+    if is_erased and type(transform).__name__ not in ("RandomErasing", "ToPureTensor"):
+        raise NoPlan("it comes after RandomErasing")
     if type(transform) in lookup.POINTWISE:
         run.gives = lookup.form_after(transform, run.gives)
         run.pointwise.append(transform)
         kinds = [Image.Image] if run.takes is Form.PILLOW else [torch.Tensor, tv_tensors.Image]
         run.lookups = {kind: lookup.Lookup(run.pointwise, channels, kind) for kind in kinds}
     else:
-        stage = STAGES[type(transform)](transform)
-        # After a flip or a crop, a tensor's strides are torch's own affair.
-        if run.gives > stage.accepts or (run.gives is not Form.PILLOW and not unseen):
+        stage = stage_for(transform, Input(run.gives, channels))
+        if type(stage) is RandomErasing:
+            if any(each.dtype is not torch.float32 for each in run.lookups.values()):
+                raise NoPlan("it is fused only on float32")
+        elif run.gives is not Form.PILLOW and not unseen:
+            # After a flip or a crop, a tensor's strides are torch's own affair.
             raise NoPlan("on a tensor it is torch's own code; put it before the conversion")
-        if not probes.agrees(stage, transform, run.gives, channels, code):
-            raise NoPlan("its kernel disagrees with the installed torchvision or Pillow")
         run.stages.append((stage, transform))
         if run.takes is not Form.PILLOW and not run.lookups:
             run.lookups = {
@@ -210,7 +221,8 @@ def _is_blind(transform: Any) -> bool:
     kind = type(transform)
     if kind.__name__ not in _BLIND or not module_of(transform).startswith("torchvision."):
         return False
-    return is_untouched(transform)
+    is_opaque = kind.__name__ in ("Compose", "RandomApply") and not members_of(transform)
+    return not is_opaque and is_untouched(transform) and all(map(_is_blind, members_of(transform)))
 
 
 def name_of(transform: Any) -> str:

@@ -60,7 +60,7 @@ class ImagePlan:
         # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
         # spend more time handing it over than working, so they take turns up to the one kernel.
         computes = any(s.computes for run in steps if isinstance(run, Fused) for s, _ in run.stages)
-        self._baton = contextlib.nullcontext() if computes else threading.Lock()
+        self._lock = contextlib.nullcontext() if computes else threading.Lock()
         if cache is None and not any(isinstance(step, Fused) for step in steps):
             reasons = [
                 f"{name_of(s.transform)}: {s.why}" for s in steps if not isinstance(s, Fused)
@@ -156,7 +156,7 @@ class ImagePlan:
             sample_loop,
             collated=self._collated,
             checks_samples=self._state is None and self._tree.checks_samples,
-            baton=self._baton,
+            lock=self._lock,
             state=self._state,
         ).fetch
 

@@ -10,11 +10,11 @@ from stoker.diagnostics.explanation import Step
 from stoker.planning.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
-from stoker.planning.vision.dice import OneAtATime
 from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import Pending, for_user
 from stoker.planning.vision.whole_batch import WholeBatchRunner
 from stoker.transport.pool import Pool
@@ -32,26 +32,26 @@ class Runner:
         self.reader = FileReader(pipeline, cache) if files else None
         self.whole_batch = WholeBatchRunner(pipeline)
 
-    def from_pixels(self, pixels: Bytes, dice: OneAtATime, finish: Finish) -> Any:
-        return finish(self.pipeline.run(Images.of_array(pixels), self.pipeline.steps, dice))
+    def from_pixels(self, pixels: Bytes, rng: OneAtATime, finish: Finish) -> Any:
+        return finish(self.pipeline.run(Images.of_array(pixels), self.pipeline.steps, rng))
 
-    def from_value(self, value: Any, dice: OneAtATime, finish: Finish) -> Any:
+    def from_value(self, value: Any, rng: OneAtATime, finish: Finish) -> Any:
         """`value` is whatever the user's code gives to the transform."""
-        return finish(self.pipeline.run(value, self.pipeline.steps, dice))
+        return finish(self.pipeline.run(value, self.pipeline.steps, rng))
 
     def needs_fork(self) -> str | None:
         """What it reads that a worker which is not forked may have another value of."""
         setting = None if self.reader is None else changed_pillow_setting()
         return self.pipeline.watch.needs_fork() or setting
 
-    def from_file(self, path: Any, dice: OneAtATime, finish: Finish) -> Any:
+    def from_file(self, path: Any, rng: OneAtATime, finish: Finish) -> Any:
         assert self.reader is not None
-        state = dice.generator.get_state()
+        state = rng.generator.get_state()
         try:
-            return finish(self.pipeline.run(*self.reader.read(path, dice), dice))
+            return finish(self.pipeline.run(*self.reader.read(path, rng), rng))
         except Exception as error:
             if is_undecodable(error):
-                dice.generator.set_state(state)  # torch fails before it draws.
+                rng.generator.set_state(state)  # torch fails before it draws.
             add_note(error, f"The sample's file is {path}.")
             raise
 
@@ -92,7 +92,7 @@ class Rows:
             self._form = form
         if form != self._form:
             return for_user(value)
-        value.lookup.writer(images, self.batch, self.written)()
+        value.lookup.write(images, self.batch, self.written)
         self.written += 1
         return _Row(self.written - 1)
 

@@ -11,10 +11,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torchvision import tv_tensors
 
 from stoker.planning.calls.dispatch import callee, followed
-from stoker.planning.vision.dice import Dice, DrawingFrom, OneAtATime
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.lookup import Lookup
-from stoker.planning.vision.stage import Form, Refused, Stage
+from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, RandomSource
+from stoker.planning.vision.stages.base import Form, Refused, Stage
 from stoker.planning.vision.watch import Position
 
 
@@ -37,7 +37,7 @@ class AsWritten:
     def accepts(self, value: Any) -> bool:
         return True
 
-    def __call__(self, value: Any, dice: OneAtATime) -> Any:
+    def __call__(self, value: Any, rng: OneAtATime) -> Any:
         return callee(self.transform)(for_user(value))
 
 
@@ -93,37 +93,39 @@ class Fused:
         is_image = (plain.dtype, plain.ndim, plain.is_cpu) == (torch.uint8, 3, True)
         return is_image and plain.numel() > 0 and len(plain) == self.channels
 
-    def __call__(self, value: Any, dice: OneAtATime) -> Any:
+    def __call__(self, value: Any, rng: OneAtATime) -> Any:
         if type(value) is Images:
-            return self.apply(value, dice)
+            return self.apply(value, rng)
         value = for_user(value)
         if not (self.pays and self.accepts(value)):
-            return self._as_written(value, dice)
+            return self._as_written(value, rng)
         if self.takes is not Form.PILLOW:
             pixels = value.as_subclass(torch.Tensor).numpy().transpose(1, 2, 0)
-            return self.apply(Images.of_array(pixels), dice, type(value))
+            return self.apply(Images.of_array(pixels), rng, type(value))
         if self.gives is Form.PILLOW:
-            return self._to_another_image(value, dice)
-        return self.apply(Images.of_pillow(value), dice)
+            return self._to_another_image(value, rng)
+        return self.apply(Images.of_pillow(value), rng)
 
-    def apply(self, images: Images, dice: Dice, kind: type = Image.Image) -> Images | Pending:
-        apply_stages(self.stages, images, dice)
+    def apply(
+        self, images: Images, rng: RandomSource, kind: type = Image.Image
+    ) -> Images | Pending:
+        apply_stages(self.stages, images, rng)
         if self.gives is Form.PILLOW:
             return images
         return Pending(images, self.lookups[kind])
 
-    def _to_another_image(self, image: Image.Image, dice: OneAtATime) -> Any:
+    def _to_another_image(self, image: Image.Image, rng: OneAtATime) -> Any:
         """If no pixel changes, torchvision may return the very image. Then it is left to say."""
-        state = dice.generator.get_state()
-        self.apply(images := Images.of_pillow(image), dice)
+        state = rng.generator.get_state()
+        self.apply(images := Images.of_pillow(image), rng)
         if not images.is_unread:
             return images
-        dice.generator.set_state(state)
-        return self._as_written(image, dice)
+        rng.generator.set_state(state)
+        return self._as_written(image, rng)
 
-    def _as_written(self, value: Any, dice: OneAtATime) -> Any:
-        is_global = dice.generator is torch.default_generator
-        with contextlib.nullcontext() if is_global else DrawingFrom(dice.generator):
+    def _as_written(self, value: Any, rng: OneAtATime) -> Any:
+        is_global = rng.generator is torch.default_generator
+        with contextlib.nullcontext() if is_global else DrawingFrom(rng.generator):
             for transform in self.transforms:
                 value = followed(transform)(value)
         return value
@@ -137,10 +139,10 @@ def _is_closed(image: Image.Image) -> bool:
     return False
 
 
-def apply_stages(stages: list[tuple[Stage, Any]], images: Images, dice: Dice) -> None:
+def apply_stages(stages: list[tuple[Stage, Any]], images: Images, rng: RandomSource) -> None:
     for stage, transform in stages:
         try:
-            stage.apply(images, dice)
+            stage.run(images, rng)
         except Refused:
             with DrawingFrom(torch.Generator()):
                 transform(images.to_pillow())

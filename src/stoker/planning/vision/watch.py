@@ -17,6 +17,7 @@ from stoker.planning.source import NoPlan
 from stoker.planning.vision import libraries
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_CONTAINERS = (transforms.Compose, v2.Compose, transforms.RandomApply, v2.RandomApply)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 #: Where a transform is: the list and the index in each `Compose` around it, innermost first.
@@ -72,11 +73,13 @@ class Watch:
 
     def __init__(self, transform: Any, fused: list[Any], called: list[Any]) -> None:
         """The values in the arrays of `called` do not matter, as those transforms read them."""
-        self._lists = [(c, c.transforms, list(c.transforms)) for c in composes(transform)]
+        self._lists = [(c, members_of(c)) for c in walk(transform) if type(c) in _CONTAINERS]
+        tables = [(each, _torch.augmentation_table(each)) for each in fused]
+        self._tables = [(each, [*table.items()]) for each, table in tables if table is not None]
         self._hooks = [vars(module)[f"_global{name}"] for name in _HOOKS]
         self._fields = []
         self._arrays = []
-        for watched in [*fused, *called, *(compose for compose, _, _ in self._lists)]:
+        for watched in [*fused, *called, *(container for container, _ in self._lists)]:
             fields = vars(watched)
             self._hooks += [fields[name] for name in _HOOKS if name in fields]
             self._fields.append((fields, {k: _shallow(k, v) for k, v in fields.items()}))
@@ -97,7 +100,8 @@ class Watch:
         try:
             return (
                 all([fields == before for fields, before in self._fields])
-                and all([list(members) == before for _, members, before in self._lists])
+                and all([members_of(container) == before for container, before in self._lists])
+                and all([_table_of(each) == before for each, before in self._tables])
                 and all([_copied(value) == before for value, before in self._arrays])
                 and torch.get_default_dtype() is self._dtype
                 and list(map(len, self._hooks)) == self._hooked
@@ -119,11 +123,23 @@ def is_compose(transform: Any) -> bool:
     return is_known and type(transform.transforms) in (list, tuple)
 
 
-def composes(transform: Any) -> Iterator[Any]:
-    if is_compose(transform):
-        yield transform
-        for member in transform.transforms:
-            yield from composes(member)
+def members_of(transform: Any) -> list[Any]:
+    """Returns what a `Compose` or a `RandomApply` holds, and for anything else nothing."""
+    if type(transform) not in _CONTAINERS:
+        return []
+    members = getattr(transform, "transforms", None)
+    return list(members) if type(members) in (list, tuple, torch.nn.ModuleList) else []  # type: ignore[arg-type]
+
+
+def walk(transform: Any) -> Iterator[Any]:
+    """Yields a transform and all that it holds, at any depth."""
+    yield transform
+    for member in members_of(transform):
+        yield from walk(member)
+
+
+def _table_of(transform: Any) -> list[Any]:
+    return [*(_torch.augmentation_table(transform) or {}).items()]
 
 
 def _shallow(name: str, value: Any) -> Any:

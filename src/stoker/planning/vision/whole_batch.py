@@ -1,11 +1,20 @@
 """Taking all of a batch's small images through a pipeline together, one stage at a time."""
 
-import torch
+from typing import NamedTuple
 
-from stoker.planning.vision.dice import OneAtATime, SeededBatch, WholeBatch
+import torch
+from PIL import Image
+
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
-from stoker.planning.vision.stage import Refused
+from stoker.planning.vision.random_sources import (
+    OneAtATime,
+    RandomSource,
+    ReadAhead,
+    SeededBatch,
+    WholeBatch,
+)
+from stoker.planning.vision.stages.base import Batching, Params, Refused, Stage
 from stoker.planning.vision.steps import Fused, Pending
 from stoker.randomness.seeds import Seeds
 from stoker.sampling.orders import Block
@@ -15,47 +24,81 @@ from stoker.transport.segments import Bytes
 _MAX_PIXELS = 96 * 96
 
 
+class _Trial(NamedTuple):
+    """What taking one image through the stages has shown."""
+
+    #: Each stage, with the height and the width that it is given.
+    stages: list[tuple[Stage, int, int]]
+    draws: int
+
+
 class WholeBatchRunner:
-    """Runs a pipeline on many images at once, where each takes the same number of draws."""
+    """Runs a pipeline on many images at once, where all of its stages can."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         steps = pipeline.steps
-        self._run: Fused | None = None
+        self._batching = Batching.NONE
         if len(steps) == 1 and isinstance(run := steps[0], Fused) and run.lookups:
-            self._run = run if all(stage.regular for stage, _ in run.stages) else None
-        #: By an image's shape: how many draws it takes, or None if such images go in turn.
-        self._draws: dict[tuple[int, ...], int | None] = {}
+            self._run = run
+            self._batching = min((s.batching for s, _ in run.stages), default=Batching.WHOLE)
+        #: By an image's shape. None if such images go in turn.
+        self._trials: dict[tuple[int, ...], _Trial | None] = {}
 
     def run(
         self, pixels: Bytes, places: Block, generator: torch.Generator, seeds: Seeds | None
     ) -> Pending | None:
         """Transforms `pixels[places]`. Returns None, before any draw, if they must go in turn."""
         count = len(places)
-        if self._run is None or count < 2:
+        if self._batching is Batching.NONE or count < 2:
             return None
-        if (shape := pixels.shape[1:]) not in self._draws:
-            self._draws[shape] = _count_draws(self._run, pixels[0])
-        if (draws := self._draws[shape]) is None:
+        if (shape := pixels.shape[1:]) not in self._trials:
+            self._trials[shape] = _try(self._run, pixels[0])
+        if (trial := self._trials[shape]) is None:
             return None
-        if seeds is None or not draws:
-            dice = WholeBatch(generator, count, draws)
-        elif SeededBatch.can_take(draws):
-            dice = SeededBatch(seeds.of_samples(count), draws)
+        drawn = self._draw(trial, count, generator, seeds)
+        images = Images.of_array(pixels, places)
+        for (stage, _, _), params in zip(trial.stages, drawn, strict=True):
+            stage.apply(images, *params)
+        return Pending(images, self._run.lookups[Image.Image])
+
+    def _draw(
+        self, trial: _Trial, count: int, generator: torch.Generator, seeds: Seeds | None
+    ) -> list[Params]:
+        """Returns each stage's draws for the whole batch."""
+        if self._batching is Batching.WHOLE:
+            if seeds is None or not trial.draws:
+                return _draw_each(trial, WholeBatch(generator, count, trial.draws))
+            if SeededBatch.can_take(trial.draws):
+                return _draw_each(trial, SeededBatch(seeds.of_samples(count), trial.draws))
+        if seeds is None:
+            ahead = ReadAhead(generator, count * (trial.draws + 8))
+            rows = [_draw_each(trial, ahead) for _ in range(count)]
+            ahead.finish()
         else:
-            return None
-        pending = self._run.apply(Images.of_array(pixels, places), dice)
-        assert isinstance(pending, Pending)
-        return pending
+            rng = OneAtATime(torch.Generator())
+            rows = []
+            for seed in seeds.of_samples(count).tolist():
+                rng.generator.manual_seed(seed)
+                rows.append(_draw_each(trial, rng))
+        columns = zip(trial.stages, zip(*rows, strict=True), strict=True)
+        return [stage.stack([*column]) for (stage, _, _), column in columns]
 
 
-def _count_draws(run: Fused, pixels: Bytes) -> int | None:
+def _draw_each(trial: _Trial, rng: RandomSource) -> list[Params]:
+    return [stage.draw(rng, height, width) for stage, height, width in trial.stages]
+
+
+def _try(run: Fused, pixels: Bytes) -> _Trial | None:
     images = Images.of_array(pixels)
-    dice = OneAtATime(torch.Generator())
+    rng = OneAtATime(torch.Generator())
+    stages = []
     for stage, _ in run.stages:
+        stages.append((stage, images.height, images.width))
+        area = images.height * images.width
         try:
-            stage.apply(images, dice)
+            stage.run(images, rng)
         except Refused:
             return None
-        if stage.computes and images.height * images.width > _MAX_PIXELS:
+        if stage.computes and max(area, images.height * images.width) > _MAX_PIXELS:
             return None
-    return dice.taken
+    return _Trial(stages, rng.taken)

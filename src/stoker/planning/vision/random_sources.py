@@ -1,4 +1,4 @@
-"""Random draws for fused stages. torch makes every one, so its arithmetic is never imitated."""
+"""Random draws for fused stages. torch makes every real number, so no rounding is imitated."""
 
 import functools
 import struct
@@ -12,13 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from stoker.kernels import twister
 from stoker.randomness.seeds import Words
+from stoker.transport.pool import memory_of
 
 # Where the words of a generator's state begin, and how many it gives before it makes new ones.
 _FIRST_WORD = 24
 _WORDS_A_STATE = 623
+_DRAWING = ("rand", "randint", "randperm", "uniform_", "normal_")
 
 
-class Dice(Protocol):
+class RandomSource(Protocol):
     """Each method uses one word of the generator for each image."""
 
     def below(self, limit: int) -> Any:
@@ -29,25 +31,78 @@ class Dice(Protocol):
 
 
 class OneAtATime:
+    """Makes each draw when it is asked for, with one call of torch."""
+
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
         with torch.inference_mode(False):  # They are written to outside the caller's mode too.
             self._int = torch.empty(1, dtype=torch.int64, device="cpu")
             self._float = torch.empty(1, dtype=torch.float32, device="cpu")
+        # These are read in a third of the time of `item`.
+        self._int_value = memory_of(self._int).data.cast("q")
+        self._float_value = memory_of(self._float).data.cast("f")
         #: How many draws have been taken.
         self.taken = 0
 
     def below(self, limit: int) -> Any:
         self.taken += 1
-        return self._int.random_(0, limit, generator=self.generator).item()
+        self._int.random_(0, limit, generator=self.generator)
+        return self._int_value[0]
 
     def uniform(self, low: float, high: float) -> Any:
         self.taken += 1
-        return self._float.uniform_(low, high, generator=self.generator).item()
+        self._float.uniform_(low, high, generator=self.generator)
+        return self._float_value[0]
 
     def log_uniform(self, low: float, high: float) -> float:
-        self.taken += 1
-        return float(self._float.uniform_(low, high, generator=self.generator).exp_().item())
+        """Returns `torch.exp` of a uniform draw."""
+        self._float_value[0] = self.uniform(low, high)
+        self._float.exp_()
+        return self._float_value[0]
+
+
+class ReadAhead(OneAtATime):
+    """Makes many draws in a row, where nothing else uses the generator until `finish`.
+
+    torch turns the generator's coming words into one table for each distribution that is asked
+    for, and a draw reads the next place of its table.
+    """
+
+    def __init__(self, generator: torch.Generator, expected_draws: int) -> None:
+        super().__init__(generator)
+        self._start = generator.get_state()
+        self._length = expected_draws + expected_draws % 2
+        self._tables: dict[tuple[float, ...], Any] = {}
+
+    def below(self, limit: int) -> Any:
+        return self._next(()) % limit
+
+    def uniform(self, low: float, high: float) -> Any:
+        return self._next((low, high))
+
+    def finish(self) -> None:
+        """Leaves the generator after the draws that were taken."""
+        self._table((0, 1), self.taken)
+
+    def _next(self, limits: tuple[float, ...]) -> Any:
+        place = self.taken
+        self.taken = place + 1
+        if place == self._length:
+            self._length *= 2
+            self._tables.clear()
+        if (table := self._tables.get(limits)) is None:
+            table = self._tables[limits] = self._table(limits, self._length).data
+        return table[place]
+
+    def _table(self, limits: tuple[float, ...], length: int) -> NDArray[Any]:
+        """Returns uniform draws, or with no limits the words themselves."""
+        generator = self.generator.set_state(self._start)
+        if limits:
+            table = torch.empty(length, dtype=torch.float32, device="cpu")
+            return table.uniform_(*limits, generator=generator).numpy()
+        pairs = torch.empty(length // 2, dtype=torch.int64, device="cpu")
+        pairs.random_(-(2**63), None, generator=generator)  # The first word is the high one.
+        return pairs.numpy().view(np.uint32).reshape(-1, 2)[:, ::-1].ravel()
 
 
 class WholeBatch:
@@ -141,6 +196,6 @@ class DrawingFrom(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if getattr(func, "__name__", "") in ("rand", "randint", "randperm", "uniform_"):
+        if getattr(func, "__name__", "") in _DRAWING:
             kwargs = {**(kwargs or {}), "generator": self._generator}
         return func(*args, **(kwargs or {}))

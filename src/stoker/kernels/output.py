@@ -1,0 +1,67 @@
+# mypy: allow-untyped-defs
+"""From four bytes a pixel, with a row of `pixels` an image, to the flat memory of a tensor."""
+
+import numpy as np
+
+from stoker.kernels.jit import INT, Kernel, kernel, reads, u, writes
+from stoker.kernels.simd import convert, load, shuffler, store, view
+
+_COLOUR_BYTES = [place for place in range(32) if place % 4 < 3]
+_first_bytes = shuffler(_COLOUR_BYTES[:16])
+_last_bytes = shuffler(_COLOUR_BYTES[16:])
+
+
+@kernel(reads("uint32"), INT, writes("uint8"))
+def unpack(pixels, channels, out):
+    """Keeps the first one or three bytes of each pixel."""
+    whole = len(pixels) & -8
+    for x in range(0, whole, 8):
+        eight = load(pixels, x, 8)
+        if channels == 1:
+            store(out, x, convert(eight, np.uint8))
+        else:
+            data = view(eight, np.uint8)
+            store(out, 3 * x, _first_bytes(data, data))
+            store(out, 3 * x + 16, _last_bytes(data, data))
+    for place in range(whole * channels, len(out)):
+        out[u(place)] = pixels[u(place // channels)] >> 8 * (place % channels)
+
+
+def _look_up(pixels, table, pixel_step, channel_step, out):
+    """Writes each byte's entry in its channel's row of `table`."""
+    count, size = pixels.shape
+    for n in range(count):
+        for channel in range(len(table)):
+            to, shift = n * size * len(table) + channel * channel_step, 8 * channel
+            for x in range(size):
+                out[u(to + x * pixel_step)] = table[
+                    u(channel), u(pixels[u(n), u(x)] >> shift & 255)
+                ]
+
+
+#: By the size of an output element, whose bits are all that matters.
+look_up = {
+    bits // 8: Kernel(
+        _look_up, reads("uint32", 2), reads(f"uint{bits}", 2), INT, INT, writes(f"uint{bits}")
+    )
+    for bits in (8, 16, 32, 64)
+}
+
+
+@kernel(reads("uint32", 2), reads("float32", 2), writes("uint32"))
+def normalise(pixels, terms, out):
+    """Writes planes of `(byte * high + byte * low - mean) / std`, for images of 8 pixels or more.
+
+    `terms` has those four for each channel. Two products can round as one division by 255 does.
+    """
+    count, size = pixels.shape
+    for n in range(count):
+        for channel in range(len(terms)):
+            high, low = terms[channel, 0], terms[channel, 1]
+            mean, std = terms[channel, 2], terms[channel, 3]
+            start, to, shift = n * size, (n * len(terms) + channel) * size, 8 * channel
+            for x in range(0, size, 8):
+                x = x if x < size - 8 else size - 8
+                levels = view(load(pixels, start + x, 8) >> shift & 255, np.int32)
+                values = convert(levels, np.float32)
+                store(out, to + x, (values * high + values * low - mean) / std)
