@@ -140,6 +140,14 @@ def inverse_affine_matrix(*, of_v2: bool) -> Callable[..., list[float]]:
     return function
 
 
+def gaussian_kernel(*, of_v2: bool) -> Callable[..., torch.Tensor]:
+    """Returns torchvision's function from sizes, sigmas, a dtype and a device to the weights."""
+    module = "v2.functional._misc" if of_v2 else "_functional_tensor"
+    functional: Any = sys.modules[f"torchvision.transforms.{module}"]
+    function: Callable[..., torch.Tensor] = functional._get_gaussian_kernel2d
+    return function
+
+
 def augmentation_table(transform: UserObject) -> dict[str, tuple[Any, bool]] | None:
     """Returns the live table of operations that one of v2's auto-augmentations has."""
     return getattr(transform, "_AUGMENTATION_SPACE", None)

@@ -4,16 +4,18 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision import transforms
-from torchvision.transforms import InterpolationMode
+from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms import functional as F
 
 from stoker.kernels import colour, output
 from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.lookup import Lookup
 from stoker.planning.vision.operations.resizing import Resizer
 from tests.helpers import can_mount, run_script
 from tests.planning.vision.samples import noise
@@ -107,3 +109,53 @@ def test_a_read_only_install_caches_in_the_home_folder(tmp_path):
     settings = {"NUMBA_BOUNDSCHECK": "0", "XDG_CACHE_HOME": os.fspath(tmp_path / "home")}
     printed = [run_script(tmp_path, PROGRAM, *prefix, **settings) for _ in range(2)]
     assert printed == ["76 0\n", "76 1\n"]
+
+
+LAYOUTS = {
+    "RGB": lambda *size: noise(*size, 3),
+    "planes": lambda *size: noise(3, *size).transpose(1, 2, 0),
+    "RGB of RGBA": lambda *size: noise(*size, 4)[..., :3],
+    "grey": lambda *size: noise(*size, 1),
+    "one of RGB": lambda *size: noise(*size, 3)[..., 1:2],
+    "one of RGBA": lambda *size: noise(*size, 4)[..., 3:],
+    "columns first": lambda *size: noise(*size[::-1], 3).transpose(1, 0, 2),
+    "repeated rows": lambda *size: np.broadcast_to(noise(1, size[1], 3), (*size, 3)),
+}
+PADS = st.integers(0, 3) | st.integers(0, 50)
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(sorted(LAYOUTS)),
+    st.tuples(st.integers(1, 9), st.integers(1, 40)),
+    st.tuples(PADS, PADS, PADS, PADS),
+    st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
+    st.booleans(),
+    st.data(),
+)
+def test_any_window_of_any_layout(layout, size, sides, border, is_flipped, source):
+    images = Images.of_array(pixels := LAYOUTS[layout](*size))
+    left, top, right, bottom = sides
+    images.pad(sides, ["constant", "edge", "reflect", "symmetric"].index(border))
+    expected = np.pad(pixels, [(top, bottom), (left, right), (0, 0)], border)
+    images.flip_horizontally(is_flipped)
+    start = source.draw(st.integers(0, images.width - 1))
+    width = source.draw(st.integers(1, images.width - start))
+    images.crop(0, start, images.height, width)
+    expected = (expected[:, ::-1] if is_flipped else expected)[:, start : start + width]
+    assert np.array_equal(images.to_array()[0], expected)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [transforms.ToTensor()],
+        [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])],
+        [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.25])],
+    ],
+)
+def test_the_usual_conversions_need_no_table(steps, monkeypatch):
+    lookup, pixels = Lookup(steps, 3, Image.Image), noise(40, 51, 3)
+    monkeypatch.setattr(output, "look_up", None)
+    lookup.write(Images.of_array(pixels), batch := torch.empty(1, 3, 40, 51))
+    assert torch.equal(batch[0], transforms.Compose(steps)(Image.fromarray(pixels)))

@@ -72,8 +72,11 @@ def _cubic(a, b, c, d, part):
 
 @helper
 def _cubic_row(source, start, x0, x1, x2, x3, part):
-    a, b = _channels(source, start + x0), _channels(source, start + x1)
-    return _cubic(a, b, _channels(source, start + x2), _channels(source, start + x3), part)
+    second = _channels(source, start + x1)
+    if not part:
+        return second
+    first, third = _channels(source, start + x0), _channels(source, start + x2)
+    return _cubic(first, second, third, _channels(source, start + x3), part)
 
 
 @kernel(INT, *_ARGUMENTS)
@@ -98,15 +101,14 @@ def interpolate(is_cubic, source, matrices, fill, out):
                 y2 = (top + _within(row + 1, height)) * width
                 if is_cubic:
                     x0, x3 = _within(column - 1, width), _within(column + 2, width)
-                    y0 = (top + _within(row - 1, height)) * width
-                    y3 = (top + _within(row + 2, height)) * width
-                    pixel = _cubic(
-                        _cubic_row(source, y0, x0, x1, x2, x3, dx),
-                        _cubic_row(source, y1, x0, x1, x2, x3, dx),
-                        _cubic_row(source, y2, x0, x1, x2, x3, dx),
-                        _cubic_row(source, y3, x0, x1, x2, x3, dx),
-                        dy,
-                    )
+                    pixel = _cubic_row(source, y1, x0, x1, x2, x3, dx)
+                    if dy:  # A shear or a shift along one axis has none.
+                        y0 = (top + _within(row - 1, height)) * width
+                        y3 = (top + _within(row + 2, height)) * width
+                        upper = _cubic_row(source, y0, x0, x1, x2, x3, dx)
+                        lower = _cubic_row(source, y2, x0, x1, x2, x3, dx)
+                        lowest = _cubic_row(source, y3, x0, x1, x2, x3, dx)
+                        pixel = _cubic(upper, pixel, lower, lowest, dy)
                 else:
                     upper, lower = _channels(source, y1 + x1), _channels(source, y2 + x1)
                     upper += (_channels(source, y1 + x2) - upper) * dx

@@ -80,13 +80,14 @@ def turn_hue(pixels, steps, factors):
             span = high - low if high > low else f32(1)
             r, g, b = (high - red) / span, (high - green) / span, (high - blue) / span
             other = f32(2.0 + r - b) if green == high else f32(4.0 + g - r)
-            circle = f64(b - g if red == high else other) / 6.0 + 1.0
+            circle = f64(b - g if red == high else other) * (1 / 6) + 1.0
             hue = i32(f64(f32(circle - 1.0 if circle >= 1.0 else circle)) * 255.0)
             saturation = i32(f64((high - low) / (high if high > low else f32(1))) * 255.0)
 
-            sixths = f64(i32(hue + turn & 255)) * 6.0 / 255.0
-            sector = i32(sixths)
-            part, depth = f32(sixths - sector), f32(saturation / 255.0)
+            # These round as Pillow's doubles do, for each of the 256 hues and saturations.
+            sixths = f32(i32(hue + turn & 255)) * f32(6)
+            sector = i32(sixths / f32(255))
+            part, depth = (sixths - f32(sector) * f32(255)) / f32(255), f32(saturation) / f32(255)
             v = i32(high)
             p = i32(high * (1.0 - depth) + 0.5)
             q = i32(high * (1.0 - depth * part) + 0.5)

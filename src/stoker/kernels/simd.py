@@ -54,7 +54,7 @@ def load(typing, array, index, lanes):
     kind = Vector(array.dtype, lanes.literal_value)
 
     def generate(context, builder, signature, values):
-        return builder.load(_address(context, builder, array, *values[:2], kind), align=1)
+        return builder.load(_address(context, builder, array, values, kind), align=1)
 
     return kind(array, types.int64, lanes), generate
 
@@ -64,7 +64,7 @@ def store(typing, array, index, vector):
     """Writes a vector's bytes to a flat array, from an element on."""
 
     def generate(context, builder, signature, values):
-        builder.store(values[2], _address(context, builder, array, *values[:2], vector), align=1)
+        builder.store(values[2], _address(context, builder, array, values, vector), align=1)
 
     return types.void(array, types.int64, vector), generate
 
@@ -123,6 +123,16 @@ def clip(typing, vector, low, high):
     return vector(vector, low, high), generate
 
 
+@intrinsic
+def fused_multiply_add(typing, left, right, addend):
+    """Returns `left * right + addend` for single numbers, rounded once."""
+
+    def generate(context, builder, signature, values):
+        return builder.fma(*values)
+
+    return addend(addend, addend, addend), generate
+
+
 def shuffler(places: Iterable[int]) -> Any:
     """Makes a function that picks these lanes from two like vectors, laid end to end."""
     mask = list(places)
@@ -136,7 +146,8 @@ def shuffler(places: Iterable[int]) -> Any:
     return intrinsic(shuffle)
 
 
-def _address(context, builder, array_type, array, index, vector):
+def _address(context: Any, builder: Any, array_type: Any, values: Any, vector: Vector) -> Any:
+    array, index, *_ = values
     elements = context.make_array(array_type)(context, builder, array)
     if context.enable_boundscheck:
         count = vector.lanes * vector.dtype.bitwidth // array_type.dtype.bitwidth
@@ -146,7 +157,7 @@ def _address(context, builder, array_type, array, index, vector):
     return builder.bitcast(first, context.get_value_type(vector).as_pointer())
 
 
-def _as_vector(context, builder, value, kind, vector):
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
     lane = context.cast(builder, value, kind, vector.dtype)

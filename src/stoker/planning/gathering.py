@@ -28,6 +28,7 @@ class GatherPlan:
     draws = False
     can_be_bound = True
     min_batch_size = 1
+    files = 0
 
     def __init__(self, spec: FetchSpec) -> None:
         self._spec = spec

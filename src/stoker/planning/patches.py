@@ -26,10 +26,10 @@ Attribute = tuple[Any, str]
 #: A library's table of functions, and a key in it.
 Entry = tuple[dict[Any, Any], Any]
 
-_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "pandas"})
+_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "pandas", "timm"})
 _TRUSTED = (_LIBRARIES | sys.stdlib_module_names) - {"unittest"}
 # The packages whose functions are searched for further calls.
-_FOLLOWED = ("torchvision", "PIL")
+_FOLLOWED = ("torchvision", "PIL", "timm")
 _ABSENT: Any = object()
 
 

@@ -41,6 +41,8 @@ class BatchPlan(Plan, Protocol):
 
     #: A measure of the work in a sample.
     sample_bytes: int
+    #: How many files an epoch decodes.
+    files: int
     #: A smaller batch is left to the dataset's own code, which is quicker for it.
     min_batch_size: int
 

@@ -132,11 +132,21 @@ def _choose_placement(config: LoaderConfig, plan: BatchPlan | None) -> Placement
         return Placement.PROCESSES
     if has_stateful_dataset(config.dataset):  # Each worker's copy has a state of its own.
         return Placement.PROCESSES
+    if plan.files >= _files_for_a_process(config) * config.num_workers:
+        return Placement.PROCESSES
     is_small = plan.sample_bytes * (batch_size_of(config) or 64) < _MIN_BYTES_FOR_THREADS
     transfers_ahead = config.pin_memory or config.device is not None
     if is_small and not plan.draws and not transfers_ahead:
         return Placement.INLINE
     return Placement.THREADS
+
+
+def _files_for_a_process(config: LoaderConfig) -> int:
+    """Returns how many files repay starting a worker.
+
+    A thread takes the GIL a dozen times for each file, and waits for the training step every time.
+    """
+    return 1024 if config.start_method == "fork" or config.persistent_workers else 65_536
 
 
 def _width(config: LoaderConfig, placement: Placement) -> int:

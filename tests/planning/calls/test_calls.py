@@ -10,7 +10,7 @@ import traceback
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch.utils import data
 from torchvision import datasets, models, transforms
 from torchvision.transforms import functional, v2
@@ -151,8 +151,11 @@ def test_generated_programs_equal_torch_in_workers(seed):
     generated.check(seed, workers=1)
 
 
+MODULES = Image, ImageEnhance, ImageFilter, ImageOps, sys, pickle, threading
+
+
 def own(body, members="", **fields):
-    names = {"Image": Image, "sys": sys, "pickle": pickle, "threading": threading}
+    names = {module.__name__.rpartition(".")[2]: module for module in MODULES}
     body = f"image = self.image.copy()\n{body}"
     fields = {"image": picture(170, 160), "transform": steps(), **fields}
     flip = transforms.RandomHorizontalFlip()

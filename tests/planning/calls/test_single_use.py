@@ -10,7 +10,7 @@ from torchvision import transforms
 from torchvision.datasets.folder import pil_loader
 
 import stoker
-from stoker.planning.vision import jpeg, pillow_memory
+from stoker.planning.vision import jpeg, pillow_memory, png
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import define
 from tests.planning.vision.samples import picture
@@ -69,9 +69,10 @@ return self.transform(image), seen
 @pytest.fixture(scope="module")
 def paths(tmp_path_factory):
     root = tmp_path_factory.mktemp("files")
-    paths = [root / name for name in ("a.jpg", "b.png", "grey.jpg", "c.bmp", "cut.jpg")]
+    paths = [root / name for name in ("a.jpg", "b.png", "grey.jpg", "c.bmp", "d.jpg", "cut.jpg")]
     for number, path in enumerate(paths):
         picture(20, 30, number).convert("L" if path.stem == "grey" else "RGB").save(path)
+    picture(20, 30).save(paths[-2], progressive=True)
     paths[-1].write_bytes(paths[-1].read_bytes()[:700])
     return paths
 
@@ -83,6 +84,10 @@ def reading(body, paths):
     return define(GETITEM, MEMBERS + read, names=names, paths=paths, transform=transform)
 
 
+def noting(notes, note, function):
+    return lambda *given: notes.append(note) or function(*given)
+
+
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("name", MOVED | COPIED)
 def test_pixels_are_moved_only_where_that_cannot_show(name, paths, monkeypatch):
@@ -91,15 +96,17 @@ def test_pixels_are_moved_only_where_that_cannot_show(name, paths, monkeypatch):
         pillow_memory, "moved", lambda image: moves.append(image.format) or move(image)
     )
     assert jpeg.agrees_with_pillow()
-    decode = jpeg.decode
-    monkeypatch.setattr(jpeg, "decode", lambda *given: moves.append("JPEG") or decode(*given))
+    for module, note in ((jpeg, "decoded"), (png, "unfiltered")):
+        monkeypatch.setattr(module, "decode", noting(moves, note, module.decode))
 
     def arguments():
         return dict(dataset=reading((MOVED | COPIED)[name], paths), sampler=range(len(paths)))
 
     seen = assert_parity(arguments, [None], level="partial")
     assert [each for each in seen if isinstance(each, type)] == [OSError]
-    assert moves == (["JPEG", "PNG", "JPEG", "JPEG"] if name in MOVED else [])
+    assert moves == (
+        ["decoded", "unfiltered", "decoded", "JPEG", "decoded"] if name in MOVED else []
+    )
 
 
 def test_a_replaced_convert_is_given_an_ordinary_image(paths, monkeypatch):
@@ -127,7 +134,7 @@ def test_the_opened_image_needs_no_collector(paths, monkeypatch):
     )
     gc.disable()
     try:
-        list(stoker.DataLoader(reading(MOVED["chained"], paths), sampler=[1]))
+        list(stoker.DataLoader(reading(MOVED["chained"], paths), sampler=[4]))
         assert [image() for image in opened] == [None]
     finally:
         gc.enable()

@@ -1,6 +1,7 @@
 """Files as people have them."""
 
 import io
+import re
 import struct
 import zlib
 
@@ -16,6 +17,7 @@ import stoker
 from stoker.planning.vision import files, jpeg, pillow_memory
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import picture, write_photos
+from tests.planning.vision.test_png import chunk
 
 PIPELINES = {
     "training": [transforms.RandomResizedCrop(24), transforms.RandomVerticalFlip()],
@@ -39,12 +41,6 @@ def encoded(image, kind="JPEG", **options):
 
 def deep_png(colour_type, channels):
     """16 bits a channel, which Pillow reads and cannot write."""
-
-    def chunk(name, body):
-        return (
-            struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
-        )
-
     rows = b"".join(b"\0" + np.random.default_rng(y).bytes(30 * channels * 2) for y in range(30))
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 30, 30, 16, colour_type, 0, 0, 0))
     return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
@@ -120,13 +116,38 @@ def test_plain_jpegs_skip_pillows_decoder_when_the_users_code_reads_their_info(
 
 
 def test_a_jpeg_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
+    (tmp_path / "class").mkdir()
+    picture(20, 30).save(tmp_path / "class" / "photo.jpg", progressive=True)
     dataset = datasets.ImageFolder(
-        write_photos(tmp_path), transforms.Compose([ImageOps.invert, transforms.ToTensor()])
+        tmp_path, transforms.Compose([ImageOps.invert, transforms.ToTensor()])
     )
     moves, move = [], pillow_memory.moved
     monkeypatch.setattr(pillow_memory, "moved", lambda image: moves.append(1) or move(image))
     assert_parity(lambda: dict(dataset=dataset), [None], level="partial", compiled=True)
     assert len(moves) == len(dataset)
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "where"),
+    [
+        (2047, {"multiprocessing_context": "fork"}, "threads?"),
+        (2048, {"multiprocessing_context": "fork"}, "2 worker processes"),
+        (2048, {"multiprocessing_context": "spawn"}, "threads?"),
+        (
+            2048,
+            {"multiprocessing_context": "spawn", "persistent_workers": True},
+            "2 worker processes",
+        ),
+    ],
+)
+@pytest.mark.linux
+def test_many_files_are_decoded_in_processes(tmp_path, files, options, where):
+    dataset = folder_of(write_photos(tmp_path))
+    dataset.samples = (dataset.samples * 256)[:files]
+    arguments = dict(dataset=dataset, batch_size=4, sampler=range(16), num_workers=2, **options)
+    assert re.search(f"fully compiled, .*{where}", str(stoker.DataLoader(**arguments).explain()))
+    if options["multiprocessing_context"] == "fork":
+        assert_parity(arguments.copy, compiled=True)
 
 
 def test_the_other_folder_classes(tmp_path, no_plain_path):

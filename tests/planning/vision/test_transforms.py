@@ -69,6 +69,7 @@ OPTIONS = {
     "ColorJitter": dict(
         brightness=AMOUNTS, contrast=AMOUNTS, saturation=AMOUNTS, hue=st.sampled_from([0, 0.1, 0.5])
     ),
+    "GaussianBlur": dict(kernel_size=st.sampled_from([1, 3, (5, 9)])),
     "Grayscale": dict(num_output_channels=st.sampled_from([1, 3])),
     "Pad": dict(padding=PADDING, **BORDER),
     "RandomCrop": dict(

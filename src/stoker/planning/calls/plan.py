@@ -48,6 +48,8 @@ class CallPlan:
         if survey.reaches(np.load) and is_original_at(np, "load"):
             self._rules.append((np.load, npy.load))
             self._steps.append(Step("np.load", "compiled for plain .npy files"))
+        with contextlib.suppress(NoPlan):
+            self._add_opencv_rules(survey)
         if not self._steps:
             raise NoPlan("none of its calls has a rule")
         for function in survey.functions:
@@ -75,6 +77,17 @@ class CallPlan:
             titles.insert(0, "Image.open")
         if titles:
             self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
+
+    def _add_opencv_rules(self, survey: Survey) -> None:
+        if "cv2" not in sys.modules or survey.names.isdisjoint(("imread", "imdecode")):
+            return
+        require_vision()
+        from stoker.planning.calls.opencv import rules_for
+
+        for title, (original, rule) in rules_for(sys.modules["cv2"]).items():
+            if survey.reaches(original):
+                self._rules.append((original, rule))
+                self._steps.append(Step(title, "compiled for plain PNG files"))
 
     def steps(self) -> list[Step]:
         inner = list(dict.fromkeys(self._steps))
@@ -116,6 +129,8 @@ class _DispatchingFetcher(MapFetcher):
         if isinstance(found, GetitemsResult):
             return found
         source = found.source
+        if dispatch.indexed(source) is source:  # It has long reached no rule.
+            return found
         return SampleLocations(
             FunctionDataset(lambda index: dispatch.indexed(source)[index]), found.items
         )

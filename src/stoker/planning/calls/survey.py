@@ -88,7 +88,9 @@ class Survey:
             found.append(value)
         if not str(function.__module__).startswith("torchvision.transforms."):
             names_used = {name for code in nested_code(function.__code__) for name in code.co_names}
-            self.uses_pillow |= not names_used.isdisjoint(("PIL", "Image", "to_pil_image"))
+            self.uses_pillow |= not names_used.isdisjoint(
+                ("PIL", "Image", "to_pil_image", "convert")
+            )
         return found
 
 

@@ -50,6 +50,7 @@ class ProgramPlan:
     def __init__(self, spec: FetchSpec, caches: "CacheSource") -> None:
         self._spec = spec
         self._caches = caches
+        self.files = 0
         self._subsets: list[Any] = []
         dataset = spec.dataset
         while type(dataset) is Subset:
@@ -269,8 +270,9 @@ class ProgramPlan:
         require_vision()
         from stoker.planning.vision.painter import Painter
 
-        files = length_hint(self._program.dataset) if isinstance(pictures.sources, list) else 0
-        return Painter(pictures, self._caches(files))
+        if isinstance(pictures.sources, list):
+            self.files = length_hint(self._program.dataset)
+        return Painter(pictures, self._caches(self.files))
 
     def _suits(self, pictures: "list[Pictures]", *, live: bool) -> bool:
         if self._painter is None or not pictures:

@@ -1,6 +1,5 @@
 """From a path to an image: decoded as torchvision's loader does, or taken from the cache."""
 
-import contextlib
 import dataclasses
 import functools
 import io
@@ -16,6 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.planning.cache import Cache
 from stoker.planning.vision import jpeg, pillow_memory
+from stoker.planning.vision.decoding import Decoder, File, images_of
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
@@ -33,14 +33,13 @@ class FileReader:
 
     def __init__(self, pipeline: Pipeline, cache: Cache | None) -> None:
         self._cache = cache
+        self._decoder = Decoder()
         # Workers that were forked before these were replaced would not see it.
         self.open_image = Image.open
-        self._infos = jpeg.InfoReader(Image.open)
         self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
         self._steps = pipeline.steps
         self._is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
-        self._quick = self._is_fused and jpeg.agrees_with_pillow()
         self._rest = list(pipeline.steps)
         #: The stages before the first random step, whose result is cached.
         self._fixed: list[Any] = []
@@ -75,20 +74,30 @@ class FileReader:
         return images, self._rest
 
     def _open(self, path: Any) -> Images | Image.Image:
-        if self._quick:
-            with open(path, "rb", buffering=0) as unbuffered:
-                file = jpeg.read(unbuffered)
-            if file is not None:
-                shape = (file.height, file.width, 3)
-                images = Images(
-                    functools.partial(self._decode, file), 0, shape, (file.width * 4, 4, 1)
-                )
-                with contextlib.suppress(OSError):  # Pillow refuses the header, and says so below.
-                    images.info = self._infos.info_of(file) if self._keeps_info else {}
-                    return images
-        with open(path, "rb") as stream:
-            image = self._with_pillow(stream)
+        with open(path, "rb", buffering=0) as unbuffered:
+            file = self._decoder.read(unbuffered)
+            if file is not None and (images := self._without_pillow(file)) is not None:
+                return images
+            with io.BufferedReader(unbuffered) as stream:
+                image = self._with_pillow(stream)
         return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
+
+    def _without_pillow(self, file: File) -> Images | None:
+        is_jpeg = isinstance(file, jpeg.File)
+        # Pillow may refuse a PNG for its metadata.
+        info = {} if is_jpeg and not self._keeps_info else self._decoder.info_of(file)
+        if info is None:
+            return None
+        if isinstance(file, jpeg.File):
+            decode = functools.partial(self._decode, file)
+            images = Images(decode, 0, (file.height, file.width, 3), (file.width * 4, 4, 1))
+        elif (decoded := images_of(file)) is None:
+            return None
+        else:
+            images = decoded
+            images.channels = 3
+        images.info = info
+        return images
 
     def _decode(self, file: jpeg.File, rows: int) -> Bytes:
         pixels = jpeg.decode(file, rows)

@@ -6,6 +6,7 @@ image it is a plain number, so the same arithmetic serves both.
 """
 
 import copy
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Images:
     # the directions `_dy` and `_dx`. With a border, it may reach outside the frame.
     _offset: PerImage
     _strides: tuple[int, ...]
+    _frame: tuple[int, ...]
     _y: PerImage
     _x: PerImage
     _dy: PerImage
@@ -66,8 +68,10 @@ class Images:
     @classmethod
     def of_array(cls, array: Bytes, indices: PerImage = None) -> "Images":
         """Takes one H×W×C array, or the chosen ones of many. No stride may be negative."""
-        span = 1 + sum([(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)])
-        flat = View(array.__array_interface__["data"][0], span, array).bytes()
+        span = 1 + sum(map(operator.mul, array.shape, array.strides)) - sum(array.strides)
+        flat = array.ravel("K") if span == array.size else None
+        if flat is None or flat.base is None or not flat.flags.writeable:
+            flat = View(array.__array_interface__["data"][0], span, array).bytes()
         offset = 0 if indices is None else indices.astype(np.int64) * array.strides[0]
         return cls(flat, offset, array.shape[-3:], array.strides[-3:])
 
@@ -172,7 +176,7 @@ class Images:
         elif chosen.any():
             pixels = self.writable()
             part = copy.copy(self)
-            part.count = np.count_nonzero(chosen)
+            part.count = int(chosen.sum())
             part.replace(pixels[chosen])
             change(part, *(value[chosen] for value in values))
             pixels[chosen] = part.packed()

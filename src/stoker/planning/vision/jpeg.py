@@ -6,8 +6,7 @@ Anything unusual, and any file that libjpeg has a remark on, is left to Pillow.
 import functools
 import io
 import struct
-from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -15,7 +14,7 @@ from PIL import Image
 
 from stoker.transport.segments import Bytes
 
-_SIGNATURE = b"\xff\xd8"
+SIGNATURE = b"\xff\xd8"
 _BASELINE = 0xC0
 _SCAN = 0xDA
 _RESTARTS = 0xDD
@@ -31,8 +30,6 @@ _ROWS_OF_CONTEXT = 4
 _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
 # What Pillow makes of these segments is the same in every file, and it never warns of them.
 _PLAIN_METADATA = (b"\xff\xe0", b"\xff\xee", b"\xff\xfe")
-_MAX_METADATA_BYTES = 256
-_MAX_KNOWN_METADATA = 256
 
 
 class File(NamedTuple):
@@ -43,24 +40,12 @@ class File(NamedTuple):
     width: int
     #: Where the height is written; 0 if decoding cannot stop early.
     height_at: int
-    #: The segments with comments and application data.
-    metadata: list[bytes]
+    #: Its comments and application data end to end, or None unless all are of plain kinds.
+    metadata: bytes | None
 
 
-def read(stream: IO[bytes]) -> File | None:
-    """Reads a file from its start. Returns None if Pillow must, and then consumes no pipe."""
-    if not stream.seekable():
-        return None
-    stream.seek(0)
-    if stream.read(2) != _SIGNATURE:
-        return None
-    stream.seek(0)
-    file = _parse(stream.read())
-    limit = Image.MAX_IMAGE_PIXELS
-    return file if file and (limit is None or file.height * file.width <= limit) else None
-
-
-def _parse(raw: bytes) -> File | None:
+def parse(raw: bytes) -> File | None:
+    """Returns None for anything but a baseline JPEG of a usual kind."""
     height = width = height_at = 0
     has_restarts = False
     metadata: list[bytes] = []
@@ -81,7 +66,9 @@ def _parse(raw: bytes) -> File | None:
         elif marker == _RESTARTS:
             has_restarts = True
         elif marker == _SCAN and height and width:
-            return File(raw, height, width, 0 if has_restarts else height_at, metadata)
+            is_plain = all([segment.startswith(_PLAIN_METADATA) for segment in metadata])
+            joined = b"".join(metadata) if is_plain else None
+            return File(raw, height, width, 0 if has_restarts else height_at, joined)
         else:
             return None
         at += 2 + length
@@ -104,25 +91,6 @@ def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
     return pixels
 
 
-class InfoReader:
-    """Gives the `info` of Pillow's image, and has Pillow read each usual header only once."""
-
-    def __init__(self, open_image: Callable[[IO[bytes]], Image.Image]) -> None:
-        self._open_image = open_image
-        self._known: dict[bytes, dict[Any, Any]] = {}
-
-    def info_of(self, file: File) -> dict[Any, Any]:
-        is_plain = all([segment.startswith(_PLAIN_METADATA) for segment in file.metadata])
-        key = b"".join(file.metadata) if is_plain else None
-        if key is None or len(key) > _MAX_METADATA_BYTES:
-            return self._open_image(io.BytesIO(file.raw)).info
-        if (info := self._known.get(key)) is None:
-            info = self._open_image(io.BytesIO(file.raw)).info
-            if len(self._known) < _MAX_KNOWN_METADATA:
-                self._known[key] = info
-        return info.copy()
-
-
 @functools.cache
 def agrees_with_pillow() -> bool:
     """The two bring their own builds of libjpeg, which need not round alike."""
@@ -131,7 +99,7 @@ def agrees_with_pillow() -> bool:
         stream = io.BytesIO()
         Image.fromarray(noise).convert(mode).save(stream, "JPEG", subsampling=subsampling)
         expected = np.asarray(Image.open(stream).convert("RGBA"))
-        if (file := _parse(stream.getvalue())) is None:
+        if (file := parse(stream.getvalue())) is None:
             return False
         for rows in (12, 16, 17, 53):
             pixels = decode(file, rows)

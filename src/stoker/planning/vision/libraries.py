@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import torch
-from PIL import Image, JpegImagePlugin
+from PIL import Image, JpegImagePlugin, PngImagePlugin
 from torchvision import tv_tensors
 from torchvision.datasets import folder
 
@@ -15,9 +15,15 @@ from stoker.planning.patches import LibraryCode, combined, is_original, library_
 from stoker.planning.source import NoPlan
 
 _IMAGES = (Image.Image, torch.Tensor, tv_tensors.Image)
-_JPEG_PREFIXES = (b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\0\0\1", b"\xff\xd8\xff\xe1\1\0Exif\0\0II*\0")
+_PREFIXES = (
+    b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\0\0\1",
+    b"\xff\xd8\xff\xe1\1\0Exif\0\0II*\0",
+    b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+)
+# The names of Pillow's decoders, by format.
+_DECODERS = {"JPEG": "jpeg", "PNG": "zip"}
 
-#: Pillow's plugins and decoders when they were last found to leave JPEG files alone.
+#: Pillow's plugins and decoders when they were last found to leave those formats alone.
 _harmless: list[dict[str, Any]] = []
 
 
@@ -45,28 +51,31 @@ def of_conversions() -> LibraryCode:
 
 
 def of_decoding() -> LibraryCode:
-    """`Image.open(path).convert("RGB")` for a JPEG file, with the plugins that could take it."""
-    file = JpegImagePlugin.JpegImageFile
-    roots = ((Image, "open"), (JpegImagePlugin, "jpeg_factory"), (file, "__init__"))
-    code = library_code((*roots, (file, "convert"), (Image.Image, "convert")), (file,))
+    """`Image.open(path).convert` for JPEG and PNG files, with the plugins that could take them."""
+    files = JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile
+    roots = ((Image, "open"), (JpegImagePlugin, "jpeg_factory"), (Image.Image, "convert"))
+    methods = tuple((file, name) for file in files for name in ("__init__", "convert"))
+    code = library_code((*roots, *methods), files)
     if _harmless != [Image.OPEN, Image.DECODERS]:
         _check_plugins()
         _harmless[:] = Image.OPEN.copy(), Image.DECODERS.copy()
-    return combined(code, _jpeg_entries(Image.OPEN.get("JPEG")))
+    return combined(code, _entries(*map(Image.OPEN.get, _DECODERS)))
 
 
 @functools.lru_cache(maxsize=1)
-def _jpeg_entries(plugin: Any) -> LibraryCode:
-    """`plugin` is the one that is registered. Pillow tries any that comes later after that one."""
-    return LibraryCode([], [(Image.OPEN, "JPEG"), (Image.DECODERS, "jpeg")])
+def _entries(*plugins: Any) -> LibraryCode:
+    """`plugins` are those that are registered. Pillow tries any that comes later after them."""
+    opening = [(Image.OPEN, name) for name in _DECODERS]
+    return LibraryCode([], [*opening, *((Image.DECODERS, name) for name in _DECODERS.values())])
 
 
 def _check_plugins() -> None:
     """A plugin for another format is harmless, as Pillow itself opens every other file."""
-    if "jpeg" in Image.DECODERS:
-        raise NoPlan("Pillow's JPEG decoder has been replaced")
+    for name, decoder in _DECODERS.items():
+        if decoder in Image.DECODERS:
+            raise NoPlan(f"Pillow's {name} decoder has been replaced")
     for name, (factory, accept) in Image.OPEN.items():
         if is_original(factory) and is_original(accept):
             continue
-        if name == "JPEG" or accept is None or any(map(accept, _JPEG_PREFIXES)):
-            raise NoPlan(f"a {name} plugin that is not Pillow's own may open JPEG files")
+        if name in _DECODERS or accept is None or any(map(accept, _PREFIXES)):
+            raise NoPlan(f"a {name} plugin that is not Pillow's own may open JPEG or PNG files")

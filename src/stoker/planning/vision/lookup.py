@@ -28,22 +28,33 @@ _CONVERSIONS = {
     v2.PILToTensor: Form.BYTE_TENSOR,
     v2.ToImage: Form.BYTE_TENSOR,
 }
+_TIMMS_CONVERSIONS = {"MaybeToTensor": Form.TENSOR, "MaybePILToTensor": Form.BYTE_TENSOR}
 _CASTS = (transforms.ConvertImageDtype, v2.ConvertImageDtype, v2.ToDtype)
 _NORMALISERS = (transforms.Normalize, v2.Normalize)
 _NOISE = np.random.default_rng(0).integers(20, 200, (5, 7, 3), np.uint8)
 _LEVELS = np.arange(256, dtype=np.uint32)
 # Pairs of factors for the ways to scale a byte: dividing by 255, multiplying by 1/255, and none.
 _SCALES = [(257 / 65536, 1 / 255 - 257 / 65536), (1 / 255, 0), (1, 0)]
-POINTWISE = {*_CONVERSIONS, *_CASTS, *_NORMALISERS, v2.ToPureTensor}
+_POINTWISE = {*_CASTS, *_NORMALISERS, v2.ToPureTensor}
+
+
+def is_pointwise(transform: Any) -> bool:
+    return type(transform) in _POINTWISE or _conversion_by(type(transform)) is not None
+
+
+def _conversion_by(kind: type) -> Form | None:
+    if kind.__module__ == "timm.data.transforms":
+        return _TIMMS_CONVERSIONS.get(kind.__qualname__)
+    return _CONVERSIONS.get(kind)
 
 
 def form_after(transform: Any, form: Form) -> Form:
     """What a pointwise transform makes of `form`. Raises `NoPlan` if it cannot join a table."""
     kind = type(transform)
     if form is Form.PILLOW:
-        if kind not in _CONVERSIONS:
+        if (converted := _conversion_by(kind)) is None:
             raise NoPlan("its input is not known to be a tensor")
-        return _CONVERSIONS[kind]
+        return converted
     if kind in _NORMALISERS:
         if not (_is_per_channel(transform.mean) and _is_per_channel(transform.std)):
             raise NoPlan("its mean or std is not one number a channel")

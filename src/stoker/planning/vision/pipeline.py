@@ -37,7 +37,7 @@ from stoker.planning.vision.watch import (
 
 # torchvision's transforms that run no code of the user's, and do not read an image's `info`.
 _BLIND = {
-    *("AugMix", "Compose", "GaussianBlur", "RandomPerspective"),
+    *("AugMix", "Compose", "RandomPerspective"),
     *(kind.__name__ for kind in STAGES),
 }
 
@@ -91,7 +91,7 @@ class Pipeline:
         """Applies `steps`, which may lack the first ones. Notices a change made by user code."""
         for step in steps:
             value = step(value, rng)
-            if isinstance(step, Fused) or step.is_blind:
+            if isinstance(step, Fused) or step.is_blind or _is_last(step.position):
                 continue
             if not self.watch.is_unchanged():
                 for transform in after(step.position):
@@ -116,6 +116,10 @@ class Pipeline:
         ]
 
 
+def _is_last(position: Position) -> bool:
+    return all([place + 1 >= len(members) for members, place in position])
+
+
 class _Leave(Exception):
     def __init__(self, place: int, why: str) -> None:
         self.place = place
@@ -133,7 +137,7 @@ def _compile(
         if place in written:
             _check_worthwhile(steps, place)
             steps.append(AsWritten(transform, written[place], position, _is_blind(transform)))
-            if type(transform) in lookup.POINTWISE:
+            if lookup.is_pointwise(transform):
                 form = lookup.likely_form_after(transform, form)
             elif type(transform) in PRESETS:
                 form = Form.TENSOR
@@ -187,7 +191,7 @@ def _add_part(run: Fused, transform: Any, channels: int, *, unseen: bool) -> Non
     is_erased = any(type(stage) is RandomErasing for stage, _ in run.stages)
     if is_erased and type(transform).__name__ not in ("RandomErasing", "ToPureTensor"):
         raise NoPlan("it comes after RandomErasing")
-    if type(transform) in lookup.POINTWISE:
+    if lookup.is_pointwise(transform):
         run.gives = lookup.form_after(transform, run.gives)
         run.pointwise.append(transform)
         kinds = [Image.Image] if run.takes is Form.PILLOW else [torch.Tensor, tv_tensors.Image]
@@ -214,7 +218,7 @@ def _check_worthwhile(steps: list[Fused | AsWritten], place: int) -> None:
 
 
 def is_known(transform: Any) -> bool:
-    return any(type(transform) in kinds for kinds in (STAGES, lookup.POINTWISE, PRESETS))
+    return type(transform) in STAGES or type(transform) in PRESETS or lookup.is_pointwise(transform)
 
 
 def _is_blind(transform: Any) -> bool:

@@ -50,6 +50,7 @@ class ImagePlan:
         check_circumstances()
         self._spec = spec
         self._cache = cache
+        self.files = count_files(spec.dataset)
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
         self._collated = collation.is_default(spec.collate_fn) and is_stock
         self._tree = Tree(spec.dataset, cache, collated=self._collated)

@@ -1,0 +1,110 @@
+"""Stoker's own decoding of PNG files, against Pillow's."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision import datasets, transforms
+
+from stoker.planning.vision import files, png
+from tests.helpers import assert_parity
+from tests.planning.programs.notebook import define
+from tests.planning.vision.samples import noise
+
+pytestmark = pytest.mark.parity
+
+COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+
+
+def chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def written(filters, width=9, channels=3, *, before=b"", after=b"", edit=bytes):
+    """A file with these filters on its rows, whose filtered bytes are noise."""
+    rows = noise(len(filters), 1 + width * channels, seed=width)
+    rows[:, 0] = filters
+    data = edit(zlib.compress(rows.tobytes()))
+    header = struct.pack(">IIBBBBB", width, len(filters), 8, COLOUR_TYPES[channels], 0, 0, 0)
+    pixels = chunk(b"IDAT", data[:5]) + chunk(b"IDAT", data[5:])
+    return png.SIGNATURE + chunk(b"IHDR", header) + before + pixels + after + chunk(b"IEND", b"")
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.integers(0, 4), min_size=1, max_size=9),
+    st.integers(1, 300),
+    st.sampled_from([1, 3, 4]),
+)
+def test_every_filter(tmp_path_factory, filters, width, channels):
+    (path := tmp_path_factory.getbasetemp() / "filters.png").write_bytes(
+        written(filters, width, channels)
+    )
+    with Image.open(path) as image:
+        assert np.array_equal(png.decode(png.parse(path.read_bytes())), np.atleast_3d(image))
+
+
+ROWS = [4, 3, 2, 1, 0, 4]
+PLAIN = {
+    "grey": written(ROWS, channels=1),
+    "colour": written(ROWS),
+    "alpha": written(ROWS, channels=4),
+    "described": written(ROWS, before=chunk(b"gAMA", b"\0\0\xb1\x8f") + chunk(b"tEXt", b"a\0b")),
+    "described otherwise": written(ROWS, before=chunk(b"tEXt", b"a\0c")),
+}
+ODD = {
+    "late text": written(ROWS, after=chunk(b"tEXt", b"a\0b")),
+    "transparent": written(ROWS, before=chunk(b"tRNS", bytes(6))),
+    "short resolution": written(ROWS, before=chunk(b"pHYs", b"\1")),
+    "unknown filter": written([0, 5, 0]),
+    "cut": written(ROWS)[:-40],
+    "no end": written(ROWS)[:-12],
+    "trailer": written(ROWS) + b"more" * 9,
+    "wrong checksum": written(ROWS)[:-13] + b"?" + written(ROWS)[-12:],
+    "wrong header checksum": written(ROWS)[:32] + b"?" + written(ROWS)[33:],
+    "short data": written(ROWS, edit=lambda data: zlib.compress(zlib.decompress(data)[:-9])),
+    "long data": written(ROWS, edit=lambda data: zlib.compress(zlib.decompress(data) * 2)),
+    "wrong data": written(ROWS, edit=lambda data: data[:-2] + b"??"),
+}
+
+
+def saved(root, contents):
+    (root / "class").mkdir()
+    for name, raw in contents.items():
+        (root / "class" / f"{name}.png").write_bytes(raw)
+    return sorted(map(str, (root / "class").iterdir()))
+
+
+def described(image):
+    return repr([image.mode, image.info]), np.array(image.resize((5, 4)))
+
+
+def folder(root):
+    return datasets.ImageFolder(root, transforms.Compose([transforms.Resize((7, 7)), described]))
+
+
+def opening(paths, mode):
+    body = f"return self.described(Image.open(self.paths[i]).convert({mode!r}))"
+    return define(body, names={"Image": Image}, paths=paths, described=described)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", None])
+def test_any_file_gives_pillows_image_or_error(tmp_path, mode):
+    paths = saved(tmp_path, PLAIN | ODD)
+    dataset = opening(paths, mode) if mode else folder(tmp_path)
+    assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), level="partial")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", None])
+def test_plain_files_skip_pillows_decoder(tmp_path, mode, monkeypatch):
+    paths, decoded, decode = saved(tmp_path, PLAIN), [], png.decode
+    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
+    monkeypatch.setattr(png, "decode", lambda file: decoded.append(decode(file)) or decoded[-1])
+    dataset = opening(paths, mode) if mode else folder(tmp_path)
+    assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), [None], compiled=True)
+    assert [pixels is not None for pixels in decoded] == [True] * len(PLAIN)
