@@ -57,6 +57,12 @@ def _recipes(options: argparse.Namespace) -> Table:
     return recipes.measure(options.data, options.rounds)
 
 
+def _training_step(options: argparse.Namespace) -> Table:
+    from benchmarks import training_step  # It imports torchvision.
+
+    return training_step.measure(options.data, options.rounds)
+
+
 def main() -> None:
     parser, options = parse()
     workloads = {workload.name: workload for workload in (*WORKLOADS, *own_classes.WORKLOADS)}
@@ -65,6 +71,7 @@ def main() -> None:
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
         "recipes": lambda: _recipes(options),
+        "step": lambda: _training_step(options),
         "sequences": lambda: sequences.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),

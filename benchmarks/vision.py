@@ -90,11 +90,11 @@ def workloads(folder: Path | None) -> list[Workload]:
             cifar,
             20_480,
             crop,
-            target=50,
+            target=70,
             extras=(FFCV_RAW, COPY),
         ),
         dataclasses.replace(
-            training, target=2, extras=(DALI, FFCV_JPEG, DECODE), rival=(DALI.name, 1.3)
+            training, target=3, extras=(DALI, FFCV_JPEG, DECODE), rival=(DALI.name, 1.8)
         ),
         dataclasses.replace(
             training,

@@ -101,12 +101,13 @@ class PretendCuda:
     def _record(self, tensor, stream):
         self.tensors[id(tensor)][2].append(stream)
 
-    def _to(self, tensor, target, non_blocking=False):
-        if getattr(target, "type", None) != "cuda":
-            return _TO(tensor, target)
+    def _to(self, tensor, *targets, non_blocking=False, **options):
+        if not targets or getattr(targets[0], "type", None) != "cuda":
+            return _TO(tensor, *targets, **options)
         if id(tensor) in self.tensors:
             return tensor
-        if tensor.layout is torch.strided and not tensor.is_nested and (tensor == 666).any():
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested
+        if is_dense and tensor.itemsize > 1 and (tensor == 666).any():
             raise MemoryError("the device is full")
         out, stream = tensor.clone(), self._current_stream()
         self.tensors[id(out)] = out, stream, []

@@ -161,7 +161,7 @@ def test_copies_run_ahead_but_not_far(cuda):
             pool.collect()
         next(batches)
         # The copier takes batches in order, so this one follows all that it was given.
-        loader._engine._resources.transfer_for(read_config(loader)).deliver([])
+        loader._engine._resources._requested_transfer(read_config(loader)).deliver([])
     assert len(cuda.tensors) == 4
 
 

@@ -9,6 +9,7 @@ import select
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -22,6 +23,7 @@ from torchvision import datasets, transforms
 import stoker
 from stoker import _linux
 from stoker.integrations.ray import RayExecutor, actors
+from stoker.transport import unconverted
 from tests.helpers import Computed, Stream, assert_parity, assert_same, image, run_script
 from tests.planning.vision.samples import write_photos
 from tests.resuming import Counting, Noisy, Rewinding, as_stream, assert_resumes
@@ -107,7 +109,7 @@ def test_the_batches_are_torch_s(executor, name):
     assert_parity(lambda: arguments, (None, 1, None), executor=executor)
 
 
-def test_a_plan_runs_on_the_nodes(executor, tmp_path):
+def test_a_plan_runs_on_the_nodes_and_sends_bytes(executor, tmp_path):
     steps = (
         transforms.RandomResizedCrop(24),
         transforms.RandomHorizontalFlip(),
@@ -115,7 +117,9 @@ def test_a_plan_runs_on_the_nodes(executor, tmp_path):
     )
     photos = datasets.ImageFolder(write_photos(tmp_path), transforms.Compose(steps))
     arguments = {"dataset": photos, "batch_size": 3, "shuffle": True, "num_workers": 2}
-    assert_parity(lambda: arguments, level="full", executor=executor)
+    with mock.patch.object(unconverted, "_with_numpy", wraps=unconverted._with_numpy) as convert:
+        assert_parity(lambda: arguments, level="full", executor=executor)
+    assert convert.call_count == 6
 
     def break_the_original(worker):
         sys.modules["stoker.fetching.fetchers"].MapFetcher._finish = None

@@ -8,6 +8,9 @@ import torch
 from stoker._types import Batch
 from stoker.delivery.cuda import CudaTransfer
 from stoker.delivery.nesting import moved_to
+from stoker.delivery.pinning import PinTransfer
+from stoker.transport.pool import Pool
+from stoker.transport.unconverted import Unconverted
 
 
 class Transfer(Protocol):
@@ -36,6 +39,29 @@ class DeviceTransfer:
 
     def deliver(self, batch: Batch) -> Batch:
         return moved_to(batch, self._device)
+
+
+class ConvertingTransfer:
+    """A `Transfer` that converts an `Unconverted` batch: on its device, or before it is pinned."""
+
+    def __init__(self, inner: Transfer | None, pool: Pool) -> None:
+        self._inner = inner
+        self._pool = pool
+        self.ahead = 0 if inner is None else inner.ahead
+
+    def start(self, batch: Batch) -> Callable[[], Batch]:
+        if self._inner is None:
+            return lambda: self._converted(batch)
+        if type(self._inner) is PinTransfer:
+            return self._inner.start(self._converted(batch))
+        arrived = self._inner.start(batch)
+        return lambda: self._converted(arrived())
+
+    def deliver(self, batch: Batch) -> Batch:
+        return self.start(batch)()
+
+    def _converted(self, batch: Batch) -> Batch:
+        return batch.converted(self._pool) if type(batch) is Unconverted else batch
 
 
 def parse_device(device: object) -> torch.device:

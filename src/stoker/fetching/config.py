@@ -20,6 +20,8 @@ class FetchSpec:
     drop_last: bool
     #: Whether to collate as torch does in a worker, although this is the main process.
     as_worker: bool = False
+    #: Whether a plan may leave a batch `Unconverted`, as it has a long way to go.
+    sends_bytes: bool = False
 
     @property
     def is_stream(self) -> bool:

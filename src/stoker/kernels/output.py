@@ -1,9 +1,9 @@
 # mypy: allow-untyped-defs
-"""From four bytes a pixel, with a row of `pixels` an image, to the flat memory of a tensor."""
+"""Writing the flat memory of a tensor. A row of `pixels` is an image, with four bytes a pixel."""
 
 import numpy as np
 
-from stoker.kernels.jit import INT, Kernel, kernel, reads, u, writes
+from stoker.kernels.jit import FLOAT, INT, Kernel, kernel, reads, u, writes
 from stoker.kernels.simd import convert, load, shuffler, store, view
 
 _COLOUR_BYTES = [place for place in range(32) if place % 4 < 3]
@@ -65,3 +65,13 @@ def normalise(pixels, terms, out):
                 levels = view(load(pixels, start + x, 8) >> shift & 255, np.int32)
                 values = convert(levels, np.float32)
                 store(out, to + x, (values * high + values * low - mean) / std)
+
+
+@kernel(reads("float32", 2), FLOAT, writes("float32", 2))
+def mix_up(rows, share, out):
+    """Mixes a share of each row with the rest from the row before, as `MixUp` does."""
+    own, other = np.float32(share), np.float32(1.0 - share)
+    for n in range(len(rows)):
+        before = u(n - 1 if n else len(rows) - 1)
+        for x in range(rows.shape[1]):
+            out[u(n), u(x)] = rows[before, u(x)] * other + rows[u(n), u(x)] * own

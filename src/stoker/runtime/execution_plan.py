@@ -1,5 +1,6 @@
 """Deciding, from a loader's options, what runs and where."""
 
+import dataclasses
 import enum
 import math
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from stoker.config import LoaderConfig
+from stoker.delivery.transfer import parse_device
 from stoker.execution.os_limits import usable_cores
 from stoker.fetching.call_pool import is_asynchronous, reads_whole_batches
 from stoker.fetching.config import FetchSpec
@@ -58,6 +60,10 @@ class ExecutionPlan(NamedTuple):
 def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
     """Compiles the dataset if possible, and chooses where its batches are made."""
     spec = FetchSpec(config.dataset, config.collate_fn, config.batched, config.drop_last)
+    is_cuda = config.device is not None and parse_device(config.device).type == "cuda"
+    # The batches of a dataset with a state are compared when it is restored.
+    if (is_cuda or config.executor is not None) and not has_stateful_dataset(spec.dataset):
+        spec = dataclasses.replace(spec, sends_bytes=True)
     cache_bytes = parse_size(config.cache)
     uses_threads = config.has_thread_context and config.num_workers > 0 and config.executor is None
     is_async = is_asynchronous(spec.dataset)

@@ -44,7 +44,7 @@ class InlineSource(BatchSource):
         self._pool = resources.pool
         self._cache = resources.planner.cache
         self._checks = resources.checks
-        self._transfer = resources.transfer_for(config)
+        self._transfer = resources.transfer_for(execution)
         self._context = WorkerContext(
             self._pool,
             functools.partial(resources.epochs.all_generators, config),

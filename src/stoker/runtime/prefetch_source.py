@@ -40,7 +40,7 @@ class PrefetchSource(PersistentSource):
         self._close_executor_when_dropped()
         register_fork_reset(self)
         try:
-            self._transfer = resources.transfer_for(config)
+            self._transfer = resources.transfer_for(execution)
             self._pool.collects_early |= self._transfer is not None
             resources.epochs.reopen_sampler(progress, config)
             self._pool.begin_epoch()

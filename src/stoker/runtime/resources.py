@@ -7,7 +7,7 @@ import torch
 from stoker.checkpoint.epoch_manager import EpochManager
 from stoker.config import LoaderConfig
 from stoker.delivery.pinning import PinTransfer, pinning_device
-from stoker.delivery.transfer import Transfer, resolved, transfer_to
+from stoker.delivery.transfer import ConvertingTransfer, Transfer, resolved, transfer_to
 from stoker.fetching.call_pool import CallPool, new_call_pool
 from stoker.forking.hooks import register_fork_reset
 from stoker.planning.planner import Planner
@@ -47,7 +47,14 @@ class LoaderResources:
             )
         return execution
 
-    def transfer_for(self, config: LoaderConfig) -> Transfer | None:
+    def transfer_for(self, execution: ExecutionPlan) -> Transfer | None:
+        """Returns what takes an epoch's batches to the training loop, if anything has to."""
+        transfer = self._requested_transfer(execution.config)
+        if execution.fetch_spec.sends_bytes and execution.compiled is not None:
+            return ConvertingTransfer(transfer, self.pool)
+        return transfer
+
+    def _requested_transfer(self, config: LoaderConfig) -> Transfer | None:
         """Returns the transfer that `device=` or `pin_memory=` asks for, if any."""
         if config.device is None:
             pin_device = pinning_device(config.pin_memory, config.pin_memory_device)

@@ -1,19 +1,22 @@
 """Deciding what a call in the dataset's code really calls: a rule, rewritten code, or itself."""
 
+import dataclasses
 import functools
 import sys
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stoker import _torch
+from stoker.fetching import collation
+from stoker.fetching.config import FetchSpec
 from stoker.planning.attributes import class_attribute
 from stoker.planning.calls.rewriting import with_hook
 from stoker.planning.reading import is_read
+from stoker.transport.pool import Pool
 
 #: What a rule returns to have the original called. It must have had no effect.
 DECLINED: Any = object()
@@ -56,6 +59,13 @@ def indexed(container: Any) -> Any:
     return _Subscriptable(types.MethodType(other, container))
 
 
+def for_collation(spec: FetchSpec) -> FetchSpec:
+    """Returns the spec with rules for the calls that a `collate_fn` of the user's makes."""
+    if collation.is_default(collate_fn := spec.collate_fn):
+        return spec
+    return dataclasses.replace(spec, collate_fn=lambda samples: callee(collate_fn)(samples))
+
+
 def rewritten_code(function: types.FunctionType) -> types.CodeType | None:
     """Returns the code that runs in the function's place, or None if it is not looked into."""
     return with_hook(function, _Hook) if is_read(function) else None
@@ -78,7 +88,7 @@ class _Subscriptable:
         self.__getitem__ = method
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class _Entry:
     """What is known of one function's code."""
 
@@ -92,9 +102,13 @@ class _Entry:
 class Dispatcher:
     """Applies one worker's rules in one epoch."""
 
-    def __init__(self, rules: list[tuple[Any, Rule]], open_rules: list[tuple[Any, Rule]]) -> None:
+    def __init__(
+        self, rules: list[tuple[Any, Rule]], open_rules: list[tuple[Any, Rule]], pool: Pool
+    ) -> None:
         """Each rule comes after what it stands in for. `open_rules` are for `opener` alone."""
         self._rules = _by_identity(rules)
+        #: Where a rule may put a whole batch.
+        self.pool = pool
         self.open_rules = _by_identity(open_rules)
         #: By the `id` of the original code, and in `_running` by that of the rewritten code.
         self._entries: dict[int, _Entry] = {}

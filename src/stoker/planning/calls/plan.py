@@ -38,7 +38,8 @@ class CallPlan:
         self._spec = spec
         self._base = None if isinstance(base, str) else base
         self._reason = base if isinstance(base, str) else None
-        survey = Survey(self._base.unknown_transforms() if self._base else [spec.dataset])
+        roots = self._base.unknown_transforms() if self._base else [spec.dataset]
+        survey = Survey([*roots, spec.collate_fn])
         self._rules: list[tuple[Any, dispatch.Rule]] = []
         self._open_rules: list[tuple[Any, dispatch.Rule]] = []
         #: The lines of `explain()` for its rules.
@@ -56,15 +57,18 @@ class CallPlan:
             dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
 
     def _add_image_rules(self, survey: Survey) -> None:
-        if not ((self._base or survey.uses_pillow) and "torchvision.transforms" in sys.modules):
+        mixes = any(type(each).__name__ in ("MixUp", "CutMix") for each in survey.transforms)
+        has_images = self._base or survey.uses_pillow or mixes
+        if not (has_images and "torchvision.transforms" in sys.modules):
             return
         if not survey.transforms and survey.names.isdisjoint(_IMAGE_FUNCTIONS):
             return
         require_vision()
         from stoker.planning.calls.rules import function_rules, open_rules, transform_rules
+        from stoker.planning.calls.tensors import tensor_rules
 
         rules, pipelines = transform_rules(survey.transforms)
-        functions = function_rules(survey)
+        functions = function_rules(survey) | tensor_rules(survey)
         self._rules += [*rules, *functions.values()]
         self._open_rules += open_rules()
         self._steps += [
@@ -100,10 +104,10 @@ class CallPlan:
     def fetcher(
         self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
     ) -> Fetcher:
-        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules)
+        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules, pool)
         inner: Fetcher
         if self._base is None:
-            inner = _DispatchingFetcher(self._spec, pool, sample_loop).fetch
+            inner = _DispatchingFetcher(dispatch.for_collation(self._spec), pool, sample_loop).fetch
         else:
             inner = self._base.fetcher(pool, generator, sample_loop)
 

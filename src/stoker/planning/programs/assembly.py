@@ -30,14 +30,6 @@ def _check_plain(items: list[Any]) -> None:
     raise NoPlan("what it returns is nested too deeply")
 
 
-def _filled(field: Any, images: Any) -> Any:
-    if type(field) is dict:
-        return {key: _filled(member, images) for key, member in field.items()}
-    if type(field) is list:
-        return [_filled(member, images) for member in field]
-    return images if type(field) is Pictures else field
-
-
 class Assembly:
     """Images are left in `batch` as they are, and listed in `pictures`."""
 
@@ -47,10 +39,6 @@ class Assembly:
         self._addresses: set[int] = set()
         self.pictures: list[Pictures] = []
         self.batch = self._field(result, list)
-
-    def fill(self, images: Any) -> Any:
-        """The batch, with `images` in their place."""
-        return _filled(self.batch, images)
 
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""

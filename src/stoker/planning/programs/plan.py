@@ -29,6 +29,7 @@ from stoker.planning.worker_state import WorkerState
 from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.cursor import IndexArray, to_user_indices
 from stoker.transport.pool import Pool
+from stoker.transport.unconverted import replaced
 
 if TYPE_CHECKING:
     from stoker.planning.cache import CacheSource
@@ -193,14 +194,15 @@ class ProgramPlan:
             misses = 0
             if self._painter is None:
                 return assembly.batch
-            images = self._painter.paint(
-                assembly.pictures[0], pool, generator, sample_loop, collate
-            )
+            (pictures,) = assembly.pictures
+            rows = self._painter.rows(pictures, pool, as_bytes=self._spec.sends_bytes)
+            images = self._painter.paint(pictures, rows, generator, sample_loop, collate)
             if sample_loop.failed:
                 assembly = self._evaluate(
                     sample_loop.without_skipped([*to_user_indices(indices)]), pool, collate
                 )
-            return assembly.fill(images)
+            batch = replaced(assembly.batch, assembly.pictures[0], images)
+            return rows.finished(batch) if images is rows.batch else batch
 
         return fetch
 

@@ -70,17 +70,16 @@ class ImageFetcher:
         pending = leaf.runner.whole_batch.run(pixels, places, self._rng.generator, seeds)
         if pending is None:
             return None
-        images = pending.images
         if not self._collated:
-            samples = list(zip(pending.lookup.samples(images), labels, strict=True))
+            samples = list(zip(pending.lookup.samples(pending.images), labels, strict=True))
             return lambda: self._sample_loop.collate(self._collate, samples)
-        shape = images.count, images.channels, images.height, images.width
         collated = self._sample_loop.collate(self._collate, tuple(labels))
-        batch = [self._pool.tensor(shape, pending.lookup.dtype), collated]
+        rows = Rows(len(labels), self._pool, as_bytes=self._spec.sends_bytes)
+        rows.allocate(pending)
 
         def finish() -> Any:
-            pending.lookup.write(images, batch[0])
-            return batch
+            rows.write(pending)
+            return rows.finished([rows.batch, collated])
 
         return finish
 
@@ -98,7 +97,7 @@ class ImageFetcher:
                 # A Subset of a Subset looks all of a batch's indices up before it reads a sample.
                 indices = [node.dataset.indices[index] for index in indices]
                 node = node.inner
-        rows = Rows(len(indices), self._pool)
+        rows = Rows(len(indices), self._pool, as_bytes=self._spec.sends_bytes)
         finish = rows.write if self._collated else for_user
 
         def sample(index: Any) -> Any:
@@ -106,10 +105,8 @@ class ImageFetcher:
 
         samples = sample_loop.without_skipped(sample_loop.each(FunctionDataset(sample), indices))
         if rows.is_full and not sample_loop.failed:
-            return [
-                rows.batch,
-                sample_loop.collate(self._collate, tuple(label for _, label in samples)),
-            ]
+            labels = sample_loop.collate(self._collate, tuple(label for _, label in samples))
+            return rows.finished([rows.batch, labels])
         # A dataset that has replaced a planned one may give samples of any form.
         samples = [
             (rows.image(sample[0]), sample[1])

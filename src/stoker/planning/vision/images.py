@@ -197,7 +197,13 @@ class Images:
 
     def to_array(self) -> Bytes:
         """Returns count×H×W×C."""
-        out = np.empty((self.count, self.height, self.width, self.channels), np.uint8)
+        shape = self.count, self.height, self.width, self.channels
+        return self.unpack_into(np.empty(shape, np.uint8))
+
+    def unpack_into(self, out: Bytes) -> Bytes:
+        """Copies what the window shows to contiguous memory, a byte a channel, and returns that."""
+        if out.size != self.count * self.height * self.width * self.channels:
+            raise ValueError("the output does not fit the images")
         output.unpack(self.packed().ravel(), self.channels, out.ravel())
         return out
 
@@ -209,7 +215,7 @@ class Images:
         elif self.channels == 3:
             self.pack_into(pixels.view(np.uint32).reshape(1, self.height, self.width))
         else:
-            output.unpack(self.packed().ravel(), 1, pixels)
+            self.unpack_into(pixels)
         image.info = self.info
         return image
 

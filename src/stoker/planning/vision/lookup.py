@@ -96,7 +96,12 @@ class Lookup:
         # With one channel, the two layouts differ only in that channel's stride.
         self._planar = result.stride(0) != 1
         self._as_written = functools.partial(_run, list(pointwise), kind=kind)
-        self._table = _bits(result.as_subclass(torch.Tensor).contiguous()).reshape(-1, 256).copy()
+        self.table = (
+            result.as_subclass(torch.Tensor)
+            .reshape(-1, 256)
+            .clone(memory_format=torch.contiguous_format)
+        )
+        self._table = _bits(self.table).reshape(-1, 256)
         self._is_identity = self.dtype is torch.uint8 and bool((self._table == _LEVELS).all())
         self._terms = _terms_for(self._table, pointwise) if self.dtype is torch.float32 else None
         noise = _NOISE[..., :channels].copy()

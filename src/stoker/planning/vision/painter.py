@@ -65,20 +65,18 @@ class Painter:
     def paint(
         self,
         pictures: Pictures,
-        pool: Pool,
+        rows: Rows,
         generator: torch.Generator,
         sample_loop: SampleLoop,
         collate: Callable[[Any], Any],
     ) -> Any:
-        count = len(pictures.sources)
+        """Returns the batch's images, which are `rows.batch` if they are all alike."""
         if self._runner.reader is None:
             pixels = pictures.sources
-            places = np.arange(count)
+            places = np.arange(len(pixels))
             if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
-                shape = count, made.images.channels, made.images.height, made.images.width
-                made.lookup.write(made.images, batch := pool.tensor(shape, made.lookup.dtype))
-                return batch
-        rows = Rows(count, pool)
+                rows.write(made)
+                return rows.batch
         rng = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
         paint = FunctionDataset(lambda source: run(source, rng, rows.write))
@@ -86,3 +84,6 @@ class Painter:
         if rows.is_full and not sample_loop.failed:
             return rows.batch
         return sample_loop.collate(collate, [*map(rows.image, images)])
+
+    def rows(self, pictures: Pictures, pool: Pool, *, as_bytes: bool) -> Rows:
+        return Rows(len(pictures.sources), pool, as_bytes=as_bytes)

@@ -188,8 +188,7 @@ def _extend(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
 
 def _add_part(run: Fused, transform: Any, channels: int, *, unseen: bool) -> None:
     """Adds one stage, or one step of the lookup table."""
-    is_erased = any(type(stage) is RandomErasing for stage, _ in run.stages)
-    if is_erased and type(transform).__name__ not in ("RandomErasing", "ToPureTensor"):
+    if run.erases and type(transform).__name__ not in ("RandomErasing", "ToPureTensor"):
         raise NoPlan("it comes after RandomErasing")
     if lookup.is_pointwise(transform):
         run.gives = lookup.form_after(transform, run.gives)
@@ -201,6 +200,7 @@ def _add_part(run: Fused, transform: Any, channels: int, *, unseen: bool) -> Non
         if type(stage) is RandomErasing:
             if any(each.dtype is not torch.float32 for each in run.lookups.values()):
                 raise NoPlan("it is fused only on float32")
+            run.erases = True
         elif run.gives is not Form.PILLOW and not unseen:
             # After a flip or a crop, a tensor's strides are torch's own affair.
             raise NoPlan("on a tensor it is torch's own code; put it before the conversion")

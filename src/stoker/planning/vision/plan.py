@@ -17,6 +17,7 @@ from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import SampleLoop
 from stoker.objects.datasets import innermost
 from stoker.planning.cache import Cache
+from stoker.planning.calls import dispatch
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import CHANGED, NoPlan
 from stoker.planning.vision.fetcher import ImageFetcher
@@ -150,7 +151,7 @@ class ImagePlan:
 
     def _fetcher(self, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop) -> Fetcher:
         return ImageFetcher(
-            self._spec,
+            dispatch.for_collation(self._spec),
             self._tree.root,
             pool,
             generator,

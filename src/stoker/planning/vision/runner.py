@@ -17,8 +17,9 @@ from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import Pending, for_user
 from stoker.planning.vision.whole_batch import WholeBatchRunner
-from stoker.transport.pool import Pool
+from stoker.transport.pool import Pool, memory_of
 from stoker.transport.segments import Bytes
+from stoker.transport.unconverted import Unconverted
 
 #: Turns the last step's value into the sample's image.
 Finish = Callable[[Any], Any]
@@ -70,11 +71,13 @@ def describe(runner: Runner, source: str = "") -> list[Step]:
 
 
 class Rows:
-    """The batch that samples are written into, for as long as they match the first."""
+    """The batch that images are written into, for as long as they match the first."""
 
-    def __init__(self, size: int, pool: Pool) -> None:
+    def __init__(self, size: int, pool: Pool, *, as_bytes: bool) -> None:
+        """With `as_bytes`, the conversion is left to the batch's receiver if it can be."""
         self._size = size
         self._pool = pool
+        self._as_bytes = as_bytes
         self.batch: torch.Tensor | None = None
         self.written = 0
 
@@ -82,22 +85,51 @@ class Rows:
     def is_full(self) -> bool:
         return self.batch is not None and self.written == self._size
 
+    def allocate(self, first: Pending) -> None:
+        """Makes `batch` for images like these."""
+        images, lookup = first.images, first.lookup
+        self._as_bytes &= lookup.dtype.itemsize > 1 and not first.erases
+        self._lookup = lookup
+        self._shape = channels, height, width = images.channels, images.height, images.width
+        if self._as_bytes:
+            self.batch = self._pool.tensor((self._size, height, width, channels), torch.uint8)
+        else:
+            self.batch = self._pool.tensor((self._size, *self._shape), lookup.dtype)
+
     def write(self, value: Any) -> Any:
+        """Writes one image or all, and returns what stands for it in a sample."""
         if type(value) is not Pending:
             return for_user(value)
-        images = value.images
-        form = value.lookup.dtype, (images.channels, images.height, images.width)
         if self.batch is None:
-            self.batch = self._pool.tensor((self._size, *form[1]), form[0])
-            self._form = form
-        if form != self._form:
+            self.allocate(value)
+        images, lookup = value.images, value.lookup
+        is_alike = lookup.dtype is self._lookup.dtype
+        is_alike &= lookup is self._lookup or not self._as_bytes
+        if not is_alike or (images.channels, images.height, images.width) != self._shape:
             return for_user(value)
-        value.lookup.write(images, self.batch, self.written)
-        self.written += 1
+        assert self.batch is not None
+        if self._as_bytes:
+            images.unpack_into(
+                memory_of(self.batch).reshape(self._size, -1)[self.written :][: images.count]
+            )
+        else:
+            lookup.write(images, self.batch, self.written)
+        self.written += images.count
         return _Row(self.written - 1)
 
+    def finished(self, batch: Any) -> Any:
+        """Returns what to deliver for a batch that holds the full `self.batch`."""
+        assert self.batch is not None
+        return Unconverted(batch, self.batch, self._lookup.table) if self._as_bytes else batch
+
     def image(self, value: Any) -> Any:
-        return self.batch[int(value)] if type(value) is _Row and self.batch is not None else value
+        """Returns the sample's image for what `write` returned."""
+        if type(value) is not _Row or self.batch is None:
+            return value
+        if not self._as_bytes:
+            return self.batch[int(value)]
+        pixels = self.batch[int(value) : int(value) + 1]
+        return Unconverted(pixels, pixels, self._lookup.table).converted(self._pool)[0]
 
 
 class _Row(int):

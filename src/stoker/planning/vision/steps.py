@@ -24,6 +24,8 @@ class Pending:
 
     images: Images
     lookup: Lookup
+    #: Whether any image of this pipeline may have a part erased.
+    erases: bool
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Fused:
     #: The stages, with their transforms. Those that may follow a pointwise one commute with it.
     stages: list[tuple[Stage, Any]] = field(default_factory=list)
     pointwise: list[Any] = field(default_factory=list)
+    erases: bool = False
     #: By the class of the image that it takes.
     lookups: dict[type, Lookup] = field(default_factory=dict)
 
@@ -112,7 +115,7 @@ class Fused:
         apply_stages(self.stages, images, rng)
         if self.gives is Form.PILLOW:
             return images
-        return Pending(images, self.lookups[kind])
+        return Pending(images, self.lookups[kind], self.erases)
 
     def _to_another_image(self, image: Image.Image, rng: OneAtATime) -> Any:
         """If no pixel changes, torchvision may return the very image. Then it is left to say."""

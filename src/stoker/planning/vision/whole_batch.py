@@ -59,7 +59,7 @@ class WholeBatchRunner:
         images = Images.of_array(pixels, places)
         for (stage, _, _), params in zip(trial.stages, drawn, strict=True):
             stage.apply(images, *params)
-        return Pending(images, self._run.lookups[Image.Image])
+        return Pending(images, self._run.lookups[Image.Image], self._run.erases)
 
     def _draw(
         self, trial: _Trial, count: int, generator: torch.Generator, seeds: Seeds | None
