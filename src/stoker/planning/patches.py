@@ -30,6 +30,8 @@ _LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "pandas", "timm"
 _TRUSTED = (_LIBRARIES | sys.stdlib_module_names) - {"unittest"}
 # The packages whose functions are searched for further calls.
 _FOLLOWED = ("torchvision", "PIL", "timm")
+# Modules of small classes, whose instances do the work of the functions that make them.
+_HELPER_MODULES = ("PIL.ImageEnhance", "PIL.ImageFilter", "PIL.ImageStat")
 _ABSENT: Any = object()
 
 
@@ -184,7 +186,15 @@ class _Search:
             if not issubclass(type(value), types.ModuleType | type):
                 return names[place + 1 :]
             owner = value
+        if isinstance(owner, type) and owner.__module__ in _HELPER_MODULES:
+            self._look_into(owner)
         return []
+
+    def _look_into(self, kind: type) -> None:
+        """Looks up all that an instance of the class can run."""
+        for name in dir(kind):
+            if name == "__init__" or not name.startswith("_"):
+                self.look_up(kind, name)
 
 
 def _is_irrelevant(value: Any) -> bool:
@@ -214,6 +224,8 @@ def _holders(owner: Any) -> tuple[Any, ...]:
 def _unwrapped(value: Any) -> Any:
     if type(value) is property:
         return value.fget
+    if type(value) is functools.cached_property:
+        return value.func
     if type(value) in (staticmethod, classmethod, type(combined)):
         return _unwrapped(value.__wrapped__)
     return value

@@ -80,6 +80,7 @@ def test_a_rule_gives_pillows_image(name, source, size, bits):
         "image.rotate(9, 2, translate=(1, 2))",
         "image.rotate(9, 2, fillcolor='red')",
         "image.rotate(9, 2, fillcolor=200)",
+        "image.rotate(9, 2, fillcolor=[1, 2, 3])",
         "image.rotate(float('nan'), 2)",
         "image.rotate('9', 2)",
         "image.transform((9, 9), Image.AFFINE, (1, 0, 0), 2)",

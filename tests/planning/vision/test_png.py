@@ -59,6 +59,10 @@ PLAIN = {
 ODD = {
     "late text": written(ROWS, after=chunk(b"tEXt", b"a\0b")),
     "transparent": written(ROWS, before=chunk(b"tRNS", bytes(6))),
+    **{
+        f"text called {name}": written(ROWS, before=chunk(b"tEXt", name.encode() + b"\0yes"))
+        for name in ("bbox", "default_image", "interlace", "transparency")
+    },
     "short resolution": written(ROWS, before=chunk(b"pHYs", b"\1")),
     "unknown filter": written([0, 5, 0]),
     "cut": written(ROWS)[:-40],

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter, ImageStat
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
@@ -20,7 +20,7 @@ from stoker.planning.vision.stages import blur
 from stoker.planning.vision.stages.base import Form, Input
 from stoker.planning.vision.stages.containers import stage_for
 from tests.helpers import assert_parity
-from tests.planning.vision.samples import cifar, in_memory, noise
+from tests.planning.vision.samples import cifar, in_memory, noise, write_photos
 from tests.planning.vision.test_transforms import check, meddle, training
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("error::stoker.DataWarning")]
@@ -145,6 +145,38 @@ def test_a_change_inside_a_stage_is_seen(change, holder, monkeypatch):
             CHANGES[change](loader.dataset, monkeypatch)
 
     assert_parity(arguments, between=between, level="full")
+
+
+PATCHES = {
+    "blend": (Image, "blend", lambda first, second, share: second),
+    "enhance": (ImageEnhance.Sharpness.__base__, "enhance", lambda self, factor: self.image),
+    "filter": (Image.Image, "filter", lambda image, kind: image),
+    "weights": (ImageFilter.SMOOTH, "filterargs", ((3, 3), 9, 0, (1,) * 9)),
+    "mean": (ImageStat.Stat, "mean", [3]),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_behind_an_enhancer_is_seen(name, monkeypatch):
+    def arguments():
+        monkeypatch.undo()
+        steps = transforms.RandomAdjustSharpness(0.2, 1), transforms.ColorJitter(contrast=0.9)
+        return dict(dataset=cifar(training(*steps)), batch_size=4)
+
+    def between(loader, epoch, step):
+        if (epoch, step) == (0, 1):
+            monkeypatch.setattr(*PATCHES[name])
+
+    assert_parity(arguments, between=between, level="full")
+
+
+def test_the_cache_tells_pillows_resize_from_torchs(tmp_path):
+    steps = [v2.Resize((24, 24)), v2.ToImage()]
+    root = write_photos(tmp_path)
+    first, second = (
+        datasets.ImageFolder(root, v2.Compose(order)) for order in (steps, steps[::-1])
+    )
+    assert_parity(lambda: dict(dataset=first + second, batch_size=4), cache="9MB", compiled=True)
 
 
 @settings(max_examples=40)

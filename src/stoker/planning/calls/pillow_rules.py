@@ -149,6 +149,7 @@ def _method(method: Any) -> int:
 def _fill(images: Images, fill: Any) -> int:
     if fill is None:
         return 0
+    require(type(fill) is not list)
     values = _numbers((fill,) if type(fill) is int else fill, images.channels, int)
     require(0 <= min(values) <= max(values) <= 255)
     return int.from_bytes(bytes((values * 3)[:3]), "little")

@@ -10,6 +10,8 @@ from stoker.planning.vision.images import Images
 
 File = jpeg.File | png.File
 
+# A text chunk can have any name, and Pillow takes these for its own.
+_ACTED_ON = frozenset({"bbox", "default_image", "interlace", "transparency"})
 _MAX_METADATA_BYTES = 256
 _MAX_KNOWN_METADATA = 256
 
@@ -47,6 +49,8 @@ class Decoder:
         try:
             info = self._open_image(io.BytesIO(file.raw)).info
         except (OSError, ValueError):
+            return None
+        if not _ACTED_ON.isdisjoint(info):
             return None
         is_small = key is not None and len(key) <= _MAX_METADATA_BYTES
         if key is not None and is_small and len(self._infos) < _MAX_KNOWN_METADATA:

@@ -50,7 +50,8 @@ class FileReader:
                     break
                 self._fixed.append((stage, transform))
             self._rest[0] = dataclasses.replace(first, stages=first.stages[len(self._fixed) :])
-        self._recipe = repr([self._keeps_info, [(type(t), options_of(t)) for _, t in self._fixed]])
+        fixed = [(type(each), options_of(each), stage.given) for stage, each in self._fixed]
+        self._recipe = repr([self._keeps_info, fixed])
 
     def read(self, path: Any, rng: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
         """The image, and the steps that it has yet to go through."""

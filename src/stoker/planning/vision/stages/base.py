@@ -51,6 +51,8 @@ STAGES: dict[type, type["Stage"]] = {}
 class Stage(abc.ABC):
     """A transform split into its draws, and an operation that draws nothing."""
 
+    #: What it was made for, which can decide its arithmetic.
+    given: Input
     #: Whether it may draw.
     random = False
     #: Whether it computes pixels, and does not only move the window.

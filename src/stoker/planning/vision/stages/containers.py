@@ -18,6 +18,7 @@ def stage_for(transform: Any, given: Input) -> Stage:
     """Returns a stage that agrees with the installed transform, or raises `NoPlan`."""
     code = check_untouched(transform)
     stage = STAGES[type(transform)](transform, given)
+    stage.given = given
     if given.form > stage.accepts:
         raise NoPlan("on a tensor it is torch's own code; put it before the conversion")
     if not probes.agrees(stage, transform, given, code):
