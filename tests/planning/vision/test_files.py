@@ -88,8 +88,8 @@ def test_each_kind_of_file_gives_torchs_pixels(assorted, pipeline, workers, opti
 def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypatch):
     decode, shares = jpeg.decode, []
 
-    def measured(file, rows):
-        pixels = decode(file, rows)
+    def measured(file, *given):
+        pixels = decode(file, *given)
         shares.append(len(pixels) / (file.height * file.width * 4))
         return pixels
 

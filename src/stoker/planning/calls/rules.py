@@ -20,7 +20,7 @@ from stoker.planning.source import NoPlan
 from stoker.planning.vision.pipeline import Pipeline, is_known
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import for_user
-from stoker.planning.vision.watch import check_circumstances, flatten, is_compose
+from stoker.planning.vision.watch import check_circumstances, flatten, is_compose, walk
 
 # A transform that changes more often in an epoch would spend longer on probes than it gains.
 _MAX_COMPILES = 4
@@ -67,12 +67,16 @@ class TransformRule:
 
 
 def transform_rules(found: list[Any]) -> tuple[list[tuple[Any, Rule]], list[Pipeline]]:
-    """Returns a rule for each known transform, and the pipelines of those in no `Compose`."""
-    known = [each for each in found if is_compose(each) or is_known(each)]
-    rules = [(transform, TransformRule(transform)) for transform in known]
-    members = {id(member) for each in known for member, _ in flatten(each) if member is not each}
-    pipelines = [rule.pipeline(3) for transform, rule in rules if id(transform) not in members]
-    return [*rules], [pipeline for pipeline in pipelines if pipeline is not None]
+    """Returns a rule for each known transform, and the pipelines that no other one includes."""
+    rules = [(each, TransformRule(each)) for each in found if is_compose(each) or is_known(each)]
+    included: set[int] = set()
+    pipelines = []
+    for transform, rule in rules:
+        if id(transform) not in included and (pipeline := rule.pipeline(3)) is not None:
+            pipelines.append(pipeline)
+            members = [member for member, _ in flatten(transform)]
+            included.update(map(id, walk(transform) if pipeline.is_fused else members))
+    return [*rules], pipelines
 
 
 def function_rules(survey: Survey) -> dict[str, tuple[Any, Rule]]:

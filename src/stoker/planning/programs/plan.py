@@ -34,7 +34,7 @@ from stoker.transport.unconverted import replaced
 if TYPE_CHECKING:
     from stoker.planning.cache import CacheSource
     from stoker.planning.programs.pictures import Pictures
-    from stoker.planning.vision.painter import Painter
+    from stoker.planning.vision.image_maker import ImageMaker
 
 # For fewer samples than this, the dataset's own code is as quick.
 _MIN_BATCH = 8
@@ -73,35 +73,35 @@ class ProgramPlan:
             raise NoPlan("its first sample cannot be read as planned") from error
         if not collation.is_default(spec.collate_fn) or collation.has_additions():
             raise NoPlan("collate_fn or default_collate_fn_map takes the samples one by one")
-        self._painter = self._painter_for(first.pictures[0]) if first.pictures else None
+        self._maker = self._maker_for(first.pictures[0]) if first.pictures else None
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
-        if self._painter is not None:
-            self._code = combined(self._code, self._painter.code)
+        if self._maker is not None:
+            self._code = combined(self._code, self._maker.code)
             if self._program.fits_snapshot:
-                self._program.one_sample(self._painter)  # Raises if it cannot be rewritten.
-            elif self._painter.calls_user_code:
+                self._program.one_sample(self._maker)  # Raises if it cannot be rewritten.
+            elif self._maker.calls_user_code:
                 raise NoPlan("its transform calls code that could change what it reads")
-        self.min_batch_size = _MIN_BATCH if self._painter is None else 1
+        self.min_batch_size = _MIN_BATCH if self._maker is None else 1
         self.can_be_bound = self._program.fits_snapshot and self.level == "full"
         size = _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
-        self.sample_bytes = size // 8 if self._painter is None else 1 << 20
-        if self._painter is None and size > _MAX_SAMPLE_BYTES:
+        self.sample_bytes = size // 8 if self._maker is None else 1 << 20
+        if self._maker is None and size > _MAX_SAMPLE_BYTES:
             raise NoPlan("samples this large are made as quickly one by one")
 
     @property
     def level(self) -> Level:
-        return "full" if self._painter is None or self._painter.is_full else "partial"
+        return "full" if self._maker is None or self._maker.is_full else "partial"
 
     @property
     def draws(self) -> bool:
-        return self._painter is not None
+        return self._maker is not None
 
     def key(self) -> Hashable:
-        return self._program.code, self._painter is None
+        return self._program.code, self._maker is None
 
     def agrees(self) -> bool:
-        if self._painter is not None:
+        if self._maker is not None:
             return True  # Its stages are probed, and calling the dataset would draw.
         dataset = self._spec.dataset
         for index in range(3):
@@ -114,19 +114,19 @@ class ProgramPlan:
         return True
 
     def steps(self) -> list[Step]:
-        if self._painter is not None and self._painter.calls_user_code:
+        if self._maker is not None and self._maker.calls_user_code:
             why = "the transform calls code that could change what it reads"
             method = Step(f"{self._program.name}.__getitem__", f"as written ({why})")
-            return [method, *self._painter.steps(), Step("collate", "into pooled memory")]
+            return [method, *self._maker.steps(), Step("collate", "into pooled memory")]
         steps = [Step(f"{self._program.name}.__getitem__", "run on a batch at a time")]
-        steps += [] if self._painter is None else self._painter.steps()
+        steps += [] if self._maker is None else self._maker.steps()
         return [*steps, Step("collate", "fused")]
 
     def unknown_transforms(self) -> list[Any]:
-        return [] if self._painter is None else self._painter.unknown_transforms()
+        return [] if self._maker is None else self._maker.unknown_transforms()
 
     def needs_fork(self) -> str | None:
-        of_images = None if self._painter is None else self._painter.needs_fork()
+        of_images = None if self._maker is None else self._maker.needs_fork()
         return self._program.needs_fork() or of_images
 
     def bound(self, keep: Keep) -> "ProgramPlan":
@@ -152,8 +152,8 @@ class ProgramPlan:
             own_code = self._as_bound(self._state, pool, stream, sample_loop)
             return self._state.applied_to(self._batched(pool, stream, sample_loop, own_code))
         plain = MapFetcher(self._spec, pool, sample_loop).fetch
-        if self._painter is not None and self._painter.calls_user_code:
-            return self._in_turn(self._painter, pool, sample_loop, plain)
+        if self._maker is not None and self._maker.calls_user_code:
+            return self._in_turn(self._maker, pool, sample_loop, plain)
         return self._batched(pool, stream, sample_loop, plain)
 
     def _batched(
@@ -192,11 +192,11 @@ class ProgramPlan:
                 misses += sample_loop.fallback != _TOO_SMALL
                 return own_code(indices)
             misses = 0
-            if self._painter is None:
+            if self._maker is None:
                 return assembly.batch
             (pictures,) = assembly.pictures
-            rows = self._painter.rows(pictures, pool, as_bytes=self._spec.sends_bytes)
-            images = self._painter.paint(pictures, rows, generator, sample_loop, collate)
+            rows = self._maker.rows(pictures, pool, as_bytes=self._spec.sends_bytes)
+            images = self._maker.make(pictures, rows, generator, sample_loop, collate)
             if sample_loop.failed:
                 assembly = self._evaluate(
                     sample_loop.without_skipped([*to_user_indices(indices)]), pool, collate
@@ -207,17 +207,17 @@ class ProgramPlan:
         return fetch
 
     def _in_turn(
-        self, painter: "Painter", pool: Pool, sample_loop: SampleLoop, plain: Fetcher
+        self, maker: "ImageMaker", pool: Pool, sample_loop: SampleLoop, plain: Fetcher
     ) -> Fetcher:
         """Runs the method as written, for each sample, with only its transform compiled."""
-        hooked = self._program.one_sample(painter.hook(torch.default_generator, live=True))
+        hooked = self._program.one_sample(maker.hook(torch.default_generator, live=True))
         dataset = self._program.dataset
 
         def sample(index: Any) -> Any:
             return hooked(index) if self._program.is_current() else dataset[index]
 
         def fetch(indices: Any) -> Any:
-            if self._is_unchanged() and painter.has_same_circumstances():
+            if self._is_unchanged() and maker.has_same_circumstances():
                 return self._plain_with(sample, pool, sample_loop)(indices)
             sample_loop.fallback = CHANGED
             return plain(indices)
@@ -228,14 +228,14 @@ class ProgramPlan:
         self, state: WorkerState, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop
     ) -> Fetcher:
         """The dataset's own code, with the method, globals and transform that were bound."""
-        painter = self._painter
-        sample = self._program.one_sample(painter and painter.hook(generator, live=False))
+        maker = self._maker
+        sample = self._program.one_sample(maker and maker.hook(generator, live=False))
         plain = self._plain_with(sample, pool, sample_loop)
 
         def fetch(indices: Any) -> Any:
-            if painter is None:
+            if maker is None:
                 return plain(indices)
-            with painter.drawing_from(generator):
+            with maker.drawing_from(generator):
                 return plain(indices)
 
         return functools.partial(state.run_as_written, fetch)
@@ -268,18 +268,18 @@ class ProgramPlan:
             raise NoPlan("images are compiled if the transformed one is returned, once")
         return assembly
 
-    def _painter_for(self, pictures: "Pictures") -> "Painter":
+    def _maker_for(self, pictures: "Pictures") -> "ImageMaker":
         require_vision()
-        from stoker.planning.vision.painter import Painter
+        from stoker.planning.vision.image_maker import ImageMaker
 
         if isinstance(pictures.sources, list):
             self.files = length_hint(self._program.dataset)
-        return Painter(pictures, self._caches(self.files))
+        return ImageMaker(pictures, self._caches(self.files))
 
     def _suits(self, pictures: "list[Pictures]", *, live: bool) -> bool:
-        if self._painter is None or not pictures:
-            return self._painter is None and not pictures
-        return self._painter.suits(pictures[0], live=live)
+        if self._maker is None or not pictures:
+            return self._maker is None and not pictures
+        return self._maker.suits(pictures[0], live=live)
 
     def _is_unchanged(self) -> bool:
         if _torch.function_modes() or not self._code.is_unchanged():

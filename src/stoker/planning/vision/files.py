@@ -100,8 +100,8 @@ class FileReader:
         images.info = info
         return images
 
-    def _decode(self, file: jpeg.File, rows: int) -> Bytes:
-        pixels = jpeg.decode(file, rows)
+    def _decode(self, file: jpeg.File, rows: int, out: Bytes | None = None) -> Bytes:
+        pixels = jpeg.decode(file, rows, out)
         if pixels is not None:
             return pixels
         image = self._with_pillow(io.BytesIO(file.raw))

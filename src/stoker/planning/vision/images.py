@@ -52,12 +52,15 @@ class Images:
 
     def __init__(
         self,
-        pixels: Bytes | Callable[[int], Bytes] | Image.Image,
+        pixels: Bytes | Callable[..., Bytes] | Image.Image,
         offset: PerImage,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> None:
-        """`pixels` is flat, Pillow's, or a function that decodes as many rows as it is given."""
+        """`pixels` is flat, Pillow's, or a function that decodes as many rows as it is given.
+
+        That function may also be given memory to decode into.
+        """
         self.count = 1 if type(offset) is int else len(offset)
         self.channels = shape[2]
         #: What Pillow would have in the image's `info`.
@@ -213,7 +216,11 @@ class Images:
         if (pixels := pillow_memory.pixels_of(image)) is None:
             image.frombytes(self.to_array().data)
         elif self.channels == 3:
-            self.pack_into(pixels.view(np.uint32).reshape(1, self.height, self.width))
+            is_whole = self._border is None and (self.height, self.width) == self._frame
+            if is_whole and callable(self._pixels) and self._dy == self._dx == 1:
+                self._pixels = self._pixels(self.height, pixels)
+            if self._pixels is not pixels:
+                self.pack_into(pixels.view(np.uint32).reshape(1, self.height, self.width))
         else:
             self.unpack_into(pixels)
         image.info = self.info

@@ -20,7 +20,9 @@ from stoker.planning.vision.watch import check_circumstances, circumstances
 from stoker.transport.pool import Pool
 
 
-class Painter:
+class ImageMaker:
+    """Compiles the one transform that a batched `__getitem__` gives its image to."""
+
     def __init__(self, first: Pictures, cache: Cache | None) -> None:
         check_circumstances()
         self._circumstances = circumstances()
@@ -30,7 +32,7 @@ class Painter:
             raise NoPlan("none of its transforms is fused")
         self._runner = Runner(pipeline, cache, files=isinstance(first.sources, list))
         self.code = self._runner.code
-        #: If so, `paint` would read the dataset out of order with that code, and `hook` is used.
+        #: If so, `make` would read the dataset out of order with that code, and `hook` is used.
         self.calls_user_code = pipeline.calls_user_code
         self.is_full = pipeline.is_fused and not pipeline.watch.reads_shared_memory
 
@@ -62,7 +64,7 @@ class Painter:
         """For a batch that a thread leaves to the dataset's own code."""
         return DrawingFrom(generator)
 
-    def paint(
+    def make(
         self,
         pictures: Pictures,
         rows: Rows,
@@ -79,8 +81,8 @@ class Painter:
                 return rows.batch
         rng = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
-        paint = FunctionDataset(lambda source: run(source, rng, rows.write))
-        images = sample_loop.without_skipped(sample_loop.each(paint, pictures.sources))
+        sources = FunctionDataset(lambda source: run(source, rng, rows.write))
+        images = sample_loop.without_skipped(sample_loop.each(sources, pictures.sources))
         if rows.is_full and not sample_loop.failed:
             return rows.batch
         return sample_loop.collate(collate, [*map(rows.image, images)])
