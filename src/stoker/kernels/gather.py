@@ -4,7 +4,7 @@
 import numpy as np
 
 from stoker.kernels.jit import helper, kernel, reads, u, writes
-from stoker.kernels.simd import convert, load, shuffler, splat, store, view
+from stoker.kernels.simd import convert, load, prefetch, shuffler, splat, store, view
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
@@ -55,6 +55,11 @@ def pack(source, windows, layout, columns, out):
             columns[u(x)] = _fold(left + x * across, frame_width, border)
         for y in range(height):
             row = _fold(windows[n, 1] + y * windows[n, 3], frame_height, border)
+            if n + 1 < count:  # The images of a batch lie far apart.
+                for channel in range(3 if gap > 1 else 1):
+                    ahead = windows[n + 1, 0] + y * row_stride + channel * gap
+                    prefetch(source, ahead)
+                    prefetch(source, ahead + row_stride // 2)
             start, to = windows[n, 0] + row * row_stride, (n * height + y) * width
             end = start + (left + (stop - 1 if across > 0 else first) * across + 1) * pixel_stride
             is_quick = has_vectors and stop - first >= 8 and row >= 0 and end <= len(source)

@@ -39,6 +39,9 @@ class Vector(types.Type):  # type: ignore[misc]
         super().__init__(f"{dtype}x{lanes}")
 
 
+_WORD = Vector(types.uint64, 1)
+
+
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     """Represents a `Vector` as one of LLVM's."""
@@ -67,6 +70,42 @@ def store(typing, array, index, vector):
         builder.store(values[2], _address(context, builder, array, values, vector), align=1)
 
     return types.void(array, types.int64, vector), generate
+
+
+@intrinsic
+def load_big_endian(typing, array, index):
+    """Reads eight bytes as one number, with the first of them highest."""
+
+    def generate(context, builder, signature, values):
+        word = builder.load(_address(context, builder, array, values, _WORD), align=1)
+        return builder.bswap(builder.extract_element(word, _INDEX(0)))
+
+    return types.uint64(array, types.int64), generate
+
+
+@intrinsic
+def store_big_endian(typing, array, index, number):
+    """Writes what `load_big_endian` reads."""
+
+    def generate(context, builder, signature, values):
+        word = _as_vector(context, builder, builder.bswap(values[2]), types.uint64, _WORD)
+        builder.store(word, _address(context, builder, array, values, _WORD), align=1)
+
+    return types.void(array, types.int64, types.uint64), generate
+
+
+@intrinsic
+def prefetch(typing, array, index):
+    """Asks for an element's cache line, and does not wait for it. The index may be any number."""
+
+    def generate(context, builder, signature, values):
+        elements = context.make_array(array)(context, builder, values[0])
+        address = builder.gep(elements.data, [values[1]])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # To read, soon, as data.
+
+    return types.void(array, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)

@@ -14,7 +14,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision import files, jpeg, pillow_memory
+from stoker.planning.vision import files, jpeg, jpeg_crops, pillow_memory
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import picture, write_photos
 from tests.planning.vision.test_png import chunk
@@ -94,6 +94,7 @@ def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypat
         return pixels
 
     assert jpeg.agrees_with_pillow()
+    assert jpeg_crops.agrees_with_pillow()
     monkeypatch.setattr(jpeg, "decode", measured)
     monkeypatch.setattr(files.FileReader, "_with_pillow", None)
     dataset = folder_of(write_photos(tmp_path))

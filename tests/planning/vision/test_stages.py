@@ -39,8 +39,8 @@ def strong(library):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_uneven_draws_go_a_batch_at_once(library, workers, no_plain_path, monkeypatch):
     monkeypatch.setattr(fetcher.ImageFetcher, "_in_turn", None)
-    arguments = dict(dataset=cifar(strong(library), count=300), batch_size=150, num_workers=workers)
-    assert_parity(arguments.copy, level="full")
+    options = dict(batch_size=150, num_workers=workers)
+    assert_parity(lambda: dict(options, dataset=cifar(strong(library), count=300)), level="full")
 
 
 @LIBRARIES

@@ -14,9 +14,9 @@ from PIL import Image, ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from stoker.planning.cache import Cache
-from stoker.planning.vision import jpeg, pillow_memory
+from stoker.planning.vision import jpeg, jpeg_crops, pillow_memory
 from stoker.planning.vision.decoding import Decoder, File, images_of
-from stoker.planning.vision.images import Images
+from stoker.planning.vision.images import Box, Images, Region
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
@@ -44,6 +44,7 @@ class FileReader:
         #: The stages before the first random step, whose result is cached.
         self._fixed: list[Any] = []
         first = self._rest[0] if self._rest else None
+        self._splices = isinstance(first, Fused) and first.crops and jpeg_crops.agrees_with_pillow()
         if cache is not None and isinstance(first, Fused):
             for stage, transform in first.stages:
                 if stage.random:
@@ -100,14 +101,16 @@ class FileReader:
         images.info = info
         return images
 
-    def _decode(self, file: jpeg.File, rows: int, out: Bytes | None = None) -> Bytes:
-        pixels = jpeg.decode(file, rows, out)
-        if pixels is not None:
-            return pixels
-        image = self._with_pillow(io.BytesIO(file.raw))
-        if image.size != (file.width, file.height):
-            raise OSError("the image's headers disagree about its size")
-        return np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
+    def _decode(self, file: jpeg.File, box: Box, out: Bytes | None) -> Region:
+        if self._splices and (region := jpeg_crops.decode(file, box)) is not None:
+            return region
+        pixels = jpeg.decode(file, box.top + box.height, out)
+        if pixels is None:
+            image = self._with_pillow(io.BytesIO(file.raw))
+            if image.size != (file.width, file.height):
+                raise OSError("the image's headers disagree about its size")
+            pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
+        return Region(pixels, 4 * (box.top * file.width + box.left), 4 * file.width)
 
     def _with_pillow(self, stream: IO[bytes]) -> Image.Image:
         image = self.open_image(stream)

@@ -24,6 +24,27 @@ PerImage = Any
 Packed = NDArray[np.uint32]
 
 
+class Box(NamedTuple):
+    """A rectangle of an image."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Region(NamedTuple):
+    """Flat pixels, and where a box lies in them."""
+
+    pixels: Bytes
+    offset: int
+    row_stride: int
+
+
+#: Decodes at least a box of a file, at four bytes a pixel. A whole one may go to the given memory.
+Decode = Callable[[Box, Bytes | None], Region]
+
+
 class Erasure(NamedTuple):
     """A rectangle of one image that is overwritten once the image is a tensor."""
 
@@ -52,15 +73,12 @@ class Images:
 
     def __init__(
         self,
-        pixels: Bytes | Callable[..., Bytes] | Image.Image,
+        pixels: Bytes | Decode | Image.Image,
         offset: PerImage,
         shape: tuple[int, ...],
         strides: tuple[int, ...],
     ) -> None:
-        """`pixels` is flat, Pillow's, or a function that decodes as many rows as it is given.
-
-        That function may also be given memory to decode into.
-        """
+        """`pixels` are flat, Pillow's, or yet to be decoded."""
         self.count = 1 if type(offset) is int else len(offset)
         self.channels = shape[2]
         #: What Pillow would have in the image's `info`.
@@ -218,7 +236,7 @@ class Images:
         elif self.channels == 3:
             is_whole = self._border is None and (self.height, self.width) == self._frame
             if is_whole and callable(self._pixels) and self._dy == self._dx == 1:
-                self._pixels = self._pixels(self.height, pixels)
+                self._pixels = self._pixels(Box(0, 0, *self._frame), pixels).pixels
             if self._pixels is not pixels:
                 self.pack_into(pixels.view(np.uint32).reshape(1, self.height, self.width))
         else:
@@ -248,25 +266,26 @@ class Images:
         return bool(self._dy == self._dx == 1 and is_inside)
 
     def _decoded(self) -> Bytes:
-        pixels: Bytes = self._pixels
-        if type(pixels) is np.ndarray:
-            return pixels
-        if isinstance(image := self._pixels, Image.Image):
-            in_place = pillow_memory.pixels_of(image)
-            pixels = self._copy_window(image) if in_place is None else in_place
-        else:
-            last = self._frame[0] - 1
-            if self._border is None:
-                last = max(self._y, self._y + self._dy * (self.height - 1))
-            pixels = self._pixels(self._offset // self._strides[0] + last + 1)
-        self._pixels = pixels
-        return pixels
+        source = self._pixels
+        if type(source) is np.ndarray:
+            return source
+        if (
+            isinstance(source, Image.Image)
+            and (whole := pillow_memory.pixels_of(source)) is not None
+        ):
+            self._pixels = whole
+            return whole
+        box = self._shrink_frame()
+        is_pillows = isinstance(source, Image.Image)
+        region: Region = _copied(source, box) if is_pillows else source(box, None)
+        self._pixels, self._offset, row_stride = region
+        self._strides = row_stride, *self._strides[1:]
+        return region.pixels
 
-    def _copy_window(self, image: Image.Image) -> Bytes:
-        """Copies no more of Pillow's image than the window can show, and makes that the frame."""
-        _, pixel_bytes, channel_stride = self._strides
-        mode = "L" if pixel_bytes == 1 else "RGBX"
-        top, left = divmod(self._offset // pixel_bytes, image.width)
+    def _shrink_frame(self) -> Box:
+        """Makes the frame no larger than the window, and returns its place in the image."""
+        row_stride, pixel_stride, _ = self._strides
+        top, left = divmod(self._offset // pixel_stride, row_stride // pixel_stride)
         if self._border is None:
             y = min(self._y, self._y + self._dy * (self.height - 1))
             x = min(self._x, self._x + self._dx * (self.width - 1))
@@ -275,12 +294,17 @@ class Images:
             self._frame = self.height, self.width
             top += y
             left += x
-        height, width = self._frame
-        pixels = np.empty(height * width * pixel_bytes, np.uint8)
-        target = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
-        # This copies whole rows, in a fifth of the time of `tobytes`. `Image.paste` would not
-        # write to a buffer.
-        target.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
-        self._offset = 0
-        self._strides = width * pixel_bytes, pixel_bytes, channel_stride
-        return pixels
+        return Box(top, left, *self._frame)
+
+
+def _copied(image: Image.Image, box: Box) -> Region:
+    """Copies a box of an image whose memory cannot be read in place."""
+    top, left, height, width = box
+    pixel_bytes = pillow_memory.PIXEL_BYTES[image.mode]
+    mode = "L" if pixel_bytes == 1 else "RGBX"
+    pixels = np.empty(height * width * pixel_bytes, np.uint8)
+    target = Image.frombuffer(mode, (width, height), pixels, "raw", mode, 0, 1)
+    # This copies whole rows, in a fifth of the time of `tobytes`. `Image.paste` would not write to
+    # a buffer.
+    target.im.paste(image.im, (-left, -top, image.width - left, image.height - top))
+    return Region(pixels, 0, width * pixel_bytes)

@@ -6,6 +6,7 @@ Anything unusual, and any file that libjpeg has a remark on, is left to Pillow.
 import functools
 import io
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ SIGNATURE = b"\xff\xd8"
 _BASELINE = 0xC0
 _SCAN = 0xDA
 _RESTARTS = 0xDD
-_TABLES = {0xC4, 0xDB}
+_HUFFMAN_TABLES = 0xC4
+_QUANTISATION_TABLES = 0xDB
 _METADATA = {0xFE, *range(0xE0, 0xF0)}
 # Pillow refuses a JFIF, ICC or Adobe segment that is shorter, and libjpeg does not.
 _SHORTEST = {0xE0: 16, 0xE2: 16, 0xEE: 14}
@@ -42,6 +44,8 @@ class File(NamedTuple):
     height_at: int
     #: Its comments and application data end to end, or None unless all are of plain kinds.
     metadata: bytes | None
+    #: Where each segment of Huffman tables begins, and last the scan's.
+    segments: list[int]
 
 
 def parse(raw: bytes) -> File | None:
@@ -49,12 +53,15 @@ def parse(raw: bytes) -> File | None:
     height = width = height_at = 0
     has_restarts = False
     metadata: list[bytes] = []
+    segments = []
     at = 2
     last = len(raw) - 10
     while at <= last and raw[at] == 0xFF:
         marker = raw[at + 1]
         length = raw[at + 2] << 8 | raw[at + 3]
-        if marker in _TABLES:
+        if marker == _HUFFMAN_TABLES:
+            segments.append(at)
+        elif marker == _QUANTISATION_TABLES:
             pass
         elif marker in _METADATA and length >= _SHORTEST.get(marker, 0):
             metadata.append(raw[at : at + 2 + length])
@@ -68,7 +75,8 @@ def parse(raw: bytes) -> File | None:
         elif marker == _SCAN and height and width:
             is_plain = all([segment.startswith(_PLAIN_METADATA) for segment in metadata])
             joined = b"".join(metadata) if is_plain else None
-            return File(raw, height, width, 0 if has_restarts else height_at, joined)
+            height_at = 0 if has_restarts else height_at
+            return File(raw, height, width, height_at, joined, [*segments, at])
         else:
             return None
         at += 2 + length
@@ -77,7 +85,7 @@ def parse(raw: bytes) -> File | None:
 
 def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
     """Returns at least the first `rows` rows, with four bytes a pixel, in `pixels` if given."""
-    data, height, width, at, _ = file
+    data, height, width, at, _, _ = file
     if at and rows + _ROWS_OF_CONTEXT < height:
         height = rows + _ROWS_OF_CONTEXT
         view = memoryview(data)
@@ -91,15 +99,20 @@ def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
     return pixels
 
 
-@functools.cache
-def agrees_with_pillow() -> bool:
-    """The two bring their own builds of libjpeg, which need not round alike."""
-    noise = np.random.default_rng(0).integers(256, size=(53, 37, 3), dtype=np.uint8)
+def examples() -> Iterator[tuple[File | None, Bytes]]:
+    """Yields a small file of each sampling, with Pillow's pixels at four bytes each."""
+    noise = np.random.default_rng(0).integers(256, size=(53, 69, 3), dtype=np.uint8)
     for mode, subsampling in (("L", 0), ("L", 2), ("RGB", 0), ("RGB", 1), ("RGB", 2)):
         stream = io.BytesIO()
         Image.fromarray(noise).convert(mode).save(stream, "JPEG", subsampling=subsampling)
-        expected = np.asarray(Image.open(stream).convert("RGBA"))
-        if (file := parse(stream.getvalue())) is None:
+        yield parse(stream.getvalue()), np.asarray(Image.open(stream).convert("RGBA"))
+
+
+@functools.cache
+def agrees_with_pillow() -> bool:
+    """The two bring their own builds of libjpeg, which need not round alike."""
+    for file, expected in examples():
+        if file is None:
             return False
         for rows in (12, 16, 17, 53):
             pixels = decode(file, rows)

@@ -72,6 +72,13 @@ class Fused:
         return self._repays_copies or (self.gives is Form.TENSOR and has_work)
 
     @property
+    def crops(self) -> bool:
+        """Whether it drops a part of an image before it computes any pixel."""
+        return next(
+            (stage.crops for stage, _ in self.stages if stage.crops or stage.computes), False
+        )
+
+    @property
     def _repays_copies(self) -> bool:
         return self.channels == 3 and any(stage.repays_copies for stage, _ in self.stages)
 

@@ -59,6 +59,8 @@ class Stage(abc.ABC):
     computes = False
     #: Whether on RGB it gains more than copying an image out of Pillow and back costs.
     repays_copies = False
+    #: Whether it begins by dropping a part of the image.
+    crops = False
     keeps_size = False
     batching = Batching.WHOLE
     #: The last form in which torchvision gives what this gives.

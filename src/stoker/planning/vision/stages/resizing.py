@@ -70,6 +70,7 @@ class Resize(_Resizing):
 
 class RandomResizedCrop(_Resizing):
     random = True
+    crops = True
     batching = Batching.DRAWS_IN_TURN
 
     def __init__(self, transform: Any, given: Input) -> None:

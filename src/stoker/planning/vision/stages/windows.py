@@ -73,6 +73,7 @@ class Pad(Stage):
 
 
 class CenterCrop(Stage):
+    crops = True
     accepts = Form.BYTE_TENSOR
 
     def __init__(self, transform: Any, given: Input) -> None:
@@ -93,6 +94,7 @@ class CenterCrop(Stage):
 
 
 class RandomCrop(Stage):
+    crops = True
     random = True
 
     def __init__(self, transform: Any, given: Input) -> None:

@@ -1,0 +1,153 @@
+# mypy: allow-untyped-defs
+"""Cutting a rectangle of MCUs out of a baseline JPEG's scan, as the scan of a smaller JPEG.
+
+Stepping over a block costs a fifth of decoding it. The blocks that are kept are copied bit for
+bit, except that a row's first DC values, which are differences, are written again.
+"""
+
+import numpy as np
+
+from stoker.kernels import huffman
+from stoker.kernels.huffman import LOOKUP_SIZE, MAX_BLOCK_BYTES, peek
+from stoker.kernels.jit import INT, helper, kernel, reads, subroutine, u, writes
+from stoker.kernels.simd import load, load_big_endian, store, store_big_endian
+
+#: A DC value has this many sizes.
+DC_SYMBOLS = 12
+#: How many bytes a row's new DC values and the scan's end may add.
+BYTES_A_ROW = 16
+#: How many more bytes than the file has `data` must hold.
+SLACK = MAX_BLOCK_BYTES + 16
+
+_END_OF_IMAGE = 0xD9
+
+
+@helper
+def _lacks_ff(word):
+    """Returns whether none of eight bytes is 0xFF."""
+    return not (~word - u(0x0101_0101_0101_0101)) & word & u(0x8080_8080_8080_8080)
+
+
+@subroutine
+def _unstuff(file, at, data):
+    """Copies a scan without the 0 after each 0xFF. Returns its length, or 0 unless EOI ends it."""
+    size = 0
+    while at + 1 < len(file):
+        if at + 8 < len(file) and _lacks_ff(load_big_endian(file, at)):
+            store(data, size, load(file, at, 8))
+            at += 8
+            size += 8
+            continue
+        data[size] = file[at]
+        if file[at] == 0xFF and file[at + 1]:
+            return size if file[at + 1] == _END_OF_IMAGE else 0
+        at += 2 if file[at] == 0xFF else 1
+        size += 1
+    return 0
+
+
+@subroutine
+def _stuff(data, size, out):
+    """Copies a scan with a 0 after each 0xFF, and EOI at its end. Returns the new length."""
+    at = to = np.int64(0)
+    while at < size:
+        if at + 8 <= size and _lacks_ff(load_big_endian(data, at)):
+            store(out, to, load(data, at, 8))
+            at += 8
+            to += 8
+            continue
+        out[to] = data[at]
+        out[to + 1] = 0
+        to += 2 if data[at] == 0xFF else 1
+        at += 1
+    out[to] = 0xFF
+    out[to + 1] = _END_OF_IMAGE
+    return to + 2
+
+
+@helper
+def _write(out, position, window):
+    """Writes the first 56 bits of `window` from a position on, and more after them."""
+    before = u(out[u(position >> 3)] & 0xFF00 >> (position & 7))
+    store_big_endian(out, position >> 3, before << u(56) | window >> u(position & 7))
+
+
+@subroutine
+def _copy(data, start, stop, out, position):
+    """Appends a range of bits, and returns the new position."""
+    for at in range(start, stop, 56):
+        _write(out, position + at - start, peek(data, at))
+    return position + stop - start
+
+
+@kernel(
+    *(reads("uint8"), INT, reads("int64", 2), reads("int64")),
+    *(writes("uint32"), writes("int64"), writes("uint8"), writes("uint8"), writes("uint8")),
+)
+def splice(file, scan, blocks, rectangle, lookups, state, data, kept, out):
+    """Writes the new scan to `out`, and its length to `state[0]`; or leaves that 0.
+
+    `blocks` has the component, the DC table and the AC table of each block of an MCU. `rectangle`
+    has how many MCUs a row has, and the left, top, right and bottom of those to keep. `state` is
+    seven zeros. `lookups`, with room for two a component, `data` and `kept` are scratch.
+    """
+    per_row, left, top = rectangle[0], rectangle[1], rectangle[2]
+    right, bottom = rectangle[3], rectangle[4]
+    slots = 0  # Two bits for each component: the one whose lookups it shares.
+    for block in range(len(blocks)):
+        component, before = blocks[block, 0], block - 1 if block else 0
+        if (
+            block
+            and blocks[block, 1] == blocks[before, 1]
+            and blocks[block, 2] == blocks[before, 2]
+        ):
+            slots |= (slots >> 2 * blocks[before, 0] & 3) << 2 * component
+            continue
+        slots |= component << 2 * component
+        for is_ac in range(2):
+            start = (2 * component + is_ac) * LOOKUP_SIZE
+            if not huffman.fill_lookups(file, blocks[block, 1 + is_ac], is_ac, lookups, start):
+                return
+    size = _unstuff(file, scan, data)
+    position = copied = written = np.int64(0)
+    for row in range(bottom):
+        for column in range(per_row if row + 1 < bottom else right):
+            is_kept = row >= top and left <= column < right
+            for block in range(len(blocks)):
+                component = blocks[block, 0]
+                start = 2 * (slots >> 2 * component & 3) * LOOKUP_SIZE
+                window = peek(data, position)
+                length, bits = huffman.read_code(file, blocks[block, 1], lookups, start, window)
+                if not length or bits >= DC_SYMBOLS:
+                    return
+                change = np.int64(window << u(length) >> u(1) >> u(63 - bits))
+                change -= (1 << bits) - 1 if 2 * change < 1 << bits else 0
+                # After the first come each component's DC value, and then its last kept one.
+                state[1 + component] += change
+                if is_kept and column == left:
+                    if block:
+                        written = _copy(data, copied, position, kept, written)
+                    change = state[1 + component] - state[4 + component]
+                    needed = 0
+                    while (change if change > 0 else -change) >> needed:
+                        needed += 1
+                    code_length, code = huffman.code_for(file, blocks[block, 1], needed)
+                    if code >> code_length or needed >= DC_SYMBOLS:
+                        return
+                    code = code << needed | change - (change < 0) & (1 << needed) - 1
+                    _write(kept, written, u(code) << u(64 - code_length - needed))
+                    written += code_length + needed
+                    copied = position + length + bits
+                if is_kept:
+                    state[4 + component] = state[1 + component]
+                position += length + bits
+                start += LOOKUP_SIZE
+                position = huffman.skip_block(
+                    data, position, file, blocks[block, 2], lookups, start
+                )
+                if not 0 <= position <= 8 * size:
+                    return
+            if is_kept and column + 1 == right:
+                written = _copy(data, copied, position, kept, written)
+    _write(kept, written, ~u(0))
+    state[0] = _stuff(kept, written + 7 >> 3, out)

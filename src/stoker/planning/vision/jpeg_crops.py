@@ -1,0 +1,144 @@
+"""Decoding a crop of a plain JPEG, by splicing the blocks around it into a smaller file."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.kernels import huffman, splice
+from stoker.planning.vision import jpeg
+from stoker.planning.vision.images import Box, Region
+
+# Upsampling colour reads this many pixels to each side.
+_MARGIN = 2
+# Splicing pays if it leaves at most this share of the rows down to the crop's last.
+_MAX_SHARE = 0.72
+# A smaller file is decoded in about the time that splicing takes to begin.
+_MIN_BYTES = 12_000
+
+
+class _Layout(NamedTuple):
+    """How a file's one scan is made up."""
+
+    #: Where its data begins.
+    scan: int
+    #: The component, the DC table and the AC table of each block of an MCU.
+    blocks: list[tuple[int, int, int]]
+
+
+def decode(file: jpeg.File, box: Box) -> Region | None:
+    """Returns None if splicing would not pay, or if anything about the file is unusual."""
+    if not file.height_at or len(file.raw) < _MIN_BYTES:
+        return None
+    mcus = _around(file, box)
+    if (mcus.height * mcus.width) > _MAX_SHARE * (mcus.top + mcus.height) * file.width:
+        return None
+    return _decode(file, box, mcus)
+
+
+@functools.cache
+def agrees_with_pillow() -> bool:
+    """Returns whether the installed decoders read no further around a pixel than is expected."""
+    boxes = [Box(18, 18, 12, 28), Box(17, 33, 14, 14), Box(50, 66, 3, 3), Box(0, 0, 30, 30)]
+    for file, expected in jpeg.examples():
+        for box in boxes:
+            if file is None or (region := _decode(file, box, _around(file, box))) is None:
+                return False
+            shape, strides = (box.height, box.width, 4), (region.row_stride, 4, 1)
+            pixels = np.ndarray(shape, np.uint8, region.pixels, region.offset, strides)
+            if not np.array_equal(pixels, expected[box.top :, box.left :][: shape[0], : shape[1]]):
+                return False
+    return True
+
+
+def _mcu_size(file: jpeg.File) -> tuple[int, int]:
+    """Returns an MCU's height and width."""
+    components, _, sampling = file.raw[file.height_at + 4 : file.height_at + 7]
+    return (8, 8) if components == 1 else (8 * (sampling & 15), 8 * (sampling >> 4))
+
+
+def _around(file: jpeg.File, box: Box) -> Box:
+    """Returns the pixels of the MCUs that a box depends on."""
+    rows, columns = _mcu_size(file)
+    top = max(box.top - _MARGIN, 0) // rows * rows
+    # libjpeg upsamples a very narrow image in another way.
+    left = max(min(box.left - _MARGIN, file.width - columns), 0) // columns * columns
+    bottom = min(-(-(box.top + box.height + _MARGIN) // rows) * rows, file.height)
+    right = min(-(-(box.left + box.width + _MARGIN) // columns) * columns, file.width)
+    return Box(top, left, bottom - top, right - left)
+
+
+def _decode(file: jpeg.File, box: Box, mcus: Box) -> Region | None:
+    if (layout := _layout_of(file)) is None:
+        return None
+    rows, columns = _mcu_size(file)
+    bottom = -(-(mcus.top + mcus.height) // rows)
+    right = -(-(mcus.left + mcus.width) // columns)
+    rectangle = -(-file.width // columns), mcus.left // columns, mcus.top // rows, right, bottom
+    raw = np.frombuffer(file.raw, np.uint8)
+    size = len(raw) + splice.SLACK + splice.BYTES_A_ROW * bottom
+    memory = np.empty(4 * size, np.uint8)
+    out = memory[2 * size :]
+    state = np.zeros(7, np.int64)
+    arguments = raw, layout.scan, np.array(layout.blocks, np.int64), np.array(rectangle, np.int64)
+    lookups = np.empty(6 * huffman.LOOKUP_SIZE, np.uint32)
+    splice.splice(*arguments, lookups, state, memory[:size], memory[size : 2 * size], out)
+    if not (end := int(state[0])):
+        return None
+    header = _header(file, layout, mcus)
+    smaller = jpeg.File(b"".join([*header, out.data[:end]]), mcus.height, mcus.width, 0, None, [])
+    if (pixels := jpeg.decode(smaller, mcus.height)) is None:
+        return None
+    offset = 4 * ((box.top - mcus.top) * mcus.width + box.left - mcus.left)
+    return Region(pixels, offset, 4 * mcus.width)
+
+
+def _header(file: jpeg.File, layout: _Layout, mcus: Box) -> list[bytes]:
+    """Returns the parts of a header with the new size, and with a code for every DC symbol."""
+    raw = file.raw
+    tables = b""
+    for at in {dc_table for _, dc_table, _ in layout.blocks}:
+        name_and_counts = raw[at - 1 : at + 15] + bytes([raw[at + 15] + splice.DC_SYMBOLS & 255])
+        symbols = raw[at + 16 : at + 16 + sum(raw[at : at + 16])]
+        tables += name_and_counts + symbols + bytes(range(splice.DC_SYMBOLS))
+    scan = file.segments[-1]
+    return [
+        raw[: file.height_at],
+        struct.pack(">HH", mcus.height, mcus.width),
+        raw[file.height_at + 4 : scan],
+        struct.pack(">HH", 0xFFC4, 2 + len(tables)) + tables,
+        raw[scan : layout.scan],
+    ]
+
+
+def _layout_of(file: jpeg.File) -> _Layout | None:
+    """Returns None unless one scan has all components in order, and the file their tables."""
+    raw = file.raw
+    *segments, scan = file.segments
+    tables = {}
+    for at in segments:
+        end = at + 2 + (raw[at + 2] << 8 | raw[at + 3])
+        at += 4
+        while at < end:
+            tables[raw[at]] = at + 1
+            at += 17 + sum(raw[at + 1 : at + 17])
+        if at != end:
+            return None
+    if (count := raw[file.height_at + 4]) not in (1, 3):
+        return None
+    names = raw[file.height_at + 5 : file.height_at + 5 + 3 * count : 3]
+    start = scan + 8 + 2 * count
+    # Its length, its components, and the range of coefficients.
+    fields = raw[scan + 2 : scan + 5], raw[scan + 5 : start - 3 : 2], raw[start - 3 : start]
+    if fields != (bytes((0, 6 + 2 * count, count)), names, bytes((0, 63, 0))):
+        return None
+    try:
+        luma, *chroma = [
+            (component, tables[choice >> 4], tables[16 + (choice & 15)])
+            for component, choice in enumerate(raw[scan + 6 : start - 3 : 2])
+        ]
+    except KeyError:
+        return None
+    rows, columns = _mcu_size(file)
+    return _Layout(start, [luma] * (rows * columns // 64) + chroma)
