@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 """Stepping over a baseline JPEG's Huffman codes without decoding their values (ITU-T T.81, F.2.2).
 
 A table is given by where the file has its 16 counts of codes, which its symbols follow. Bits are

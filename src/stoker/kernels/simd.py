@@ -103,7 +103,9 @@ def prefetch(typing, array, index):
         address = builder.gep(elements.data, [values[1]])
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INDEX, _INDEX, _INDEX])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, _INDEX(0), _INDEX(3), _INDEX(1)])  # To read, soon, as data.
+        builder.call(
+            function, [address, _INDEX(0), _INDEX(3), _INDEX(1)]
+        )  # To read, soon, as data.
 
     return types.void(array, types.int64), generate
 

@@ -31,7 +31,9 @@ def decodes(monkeypatch):
     return count
 
 
-@pytest.mark.parametrize("more", [[], [transforms.RandomPerspective()]], ids=["threads", "processes"])
+@pytest.mark.parametrize(
+    "more", [[], [transforms.RandomPerspective()]], ids=["threads", "processes"]
+)
 @pytest.mark.parametrize("workers", [0, with_fork(2)])
 def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, workers, decodes):
     dataset = photos(tmp_path, *more)

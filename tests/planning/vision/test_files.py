@@ -15,8 +15,10 @@ from torchvision import datasets, transforms
 
 import stoker
 from stoker.planning.vision import files, jpeg, jpeg_crops, pillow_memory
+from stoker.planning.vision.random_sources import ReadAhead
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import picture, write_photos
+from tests.planning.vision.test_own_classes import photos
 from tests.planning.vision.test_png import chunk
 
 PIPELINES = {
@@ -149,6 +151,25 @@ def test_many_files_are_decoded_in_processes(tmp_path, files, options, where):
     assert re.search(f"fully compiled, .*{where}", str(stoker.DataLoader(**arguments).explain()))
     if options["multiprocessing_context"] == "fork":
         assert_parity(arguments.copy, compiled=True)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("own_class", [False, True])
+def test_draws_that_are_read_ahead_end_where_torchs_do(tmp_path, own_class, workers, monkeypatch):
+    root = write_photos(tmp_path, 10)
+    picture(30, 30).save(root / "class0" / "clear.png", transparency=(0, 0, 0))
+    dataset = photos(root) if own_class else folder_of(root)
+    (cut := root / "class1" / "7.jpg").write_bytes(cut.read_bytes()[:-30])
+    dataset.transform = folder_of(root).transform
+    dataset.transform.transforms.append(transforms.RandomErasing(value="random"))
+    batches = [[0, 1, 2, 3, 4, 5, 6, 7], [*range(len(dataset))], [5, 4, 3, 2, 1, 0, 6, 7]] * 2
+    tables, table = [], ReadAhead._table
+    monkeypatch.setattr(ReadAhead, "_table", lambda *given: tables.append(1) or table(*given))
+    arguments = dict(dataset=dataset, batch_sampler=batches, num_workers=workers)
+    stoker.DataLoader(**arguments).explain()
+    tables.clear()
+    assert OSError in assert_parity(arguments.copy, level="full")
+    assert tables
 
 
 def test_the_other_folder_classes(tmp_path, no_plain_path):

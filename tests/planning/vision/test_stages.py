@@ -60,7 +60,7 @@ def test_reading_ahead_gives_torchs_draws():
     for limit in range(1, 1500):
         assert ahead.below(limit) == torch.randint(limit, (), generator=theirs)
         assert ahead.uniform(-0.3, 1.7) == torch.empty(1).uniform_(-0.3, 1.7, generator=theirs)
-    ahead.finish()
+    ahead.synchronised()
     assert torch.equal(ours.get_state(), theirs.get_state())
 
 

@@ -11,7 +11,7 @@ from stoker.fetching.config import FetchSpec
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.source import as_block, within
 from stoker.planning.vision.nodes import Chosen, Node
-from stoker.planning.vision.random_sources import OneAtATime
+from stoker.planning.vision.random_sources import drawing_in_turn
 from stoker.planning.vision.runner import Rows
 from stoker.planning.vision.steps import for_user
 from stoker.planning.worker_state import WorkerState
@@ -31,6 +31,7 @@ class ImageFetcher:
         sample_loop: SampleLoop,
         *,
         collated: bool,
+        is_full: bool,
         checks_samples: bool,
         lock: AbstractContextManager[Any],
         state: WorkerState | None,
@@ -42,7 +43,8 @@ class ImageFetcher:
         self._pool = pool
         self._collated = collated
         self._collate_fn = bind(spec.collate_fn, pool, as_worker=spec.as_worker)
-        self._rng = OneAtATime(generator)
+        self._generator = generator
+        self._is_full = is_full
         self._lock = lock
         self._sample_loop = sample_loop
 
@@ -67,7 +69,7 @@ class ImageFetcher:
         except Exception:
             return None  # Nothing has been drawn. In turn, a bad index fails where it stands.
         seeds = self._sample_loop.seeds
-        pending = leaf.runner.whole_batch.run(pixels, places, self._rng.generator, seeds)
+        pending = leaf.runner.whole_batch.run(pixels, places, self._generator, seeds)
         if pending is None:
             return None
         if not self._collated:
@@ -101,9 +103,12 @@ class ImageFetcher:
         finish = rows.write if self._collated else for_user
 
         def sample(index: Any) -> Any:
-            return node.sample(index, self._rng, finish, self._checks_samples)
+            return node.sample(index, rng, finish, self._checks_samples)
 
-        samples = sample_loop.without_skipped(sample_loop.each(FunctionDataset(sample), indices))
+        alone = self._is_full and not self._checks_samples and sample_loop.seeds is None
+        with drawing_in_turn(self._generator, len(indices), alone=alone) as rng:
+            samples = sample_loop.each(FunctionDataset(sample), indices)
+        samples = sample_loop.without_skipped(samples)
         if rows.is_full and not sample_loop.failed:
             labels = sample_loop.collate(self._collate, tuple(label for _, label in samples))
             return rows.finished([rows.batch, labels])

@@ -13,7 +13,7 @@ from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.hook import ImageHook
 from stoker.planning.vision.pipeline import Pipeline
-from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime
+from stoker.planning.vision.random_sources import DrawingFrom, drawing_in_turn
 from stoker.planning.vision.runner import Rows, Runner, describe
 from stoker.planning.vision.steps import Fused
 from stoker.planning.vision.watch import check_circumstances, circumstances
@@ -79,10 +79,12 @@ class ImageMaker:
             if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
                 rows.write(made)
                 return rows.batch
-        rng = OneAtATime(generator)
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
         sources = FunctionDataset(lambda source: run(source, rng, rows.write))
-        images = sample_loop.without_skipped(sample_loop.each(sources, pictures.sources))
+        alone = self.is_full and sample_loop.seeds is None
+        with drawing_in_turn(generator, len(pictures.sources), alone=alone) as rng:
+            images = sample_loop.each(sources, pictures.sources)
+        images = sample_loop.without_skipped(images)
         if rows.is_full and not sample_loop.failed:
             return rows.batch
         return sample_loop.collate(collate, [*map(rows.image, images)])

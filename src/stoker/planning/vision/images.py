@@ -59,6 +59,7 @@ class Images:
 
     # The frame is a rectangle of `_pixels`. The window starts at (`_y`, `_x`) in it, and runs in
     # the directions `_dy` and `_dx`. With a border, it may reach outside the frame.
+    _pixels: Any
     _offset: PerImage
     _strides: tuple[int, ...]
     _frame: tuple[int, ...]

@@ -157,6 +157,7 @@ class ImagePlan:
             generator,
             sample_loop,
             collated=self._collated,
+            is_full=self.level == "full",
             checks_samples=self._state is None and self._tree.checks_samples,
             lock=self._lock,
             state=self._state,

@@ -60,7 +60,7 @@ def _agrees_on(
     images = Images.of_array(noise, np.arange(count))
     ahead = ReadAhead(ours.manual_seed(seed), count)
     stage.apply(images, *stage.stack([stage.draw(ahead, *size) for _ in range(count)]))
-    ahead.finish()
+    ahead.synchronised()
     is_same = np.array_equal(_values(images), expected) and _in_step(ours, theirs)
     if stage.batching is Batching.WHOLE:
         images = Images.of_array(noise, np.arange(count))

@@ -1,8 +1,9 @@
 """Random draws for fused stages. torch makes every real number, so no rounding is imitated."""
 
+import contextlib
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -34,7 +35,7 @@ class OneAtATime:
     """Makes each draw when it is asked for, with one call of torch."""
 
     def __init__(self, generator: torch.Generator) -> None:
-        self.generator = generator
+        self._generator = generator
         with torch.inference_mode(False):  # They are written to outside the caller's mode too.
             self._int = torch.empty(1, dtype=torch.int64, device="cpu")
             self._float = torch.empty(1, dtype=torch.float32, device="cpu")
@@ -46,12 +47,12 @@ class OneAtATime:
 
     def below(self, limit: int) -> Any:
         self.taken += 1
-        self._int.random_(0, limit, generator=self.generator)
+        self._int.random_(0, limit, generator=self._generator)
         return self._int_value[0]
 
     def uniform(self, low: float, high: float) -> Any:
         self.taken += 1
-        self._float.uniform_(low, high, generator=self.generator)
+        self._float.uniform_(low, high, generator=self._generator)
         return self._float_value[0]
 
     def log_uniform(self, low: float, high: float) -> float:
@@ -60,9 +61,20 @@ class OneAtATime:
         self._float.exp_()
         return self._float_value[0]
 
+    def synchronised(self) -> torch.Generator:
+        """Returns the generator, in the state after the draws so far, for other code to use."""
+        return self._generator
+
+    def position(self) -> Any:
+        """Returns what `rewind` takes to undo any later draws."""
+        return self._generator.get_state()
+
+    def rewind(self, position: Any) -> None:
+        self._generator.set_state(position)
+
 
 class ReadAhead(OneAtATime):
-    """Makes many draws in a row, where nothing else uses the generator until `finish`.
+    """Makes many draws in a row. Call `synchronised` before anything else uses the generator.
 
     torch turns the generator's coming words into one table for each distribution that is asked
     for, and a draw reads the next place of its table.
@@ -70,8 +82,9 @@ class ReadAhead(OneAtATime):
 
     def __init__(self, generator: torch.Generator, expected_draws: int) -> None:
         super().__init__(generator)
-        self._start = generator.get_state()
         self._length = expected_draws + expected_draws % 2
+        #: The state before the `taken` draws. None while there are none.
+        self._start: torch.Tensor | None = None
         self._tables: dict[tuple[float, ...], Any] = {}
 
     def below(self, limit: int) -> Any:
@@ -80,9 +93,23 @@ class ReadAhead(OneAtATime):
     def uniform(self, low: float, high: float) -> Any:
         return self._next((low, high))
 
-    def finish(self) -> None:
-        """Leaves the generator after the draws that were taken."""
-        self._table((0, 1), self.taken)
+    def synchronised(self) -> torch.Generator:
+        if self._start is not None:
+            self._table((0, 1), self.taken)
+            self.rewind((None, 0))
+        return self._generator
+
+    def position(self) -> Any:
+        return self._starting_state(), self.taken
+
+    def rewind(self, position: Any) -> None:
+        self._start, self.taken = position
+        self._tables.clear()
+
+    def _starting_state(self) -> torch.Tensor:
+        if self._start is None:
+            self._start = self._generator.get_state()
+        return self._start
 
     def _next(self, limits: tuple[float, ...]) -> Any:
         place = self.taken
@@ -96,13 +123,23 @@ class ReadAhead(OneAtATime):
 
     def _table(self, limits: tuple[float, ...], length: int) -> NDArray[Any]:
         """Returns uniform draws, or with no limits the words themselves."""
-        generator = self.generator.set_state(self._start)
+        generator = self._generator.set_state(self._starting_state())
         if limits:
             table = torch.empty(length, dtype=torch.float32, device="cpu")
             return table.uniform_(*limits, generator=generator).numpy()
         pairs = torch.empty(length // 2, dtype=torch.int64, device="cpu")
         pairs.random_(-(2**63), None, generator=generator)  # The first word is the high one.
         return pairs.numpy().view(np.uint32).reshape(-1, 2)[:, ::-1].ravel()
+
+
+@contextlib.contextmanager
+def drawing_in_turn(generator: torch.Generator, count: int, *, alone: bool) -> Iterator[OneAtATime]:
+    """Gives a source for `count` images. With `alone`, nothing else draws or seeds meanwhile."""
+    rng = ReadAhead(generator, 8 * count) if alone and count >= 8 else OneAtATime(generator)
+    try:
+        yield rng
+    finally:
+        rng.synchronised()
 
 
 class WholeBatch:

@@ -47,12 +47,12 @@ class Runner:
 
     def from_file(self, path: Any, rng: OneAtATime, finish: Finish) -> Any:
         assert self.reader is not None
-        state = rng.generator.get_state()
+        position = rng.position()
         try:
             return finish(self.pipeline.run(*self.reader.read(path, rng), rng))
         except Exception as error:
             if is_undecodable(error):
-                rng.generator.set_state(state)  # torch fails before it draws.
+                rng.rewind(position)  # torch fails before it draws.
             add_note(error, f"The sample's file is {path}.")
             raise
 

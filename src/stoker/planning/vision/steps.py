@@ -126,16 +126,17 @@ class Fused:
 
     def _to_another_image(self, image: Image.Image, rng: OneAtATime) -> Any:
         """If no pixel changes, torchvision may return the very image. Then it is left to say."""
-        state = rng.generator.get_state()
+        position = rng.position()
         self.apply(images := Images.of_pillow(image), rng)
         if not images.is_unread:
             return images
-        rng.generator.set_state(state)
+        rng.rewind(position)
         return self._as_written(image, rng)
 
     def _as_written(self, value: Any, rng: OneAtATime) -> Any:
-        is_global = rng.generator is torch.default_generator
-        with contextlib.nullcontext() if is_global else DrawingFrom(rng.generator):
+        generator = rng.synchronised()
+        is_global = generator is torch.default_generator
+        with contextlib.nullcontext() if is_global else DrawingFrom(generator):
             for transform in self.transforms:
                 value = followed(transform)(value)
         return value

@@ -73,12 +73,12 @@ class WholeBatchRunner:
         if seeds is None:
             ahead = ReadAhead(generator, count * (trial.draws + 8))
             rows = [_draw_each(trial, ahead) for _ in range(count)]
-            ahead.finish()
+            ahead.synchronised()
         else:
             rng = OneAtATime(torch.Generator())
             rows = []
             for seed in seeds.of_samples(count).tolist():
-                rng.generator.manual_seed(seed)
+                rng.synchronised().manual_seed(seed)
                 rows.append(_draw_each(trial, rng))
         columns = zip(trial.stages, zip(*rows, strict=True), strict=True)
         return [stage.stack([*column]) for (stage, _, _), column in columns]

@@ -57,4 +57,4 @@ class RandomErasing(Stage):
 
     def _noise(self, rng: OneAtATime, rows: int, columns: int) -> Any:
         noise = torch.empty((self._channels, rows, columns), dtype=torch.float32, device="cpu")
-        return noise.normal_(generator=rng.generator).numpy()
+        return noise.normal_(generator=rng.synchronised()).numpy()
