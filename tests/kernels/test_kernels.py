@@ -157,5 +157,5 @@ def test_any_window_of_any_layout(layout, size, sides, border, is_flipped, sourc
 def test_the_usual_conversions_need_no_table(steps, monkeypatch):
     lookup, pixels = Lookup(steps, 3, Image.Image), noise(40, 51, 3)
     monkeypatch.setattr(output, "look_up", None)
-    lookup.write(Images.of_array(pixels), batch := torch.empty(1, 3, 40, 51))
+    lookup.writer(Images.of_array(pixels), batch := torch.empty(1, 3, 40, 51))()
     assert torch.equal(batch[0], transforms.Compose(steps)(Image.fromarray(pixels)))

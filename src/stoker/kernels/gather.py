@@ -4,6 +4,7 @@
 import numpy as np
 
 from stoker.kernels.jit import helper, kernel, reads, u, writes
+from stoker.kernels.output import normalise_one
 from stoker.kernels.simd import convert, load, prefetch, shuffler, splat, store, view
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -31,21 +32,27 @@ def _fold(place, size, border):
     return place if place < size else period - repeats_edge - place
 
 
-@kernel(reads("uint8"), reads("int64", 2), reads("int64"), writes("int64"), writes("uint32", 3))
-def pack(source, windows, layout, columns, out):
+@kernel(
+    *(reads("uint8"), reads("int64", 2), reads("int64"), writes("int64"), writes("uint32", 3)),
+    *(reads("float32", 2), writes("uint32")),
+)
+def pack(source, windows, layout, columns, out, terms, floats):
     """Copies each window from the flat bytes of `source`. Grey fills all three channels.
 
     A row of `windows` has the offset of a frame, and the window's first row, first column, row step
     and column step in that frame. `layout` has the source's three strides, the frame's size, the
     kind of border that lies outside it, and the fill. `columns` is scratch.
+
+    With any `terms`, each image goes on to `floats` while it is in the cache, and `out` holds one.
     """
     row_stride, pixel_stride, gap = layout[0], layout[1], layout[2]
     frame_height, frame_width, border = layout[3], layout[4], layout[5]
     fill = np.uint32(layout[6] | _OPAQUE)
-    count, height, width = out.shape
+    count, height, width = len(windows), out.shape[1], out.shape[2]
     has_vectors = pixel_stride == 1 or (pixel_stride == 3 and gap == 1)
     has_vectors |= pixel_stride == 4 and gap <= 1
     for n in range(count):
+        place = 0 if len(terms) else n
         left, across = windows[n, 2], windows[n, 4]
         # The columns from `first` to `stop` lie in the frame, and are read eight at a time.
         first = -left if across > 0 else left - frame_width + 1
@@ -60,7 +67,7 @@ def pack(source, windows, layout, columns, out):
                     ahead = windows[n + 1, 0] + y * row_stride + channel * gap
                     prefetch(source, ahead)
                     prefetch(source, ahead + row_stride // 2)
-            start, to = windows[n, 0] + row * row_stride, (n * height + y) * width
+            start, to = windows[n, 0] + row * row_stride, (place * height + y) * width
             end = start + (left + (stop - 1 if across > 0 else first) * across + 1) * pixel_stride
             is_quick = has_vectors and stop - first >= 8 and row >= 0 and end <= len(source)
             if is_quick and border == CONSTANT and first <= 8 and width - stop <= 8:
@@ -74,7 +81,7 @@ def pack(source, windows, layout, columns, out):
                         at = start + columns[u(x)] * pixel_stride
                         green, blue = source[u(at + gap)], source[u(at + 2 * gap)]
                         pixel = np.uint32(source[u(at)] | green << 8 | blue << 16 | _OPAQUE)
-                    out[u(n), u(y), u(x)] = pixel
+                    out[u(place), u(y), u(x)] = pixel
                     x = stop if is_quick and x + 1 == first else x + 1
             x = first if is_quick else stop
             while x < stop:
@@ -92,3 +99,5 @@ def pack(source, windows, layout, columns, out):
                     pixels = pixels | convert(load(source, at + 2 * gap, 8), np.uint32) << 16
                 store(out, to + x, (pixels if across > 0 else _reversed(pixels, pixels)) | _OPAQUE)
                 x += 8
+        size = height * width
+        normalise_one(out, place * size, size, terms, floats, n * size * len(terms))

@@ -3,7 +3,7 @@
 
 import numpy as np
 
-from stoker.kernels.jit import FLOAT, INT, Kernel, kernel, reads, u, writes
+from stoker.kernels.jit import FLOAT, INT, Kernel, kernel, reads, subroutine, u, writes
 from stoker.kernels.simd import convert, load, shuffler, store, view
 
 _COLOUR_BYTES = [place for place in range(32) if place % 4 < 3]
@@ -48,23 +48,28 @@ look_up = {
 }
 
 
-@kernel(reads("uint32", 2), reads("float32", 2), writes("uint32"))
-def normalise(pixels, terms, out):
-    """Writes planes of `(byte * high + byte * low - mean) / std`, for images of 8 pixels or more.
+@subroutine
+def normalise_one(pixels, start, size, terms, out, to):
+    """Writes planes of `(byte * high + byte * low - mean) / std`, for an image of 8 pixels or more.
 
     `terms` has those four for each channel. Two products can round as one division by 255 does.
     """
-    count, size = pixels.shape
-    for n in range(count):
-        for channel in range(len(terms)):
-            high, low = terms[channel, 0], terms[channel, 1]
-            mean, std = terms[channel, 2], terms[channel, 3]
-            start, to, shift = n * size, (n * len(terms) + channel) * size, 8 * channel
-            for x in range(0, size, 8):
-                x = x if x < size - 8 else size - 8
-                levels = view(load(pixels, start + x, 8) >> shift & 255, np.int32)
-                values = convert(levels, np.float32)
-                store(out, to + x, (values * high + values * low - mean) / std)
+    for channel in range(len(terms)):
+        high, low = terms[channel, 0], terms[channel, 1]
+        mean, std = terms[channel, 2], terms[channel, 3]
+        for x in range(0, size, 8):
+            x = x if x < size - 8 else size - 8
+            levels = view(load(pixels, start + x, 8) >> 8 * channel & 255, np.int32)
+            values = convert(levels, np.float32)
+            store(out, to + channel * size + x, (values * high + values * low - mean) / std)
+
+
+@kernel(writes("uint32", 3), reads("float32", 2), writes("uint32"))
+def normalise(pixels, terms, out):
+    """Calls `normalise_one` for each image. `pixels` is only read, and has the type of `pack`'s."""
+    size = pixels.shape[1] * pixels.shape[2]
+    for n in range(len(pixels)):
+        normalise_one(pixels, n * size, size, terms, out, n * size * len(terms))
 
 
 @kernel(reads("float32", 2), FLOAT, writes("float32", 2))

@@ -77,11 +77,13 @@ class ImageFetcher:
             return lambda: self._sample_loop.collate(self._collate, samples)
         collated = self._sample_loop.collate(self._collate, tuple(labels))
         rows = Rows(len(labels), self._pool, as_bytes=self._spec.sends_bytes)
-        rows.allocate(pending)
+        write = rows.writer(pending)
+        assert write is not None
+        batch = rows.finished([rows.batch, collated])
 
         def finish() -> Any:
-            rows.write(pending)
-            return rows.finished([rows.batch, collated])
+            write()
+            return batch
 
         return finish
 

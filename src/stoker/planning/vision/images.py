@@ -6,6 +6,7 @@ image it is a plain number, so the same arithmetic serves both.
 """
 
 import copy
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from stoker.transport.segments import Bytes, View
 PerImage = Any
 #: count×H×W pixels of four bytes. Grey fills all three channels, and the last byte means nothing.
 Packed = NDArray[np.uint32]
+
+_NO_TERMS = np.empty((0, 4), np.float32)
+_NO_FLOATS = np.empty(0, np.uint32)
 
 
 class Box(NamedTuple):
@@ -156,9 +160,8 @@ class Images:
         """Returns what the window shows, only to be read."""
         if self._own is not None:
             return self._own
-        source = self._decoded()
-        if len(source) == self.height * self.width * 4 and self._is_packed(source):
-            return source.view(np.uint32).reshape(1, self.height, self.width)
+        if self._is_whole_and_packed():
+            return self._decoded().view(np.uint32).reshape(1, self.height, self.width)
         return self.pack_into(np.empty((self.count, self.height, self.width), np.uint32))
 
     def writable(self) -> Packed:
@@ -177,11 +180,15 @@ class Images:
 
     def pack_into(self, out: Packed) -> Packed:
         """Copies what the window shows to `out`, and returns that."""
-        source = self._decoded()
-        windows = self.table(self._offset, self._y, self._x, self._dy, self._dx)
-        layout = np.array((*self._strides, *self._frame, self._border or 0, self._fill), np.int64)
-        gather.pack(source, windows, layout, np.empty(self.width, np.int64), out)
+        gather.pack(*self._windows(), out, _NO_TERMS, _NO_FLOATS)
         return out
+
+    def normaliser(self, terms: NDArray[np.float32], out: NDArray[np.uint32]) -> Callable[[], None]:
+        """Returns one call of a kernel that writes planes of floats. See `output.normalise_one`."""
+        if self._own is not None or self._is_whole_and_packed():
+            return functools.partial(output.normalise, self.packed(), terms, out)
+        scratch = np.empty((1, self.height, self.width), np.uint32)
+        return functools.partial(gather.pack, *self._windows(), scratch, terms, out)
 
     def replace(self, packed: Packed) -> None:
         """Goes on with these pixels, which nothing else may use."""
@@ -257,6 +264,17 @@ class Images:
         self._border = None
         self._fill = 0
         self._own = None
+
+    def _windows(self) -> tuple[Any, ...]:
+        """Returns the arguments with which `gather.pack` reads the windows."""
+        source = self._decoded()
+        windows = self.table(self._offset, self._y, self._x, self._dy, self._dx)
+        layout = np.array((*self._strides, *self._frame, self._border or 0, self._fill), np.int64)
+        return source, windows, layout, np.empty(self.width, np.int64)
+
+    def _is_whole_and_packed(self) -> bool:
+        source = self._decoded()
+        return len(source) == self.height * self.width * 4 and self._is_packed(source)
 
     def _is_packed(self, source: Bytes) -> bool:
         """Returns whether one image's window is a plain rectangle with four bytes a pixel."""

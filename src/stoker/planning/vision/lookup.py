@@ -5,7 +5,7 @@ arithmetic takes its place where that gives every one of its entries.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,31 +110,39 @@ class Lookup:
         if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
             raise NoPlan("it does not work pixel by pixel")
 
-    def write(self, images: Images, batch: torch.Tensor, first: int = 0) -> None:
-        """Fills rows of a contiguous batch, from row `first` on."""
+    def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], None]:
+        """Returns what fills rows of a contiguous batch, from row `first` on."""
         size = images.channels * images.height * images.width
-        self._write(images, _bits(batch)[first * size : (first + images.count) * size], planar=True)
+        out = _bits(batch)[first * size : (first + images.count) * size]
+        return self._writer(images, out, planar=True)
 
-    def _write(self, images: Images, out: NDArray[Any], *, planar: bool) -> None:
+    def _writer(self, images: Images, out: NDArray[Any], *, planar: bool) -> Callable[[], None]:
         count, channels, size = images.count, images.channels, images.height * images.width
         if len(out) != count * channels * size or channels != len(self._table):
             raise ValueError("the output does not fit the images")
-        pixels = images.packed().reshape(count, size)
+        write: Callable[[], Any]
         if self._is_identity and (channels == 1 or not planar):
-            output.unpack(pixels.ravel(), channels, out)
+            write = functools.partial(images.unpack_into, out)
         elif self._terms is not None and size >= 8 and (channels == 1 or planar):
-            output.normalise(pixels, self._terms, out)
+            write = images.normaliser(self._terms, out)
         else:
             steps = (1, size) if planar else (channels, 1)
-            output.look_up[out.itemsize](pixels, self._table, *steps, out)
-        if images.erasures:
+            arguments = images.packed().reshape(count, size), self._table, *steps, out
+            write = functools.partial(output.look_up[out.itemsize], *arguments)
+        if not images.erasures:
+            return write
+
+        def write_and_erase() -> None:
+            write()
             values = out.view(np.float32)
             if planar:
                 images.erase(values.reshape(count, channels, images.height, -1))
             else:
                 images.erase(
-                    values.reshape(count, images.height, -1, channels).transpose(0, 3, 1, 2)
+                    values.reshape(count, -1, images.width, channels).transpose(0, 3, 1, 2)
                 )
+
+        return write_and_erase
 
     def samples(self, images: Images) -> list[torch.Tensor]:
         """Tensors for the user's code, with the class and the strides that it would have got."""
@@ -146,7 +154,7 @@ class Lookup:
             return [self._as_written(pixels.copy()) for pixels in images.to_array()]
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
-        self._write(images, _bits(out), planar=self._planar)
+        self._writer(images, _bits(out), planar=self._planar)()
         made = [row.clone() for row in out] if count > 1 else [out]
         if not self._planar:
             made = [tensor.permute(2, 0, 1) for tensor in made]
@@ -165,7 +173,7 @@ def _terms_for(table: NDArray[Any], pointwise: Sequence[Any]) -> NDArray[np.floa
                 ).tolist()
     bits = np.empty_like(table)
     for terms[:, :2] in _SCALES:
-        output.normalise(_LEVELS[None] * np.uint32(0x010101), terms, bits.ravel())
+        output.normalise(_LEVELS[None, None] * np.uint32(0x010101), terms, bits.ravel())
         if np.array_equal(bits, table):
             return terms
     return None

@@ -1,5 +1,6 @@
 """Taking images through a pipeline one at a time, and into their batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -85,37 +86,34 @@ class Rows:
     def is_full(self) -> bool:
         return self.batch is not None and self.written == self._size
 
-    def allocate(self, first: Pending) -> None:
-        """Makes `batch` for images like these."""
-        images, lookup = first.images, first.lookup
-        self._as_bytes &= lookup.dtype.itemsize > 1 and not first.erases
-        self._lookup = lookup
-        self._shape = channels, height, width = images.channels, images.height, images.width
-        if self._as_bytes:
-            self.batch = self._pool.tensor((self._size, height, width, channels), torch.uint8)
-        else:
-            self.batch = self._pool.tensor((self._size, *self._shape), lookup.dtype)
-
     def write(self, value: Any) -> Any:
         """Writes one image or all, and returns what stands for it in a sample."""
-        if type(value) is not Pending:
+        if type(value) is not Pending or (write := self.writer(value)) is None:
             return for_user(value)
-        if self.batch is None:
-            self.allocate(value)
-        images, lookup = value.images, value.lookup
-        is_alike = lookup.dtype is self._lookup.dtype
-        is_alike &= lookup is self._lookup or not self._as_bytes
-        if not is_alike or (images.channels, images.height, images.width) != self._shape:
-            return for_user(value)
-        assert self.batch is not None
-        if self._as_bytes:
-            images.unpack_into(
-                memory_of(self.batch).reshape(self._size, -1)[self.written :][: images.count]
-            )
-        else:
-            lookup.write(images, self.batch, self.written)
-        self.written += images.count
+        write()
+        self.written += value.images.count
         return _Row(self.written - 1)
+
+    def writer(self, pending: Pending) -> Callable[[], object] | None:
+        """Returns what fills the next rows, or None if the images do not match the first."""
+        images, lookup = pending.images, pending.lookup
+        shape = channels, height, width = images.channels, images.height, images.width
+        if self.batch is None:
+            self._as_bytes &= lookup.dtype.itemsize > 1 and not pending.erases
+            self._lookup = lookup
+            self._shape = shape
+            if self._as_bytes:
+                self.batch = self._pool.tensor((self._size, height, width, channels), torch.uint8)
+            else:
+                self.batch = self._pool.tensor((self._size, *shape), lookup.dtype)
+        if shape != self._shape or lookup.dtype is not self._lookup.dtype:
+            return None
+        if self._as_bytes and lookup is not self._lookup:
+            return None
+        if not self._as_bytes:
+            return lookup.writer(images, self.batch, self.written)
+        rows = memory_of(self.batch).reshape(self._size, -1)[self.written :]
+        return functools.partial(images.unpack_into, rows[: images.count])
 
     def finished(self, batch: Any) -> Any:
         """Returns what to deliver for a batch that holds the full `self.batch`."""
