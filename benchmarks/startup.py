@@ -14,7 +14,7 @@ from torchvision import transforms as T
 from benchmarks import vision_data
 
 steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor()]
-if sys.argv[1] == "all":
+if sys.argv[1] == "more":
     steps[:0] = [T.Pad(1), T.RandomRotation(9), T.RandomRotation(9, T.InterpolationMode.BILINEAR)]
     steps[-1:-1] = [T.ColorJitter(0.1, 0.1, 0.1, 0.1), T.Grayscale()]
 dataset = vision_data.cifar(None, 8, T.Compose(steps))
@@ -54,7 +54,7 @@ def measure() -> Table:
         box=box.MARKDOWN,
         title_justify="left",
     )
-    for kernels, processes in (("usual", 1), ("all", 1), ("usual", 8)):
+    for kernels, processes in (("usual", 1), ("more", 1), ("usual", 8)):
         with tempfile.TemporaryDirectory() as cache:
             times = [_slowest(kernels, processes, cache) for _ in range(2)]
         report.add_row(f"{kernels} kernels", str(processes), *times)

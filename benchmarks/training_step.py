@@ -56,7 +56,7 @@ def measure(folder: Path | None, rounds: int) -> Table:
     for title, size, workers in (
         (beside, 1024, WORKERS),
         (beside, 4096, WORKERS),
-        (cost, 8192, MANY_WORKERS),
+        (cost, 16_384, MANY_WORKERS),
     ):
         dataset = vision_data.photos(folder, size, T.Compose(steps))
         kinds = torch.utils.data.DataLoader, stoker.DataLoader

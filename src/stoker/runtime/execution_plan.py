@@ -152,7 +152,7 @@ def _files_for_a_process(config: LoaderConfig) -> int:
 
     A thread takes the GIL a dozen times for each file, and waits for the training step every time.
     """
-    return 1024 if config.start_method == "fork" or config.persistent_workers else 65_536
+    return 2048 if config.start_method == "fork" or config.persistent_workers else 65_536
 
 
 def _width(config: LoaderConfig, placement: Placement) -> int:

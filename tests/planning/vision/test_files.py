@@ -133,11 +133,11 @@ def test_a_jpeg_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("files", "options", "where"),
     [
-        (2047, {"multiprocessing_context": "fork"}, "threads?"),
-        (2048, {"multiprocessing_context": "fork"}, "2 worker processes"),
-        (2048, {"multiprocessing_context": "spawn"}, "threads?"),
+        (4095, {"multiprocessing_context": "fork"}, "threads?"),
+        (4096, {"multiprocessing_context": "fork"}, "2 worker processes"),
+        (4096, {"multiprocessing_context": "spawn"}, "threads?"),
         (
-            2048,
+            4096,
             {"multiprocessing_context": "spawn", "persistent_workers": True},
             "2 worker processes",
         ),
@@ -146,7 +146,7 @@ def test_a_jpeg_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
 @pytest.mark.linux
 def test_many_files_are_decoded_in_processes(tmp_path, files, options, where):
     dataset = folder_of(write_photos(tmp_path))
-    dataset.samples = (dataset.samples * 256)[:files]
+    dataset.samples = (dataset.samples * 512)[:files]
     arguments = dict(dataset=dataset, batch_size=4, sampler=range(16), num_workers=2, **options)
     assert re.search(f"fully compiled, .*{where}", str(stoker.DataLoader(**arguments).explain()))
     if options["multiprocessing_context"] == "fork":
