@@ -118,9 +118,10 @@ def test_plain_jpegs_skip_pillows_decoder_when_the_users_code_reads_their_info(
     assert "exif" in seen[1][0][1]
 
 
-def test_a_jpeg_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
+def test_a_file_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
     (tmp_path / "class").mkdir()
     picture(20, 30).save(tmp_path / "class" / "photo.jpg", progressive=True)
+    picture(20, 30).save(tmp_path / "class" / "photo.bmp")
     dataset = datasets.ImageFolder(
         tmp_path, transforms.Compose([ImageOps.invert, transforms.ToTensor()])
     )

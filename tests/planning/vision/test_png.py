@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from torch.utils.data import ConcatDataset
 from torchvision import datasets, transforms
 
-from stoker.planning.vision import files, png
+import stoker
+from stoker.planning.vision import decoding, files, png
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import define
 from tests.planning.vision.samples import noise
@@ -102,6 +104,14 @@ def test_any_file_gives_pillows_image_or_error(tmp_path, mode):
     paths = saved(tmp_path, PLAIN | ODD)
     dataset = opening(paths, mode) if mode else folder(tmp_path)
     assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), level="partial")
+
+
+def test_pillow_reads_one_header_for_many_folders(tmp_path, monkeypatch):
+    saved(tmp_path, {"colour": PLAIN["colour"]})
+    batches = iter(stoker.DataLoader(ConcatDataset([folder(tmp_path) for _ in range(5)])))
+    next(batches)
+    monkeypatch.setattr(decoding.current_decoder(), "_open_image", None)
+    assert len(list(batches)) == 4
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L", None])

@@ -16,7 +16,7 @@ from PIL.PngImagePlugin import PngImageFile
 from stoker.planning.calls.dispatch import DECLINED
 from stoker.planning.patches import combined, library_code
 from stoker.planning.vision import jpeg, pillow_memory
-from stoker.planning.vision.decoding import Decoder, File, images_of
+from stoker.planning.vision.decoding import File, current_decoder, images_of
 from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.operations import colour
 
@@ -34,7 +34,7 @@ class OpenRule:
         roots = (PngImageFile, "copy"), (JpegImageFile, "copy"), (Image, "new")
         self._code = combined(library_code(roots), of_decoding())
         self.original = Image.open
-        self._decoder = Decoder()
+        self._decoder = current_decoder()
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) != 1 or keywords or not self._code.is_unchanged():

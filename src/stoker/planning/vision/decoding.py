@@ -1,12 +1,15 @@
 """`Decoder`, which gives what Pillow would for plain JPEG and PNG files, in less time."""
 
+import functools
 import io
 from typing import IO, Any
 
 from PIL import Image
 
+from stoker.planning.patches import LibraryCode
 from stoker.planning.vision import jpeg, png
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.libraries import of_decoding
 
 File = jpeg.File | png.File
 
@@ -17,7 +20,7 @@ _MAX_KNOWN_METADATA = 256
 
 
 class Decoder:
-    """Reads files for one plan. Each method returns None where Pillow has to do the work."""
+    """Reads files. Each method returns None where Pillow has to do the work."""
 
     def __init__(self) -> None:
         # Workers that were forked before this was replaced would not see it.
@@ -56,6 +59,16 @@ class Decoder:
         if key is not None and is_small and len(self._infos) < _MAX_KNOWN_METADATA:
             self._infos[key] = info.copy()
         return info
+
+
+def current_decoder() -> Decoder:
+    """Returns the decoder that all plans share, until some of Pillow's code changes."""
+    return _decoder_for(of_decoding())
+
+
+@functools.lru_cache(maxsize=1)
+def _decoder_for(code: LibraryCode) -> Decoder:
+    return Decoder()
 
 
 def images_of(file: File) -> Images | None:

@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageFile
-from PIL.JpegImagePlugin import JpegImageFile
 
+from stoker.planning.attributes import module_of
 from stoker.planning.cache import Cache
 from stoker.planning.vision import jpeg, jpeg_crops, pillow_memory
-from stoker.planning.vision.decoding import Decoder, File, images_of
+from stoker.planning.vision.decoding import File, current_decoder, images_of
 from stoker.planning.vision.images import Box, Images, Region
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
@@ -33,7 +33,7 @@ class FileReader:
 
     def __init__(self, pipeline: Pipeline, cache: Cache | None) -> None:
         self._cache = cache
-        self._decoder = Decoder()
+        self._decoder = current_decoder()
         # Workers that were forked before these were replaced would not see it.
         self.open_image = Image.open
         self._convert = Image.Image.convert
@@ -116,8 +116,10 @@ class FileReader:
         image = self.open_image(stream)
         if "convert" in vars(type(image)):
             return image.convert("RGB")
-        if type(image) is JpegImageFile and image.mode == "RGB":  # Converting it is only a copy.
-            return pillow_memory.moved(image)
+        if module_of(image).startswith("PIL.") and image.mode == "RGB":
+            image.load()
+            if image.mode == "RGB":  # Converting it is only a copy.
+                return pillow_memory.moved(image)
         return self._convert(image, "RGB")
 
 

@@ -110,17 +110,17 @@ class Lookup:
         if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
             raise NoPlan("it does not work pixel by pixel")
 
-    def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], None]:
+    def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], object]:
         """Returns what fills rows of a contiguous batch, from row `first` on."""
         size = images.channels * images.height * images.width
         out = _bits(batch)[first * size : (first + images.count) * size]
         return self._writer(images, out, planar=True)
 
-    def _writer(self, images: Images, out: NDArray[Any], *, planar: bool) -> Callable[[], None]:
+    def _writer(self, images: Images, out: NDArray[Any], *, planar: bool) -> Callable[[], object]:
         count, channels, size = images.count, images.channels, images.height * images.width
         if len(out) != count * channels * size or channels != len(self._table):
             raise ValueError("the output does not fit the images")
-        write: Callable[[], Any]
+        write: Callable[[], object]
         if self._is_identity and (channels == 1 or not planar):
             write = functools.partial(images.unpack_into, out)
         elif self._terms is not None and size >= 8 and (channels == 1 or planar):
