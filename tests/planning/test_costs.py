@@ -112,6 +112,12 @@ def test_many_parts_are_planned_if_they_are_large(rows, level):
     assert_parity(lambda: dict(dataset=dataset, batch_size=64), [3], level=level)
 
 
+@pytest.mark.parametrize(("files", "level"), [(7, "none"), (8, "full")])
+def test_many_folders_are_planned_if_each_has_a_few_files(tmp_path, files, level):
+    folder = datasets.ImageFolder(write_photos(tmp_path, files), transforms.ToTensor())
+    assert_parity(lambda: dict(dataset=data.ConcatDataset([folder] * 70)), [3], level=level)
+
+
 def test_a_batch_checks_only_the_parts_that_it_reads():
     def calls_a_batch(parts):
         dataset = data.ConcatDataset([cifar(transforms.ToTensor()) for _ in range(parts)])

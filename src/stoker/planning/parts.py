@@ -9,12 +9,15 @@ _MAX_PARTS = 1024
 # Beyond a few parts, each has to have enough samples to repay that.
 _FEW_PARTS = 64
 _MIN_SAMPLES_A_PART = 256
+# A plan saves far more on an image file: this many of the smallest repay it.
+_MIN_FILES_A_PART = 8
 
 
 def too_many_parts(dataset: Any) -> str | None:
     """Returns the reason, if `dataset` has too many parts. It visits no more than the limit."""
     parts = 0
     samples = 0
+    least = _MIN_FILES_A_PART
     waiting = [dataset]
     while waiting:
         dataset = waiting.pop()
@@ -31,6 +34,8 @@ def too_many_parts(dataset: Any) -> str | None:
                 )
             samples = max([samples, *dataset.cumulative_sizes[-1:]])
             waiting += dataset.datasets
-    if parts > _FEW_PARTS and samples < parts * _MIN_SAMPLES_A_PART:
+        elif type(dataset).__module__ != "torchvision.datasets.folder":
+            least = _MIN_SAMPLES_A_PART
+    if parts > _FEW_PARTS and samples < parts * least:
         return f"ConcatDataset's {parts:,} parts are too small to repay planning each"
     return None
