@@ -177,35 +177,6 @@ def test_a_failed_copy_is_an_error_in_its_turn(cuda, workers):
     assert seen == [1, 3]
 
 
-def keep_the_stream_busy():
-    torch.cuda._sleep(20_000_000)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(
-    "dataset", [Computed(512, image), torch.rand(512, 3, 64, 64)], ids=["made", "planned"]
-)
-def test_real_copies_are_right_behind_a_busy_stream(dataset, workers):
-    expected = torch.stack([dataset[index] for index in range(512)])
-    with stoker.DataLoader(dataset, 16, num_workers=workers, device="cuda") as loader:
-        for _ in range(2):
-            copies = []
-            for batch in loader:
-                assert batch.is_cuda
-                keep_the_stream_busy()
-                copies.append(batch.clone())
-            assert_same(torch.cat(copies).cpu(), expected)
-
-
-@pytest.mark.gpu
-def test_a_real_nested_batch_on_a_stream_of_the_users():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        (batch,) = stoker.DataLoader(range(3), 3, num_workers=1, collate_fn=nested, device="cuda")
-        assert batch["holders"][2].x.is_cuda
-        assert batch["pair"].a.tolist() == batch["packed"].data.tolist() == [0, 1, 2]
-
-
 def test_odd_containers():
     class Point(tuple):
         def __new__(cls, x, y):

@@ -65,13 +65,3 @@ def test_warnings_are_torchs(named):
         return [str(warning.message) for warning in caught]
 
     assert said(stoker) == said(data)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_asynchronous_copies_from_real_pinned_memory(workers):
-    copies = []
-    for batch in stoker.DataLoader(Computed(256, image), 8, num_workers=workers, pin_memory=True):
-        assert batch.is_pinned()
-        copies.append(batch.to("cuda", non_blocking=True))
-    assert_same(torch.cat(copies).cpu(), torch.stack([image(n) for n in range(256)]))

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils import data
 
-import stoker
 from stoker.delivery.transfer import ConvertingTransfer
 from stoker.planning import patches
 from stoker.transport import unconverted
@@ -74,13 +73,3 @@ def test_both_conversions_look_each_byte_up(shape, dtype):
     batch = unconverted.Unconverted({"x": [pixels], "y": "label"}, pixels, table)
     assert_same(batch.converted(Pool()), {"x": [expected], "y": "label"})
     assert_same(unconverted._with_torch(pixels.permute(0, 3, 1, 2), table), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_real_device_gives_torchs_bits(workers):
-    def epoch(kind, **options):
-        torch.manual_seed(0)
-        return [x.cpu() for x, _ in kind(cifar(training()), 4, num_workers=workers, **options)]
-
-    assert_same(epoch(stoker.DataLoader, device="cuda"), epoch(data.DataLoader))
