@@ -1,6 +1,7 @@
 """Looking attributes up as Python does, without running any descriptor or other user code."""
 
 import abc
+import collections
 import types
 from typing import Any
 
@@ -9,6 +10,9 @@ from stoker.planning.source import NoPlan
 MISSING: Any = object()
 
 _PLAIN_LOOKUP: Any = object.__getattribute__
+_TUPLE_LOOKUP: Any = tuple.__getattribute__
+# The descriptors of a named tuple's fields, and of `__slots__`.
+_FIELDS = (type(vars(collections.namedtuple("Pair", "a b"))["a"]), types.MemberDescriptorType)
 
 
 def class_attribute(kind: type, name: str, *, after: type | None = None) -> Any:
@@ -25,9 +29,9 @@ def attribute(owner: Any, name: str) -> Any:
     kind: Any = type(owner)
     if kind is types.ModuleType:
         value = owner.__dict__.get(name, MISSING)
-    elif kind.__getattribute__ is _PLAIN_LOOKUP or kind is types.SimpleNamespace:
-        if (stored := class_attribute(kind, name)) is MISSING:
-            value = _PLAIN_LOOKUP(owner, name)  # There is no descriptor for this to run.
+    elif kind.__getattribute__ in (_PLAIN_LOOKUP, _TUPLE_LOOKUP) or kind is types.SimpleNamespace:
+        if (stored := class_attribute(kind, name)) is MISSING or type(stored) in _FIELDS:
+            value = _PLAIN_LOOKUP(owner, name)  # This runs no code.
         else:
             is_data = hasattr(type(stored), "__set__") or hasattr(type(stored), "__delete__")
             is_data &= hasattr(type(stored), "__get__")
@@ -45,6 +49,13 @@ def attribute(owner: Any, name: str) -> Any:
         raise NoPlan(f"the attributes of a {kind.__name__} are not compiled")
     if value is MISSING:
         raise NoPlan(f"{name} is not a stored attribute")
+    return value
+
+
+def stored_attribute(owner: Any, name: str) -> Any:
+    """Returns `owner.name`. Raises if a property would compute it."""
+    if type(value := attribute(owner, name)) is Property:
+        raise NoPlan(f"{name} is a property of each record")
     return value
 
 

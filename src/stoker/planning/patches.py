@@ -26,7 +26,7 @@ Attribute = tuple[Any, str]
 #: A library's table of functions, and a key in it.
 Entry = tuple[dict[Any, Any], Any]
 
-_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "pandas", "timm"})
+_LIBRARIES = frozenset({"torch", "torchvision", "PIL", "numpy", "pandas", "timm", "h5py"})
 _TRUSTED = (_LIBRARIES | sys.stdlib_module_names) - {"unittest"}
 # The packages whose functions are searched for further calls.
 _FOLLOWED = ("torchvision", "PIL", "timm")
@@ -121,6 +121,9 @@ def is_original(value: Any) -> bool:
         return is_trusted and is_original(vars(value).get("__wrapped__"))
     if type(value) is types.MethodType:
         return is_original(value.__func__)
+    if type(value).__name__ == "cython_function_or_method":
+        is_trusted = _package(value.__module__) in _LIBRARIES
+        return is_trusted and is_original(vars(value).get("__wrapped__"))
     home = _package(type(value).__module__)
     return home in _LIBRARIES or home in ("builtins", "typing", "enum")
 

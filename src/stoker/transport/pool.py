@@ -10,8 +10,10 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from stoker.forking.hooks import fork_count, register_fork_reset
 from stoker.transport import idle
@@ -151,6 +153,11 @@ def tensor_over(
 def memory_of(contiguous: torch.Tensor) -> Bytes:
     """Returns a tensor's bytes, of any dtype. `numpy()` would forbid resizing its storage."""
     return View(contiguous.data_ptr(), contiguous.nbytes, contiguous).bytes()
+
+
+def bits_of(contiguous: torch.Tensor) -> NDArray[Any]:
+    """Returns a tensor's elements as a flat array of unsigned integers."""
+    return memory_of(contiguous).view(f"u{contiguous.itemsize}")
 
 
 def _round_up(size: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from stoker._types import Batch
-from stoker.transport.pool import Pool, memory_of
+from stoker.transport.pool import Pool, bits_of
 
 
 class Unconverted(NamedTuple):
@@ -23,7 +23,8 @@ class Unconverted(NamedTuple):
         planes = self.pixels.permute(0, 3, 1, 2)
         if planes.is_cpu:
             images = pool.tensor(planes.shape, self.table.dtype)
-            _with_numpy(planes.numpy(), _bits(self.table), _bits(images))
+            table = bits_of(self.table).reshape(-1, 256)
+            _with_numpy(planes.numpy(), table, bits_of(images).reshape(planes.shape))
         else:
             images = _with_torch(planes, self.table)
         return replaced(self.batch, self.pixels, images)
@@ -54,7 +55,3 @@ def _with_numpy(planes: Any, table: Any, out: Any) -> None:
         for channel, entries in enumerate(table):
             part = slice(start, start + step), channel
             np.take(entries, planes[part], out=out[part], mode="clip")
-
-
-def _bits(contiguous: torch.Tensor) -> np.typing.NDArray[Any]:
-    return memory_of(contiguous).view(f"u{contiguous.itemsize}").reshape(contiguous.shape)

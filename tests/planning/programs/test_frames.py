@@ -39,6 +39,15 @@ BODIES = [
     "return self.df.iloc[i, 0], self.df.loc[i, 'c'], self.df.iloc[i - 9, -1]",
     "return self.df['a'][i], self.df['b'].iloc[i], self.df['c'].values[i], self.df['c'].loc[i]",
     "return self.df.values[i]",
+    "row = self.df.iloc[i]\nreturn row.drop('c').values, row.drop(labels=['a', 'c']).to_numpy()",
+    "return self.df.drop(columns=['a']).iloc[i].values, self.df.drop('b', axis=1).loc[i, 'c']",
+]
+ODD_BODIES = [
+    "return self.df.iloc[i].name",
+    "return self.df.iloc[i].drop('absent').values",
+    "return self.df.iloc[i].drop(columns='a').values",
+    "return self.df.drop('a').iloc[i].values",
+    "return self.df.drop(3, axis=0).iloc[i].values",
 ]
 
 
@@ -56,9 +65,14 @@ def test_a_column_of_text_beside_numbers():
 
 @pytest.mark.parametrize("name", frames())
 def test_every_read_of_every_frame_equals_torch(name):
-    for body in [*BODIES, "return self.df.iloc[i].name"]:
+    for body in [*BODIES, *ODD_BODIES]:
         arguments = dict(dataset=define(body, df=frames()[name]), batch_size=12)
         assert_parity(arguments.copy, stops=[None])
+
+
+def test_the_named_tuples_of_itertuples():
+    body = "row = self.rows[i]\nreturn torch.tensor([row.b, row.c]), row.a, row.d, row.Index"
+    assert_compiled(define(body, rows=list(frames()["text"].itertuples())))
 
 
 def test_a_frame_changed_between_batches():

@@ -22,7 +22,7 @@ from stoker.planning.calls.dispatch import DECLINED
 from stoker.planning.patches import LibraryCode, combined, library_code
 from stoker.planning.source import NoPlan
 from stoker.planning.vision import rounding
-from stoker.planning.vision.images import Images
+from stoker.planning.vision.images import Images, packed_pixel
 from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.operations import affine, blur, colour
 from stoker.planning.vision.operations.resizing import Resizer, pass_order
@@ -152,7 +152,7 @@ def _fill(images: Images, fill: Any) -> int:
     require(type(fill) is not list)
     values = _numbers((fill,) if type(fill) is int else fill, images.channels, int)
     require(0 <= min(values) <= max(values) <= 255)
-    return int.from_bytes(bytes((values * 3)[:3]), "little")
+    return packed_pixel(values)
 
 
 @rule(Image.Image, "resize", ((40, 120),), ((130, 30), _BILINEAR), ((57, 61), _BILINEAR))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.planning.patches import Attribute, is_original_at
-from stoker.planning.programs import arithmetic, conversions, frames, indexing, pictures, text
+from stoker.planning.programs import arithmetic, conversions, frames, hdf5, indexing, pictures, text
 from stoker.planning.programs.values import (
     ATOMS,
     Arrays,
@@ -154,11 +154,17 @@ METHODS: dict[str, Operation] = {
     "copy": _only(_ARRAY, conversions.copy),
     **{name: _view(name) for name in ("items", "keys", "values")},
     "to_numpy": frames.to_numpy,
+    "drop": frames.drop,
     "convert": pictures.convert,
     "append": append,
     **{name: text.on_atoms(getattr(str, name)) for name in text.STRING_METHODS},
     "get": text.get,
     "index": text.index,
+}
+#: The keywords of the operations that take any but `dtype`.
+KEYWORDS: dict[Operation, tuple[str, ...]] = {
+    frames.drop: ("labels", "columns", "axis"),
+    hdf5.open_file: ("mode",),
 }
 
 
@@ -183,6 +189,8 @@ def operation_for(function: Any) -> Operation | None:
     is_pillows = pillow and type(function) is FunctionType and function.__globals__ is vars(pillow)
     if is_pillows and function.__name__ in PILLOW:
         return PILLOW[function.__name__]
+    if hdf5.is_file_class(function):
+        return hdf5.open_file
     if pictures.is_transform(function):
         return lambda count, *arguments: pictures.transformed(function, list(arguments))
     return None

@@ -1,13 +1,14 @@
 """Running a function's statements once for a whole batch, and those of the functions it calls."""
 
 import ast
+import contextlib
 import sys
 import types
 from typing import Any
 
 from stoker.objects.references import is_users_module
 from stoker.planning.attributes import attribute
-from stoker.planning.programs import libraries, pictures
+from stoker.planning.programs import hdf5, libraries, pictures
 from stoker.planning.programs.expressions import ExpressionEvaluator, Refused
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.values import ATOMS, DictView, Ints, Local, Objects, atoms, refusal
@@ -134,15 +135,23 @@ class Evaluator(ExpressionEvaluator):
     def _on_With(self, node: ast.With) -> Outcome:
         self._check_unconditional()
         self.fits_snapshot = False  # `one_sample` cannot put off opening a file here.
-        files = []
-        for item in node.items:
-            files.append(pictures.file_of(value := self.visit(item.context_expr)))
-            if item.optional_vars is not None:
-                self._assign(item.optional_vars, value)
-        returned = self._block(node.body)
-        for file in files:
-            file.is_closed = True
-        return returned
+        with contextlib.ExitStack() as stack:
+            for item in node.items:
+                is_new = self._opens_hdf5(item.context_expr)
+                value = self.visit(item.context_expr)
+                if is_new:
+                    stack.enter_context(value)
+                else:
+                    stack.callback(setattr, pictures.file_of(value), "is_closed", True)
+                if item.optional_vars is not None:
+                    self._assign(item.optional_vars, value)
+            return self._block(node.body)
+
+    def _opens_hdf5(self, node: ast.expr) -> bool:
+        match node:
+            case ast.Call(func=ast.Name(id="File") | ast.Attribute(attr="File")):
+                return hdf5.is_file_class(self.visit(node.func))
+        return False
 
     def _on_ImportFrom(self, node: ast.ImportFrom) -> None:
         if node.level or node.module not in sys.modules:

@@ -17,8 +17,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from stoker.planning.attributes import Property, attribute, class_attribute
-from stoker.planning.programs import arithmetic, calls, frames, indexing, pictures, text
+from stoker.planning.attributes import Property, attribute, class_attribute, stored_attribute
+from stoker.planning.programs import arithmetic, calls, frames, hdf5, indexing, pictures, text
 from stoker.planning.programs.scopes import Scope
 from stoker.planning.programs.values import (
     ATOMS,
@@ -163,6 +163,9 @@ class ExpressionEvaluator(abc.ABC):
             if frames.handles(container):
                 self.uses_pandas = True
                 return frames.subscript(container, key)
+            if hdf5.handles(container):
+                self.fits_snapshot = False  # A worker would keep the file open.
+                return hdf5.subscript(container, key)
             if method := _special_method(container, "__getitem__"):
                 return self._inline(method, [container, key], {})
         return indexing.subscript(container, key, self._count, self._pool)
@@ -248,16 +251,19 @@ class ExpressionEvaluator(abc.ABC):
 
     def _apply(self, node: ast.Call, operation: calls.Operation, arguments: list[Any]) -> Any:
         """Calls one of the operations of `calls` with the node's arguments."""
-        if len(node.keywords) > 1 or (node.keywords and node.keywords[0].arg != "dtype"):
-            raise NoPlan("dtype is the only keyword that is compiled")
+        for keyword in node.keywords:
+            if keyword.arg not in calls.KEYWORDS.get(operation, ("dtype",)):
+                raise NoPlan(f"the keyword {keyword.arg or '**'} is not compiled")
         for argument in node.args:
             arguments.append(self.visit(argument))
-        keywords = {"dtype": self.visit(node.keywords[0].value)} if node.keywords else {}
+        keywords = {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords}
         if operation is calls.length and (method := _special_method(arguments[0], "__len__")):
             if type(length := self._inline(method, arguments, keywords)) is not int or length < 0:
                 raise refusal(length)
             return length
-        if operation is calls.append:
+        if operation is frames.drop:
+            self.uses_pandas = True
+        elif operation is calls.append:
             self._check_unconditional()
         elif operation in (calls.length, calls.is_instance) and isinstance(arguments[0], Varying):
             self.fits_snapshot = False  # Another batch may have another answer.
@@ -295,6 +301,9 @@ class ExpressionEvaluator(abc.ABC):
         elif frames.handles(owner):
             self.uses_pandas = True
             return frames.attribute(owner, name)
+        elif type(owner) is Objects and ATOMS.isdisjoint(map(type, owner.items)):
+            self.fits_snapshot = False
+            return Objects([stored_attribute(record, name) for record in owner.items])
         elif isinstance(owner, Varying) or type(owner) in ATOMS:
             return text.path_attribute(self._count, owner, name)
         else:

@@ -97,6 +97,21 @@ def to_numpy(count: int, value: Any, dtype: Any = None) -> Arrays:
     return _values(value) if dtype is None else astype(count, _values(value), dtype)
 
 
+def drop(count: int, value: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Returns the samples' rows, or a whole frame, without some named columns."""
+    named = dict(zip(["labels"], arguments, strict=bool(arguments)), **keywords)
+    if type(value) is Rows and named.keys() == {"labels"}:
+        dropped = _columns(value.names, named["labels"], True)
+        kept = np.delete(np.arange(len(value.names)), dropped)
+        return Rows(value.taken, value.columns[kept], tuple(value.names[n] for n in kept))
+    if type(named.get("axis")) is int and named.pop("axis") == 1 and named.keys() == {"labels"}:
+        named = {"columns": named["labels"]}
+    if not is_table(value) or value.ndim != 2 or named.keys() != {"columns"}:
+        raise NoPlan("it is compiled for the named columns of a row or a frame")
+    dropped = _columns(_names(value), named["columns"], True)
+    return value.drop(columns=value.columns[np.atleast_1d(dropped)])
+
+
 def subscript(value: Any, key: Any) -> Any:
     table, by_label = (value.table, value.by_label) if type(value) is Indexer else (value, True)
     if type(table) is Rows:

@@ -18,7 +18,7 @@ _OPERATORS = tuple(
 )
 _NUMBERS = {"int": "__int__", "float": "__float__", "len": "__len__"}
 _INDEXING = {"BINARY_SUBSCR", "BINARY_SLICE"}
-_PANDAS = ("iloc", "loc", "values", "to_numpy")
+_PANDAS = ("iloc", "loc", "values", "to_numpy", "drop")
 
 
 def bypassed_by(code: types.CodeType, *, in_subset: bool = False) -> LibraryCode:

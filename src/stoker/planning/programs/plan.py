@@ -195,8 +195,9 @@ class ProgramPlan:
             if self._maker is None:
                 return assembly.batch
             (pictures,) = assembly.pictures
-            rows = self._maker.rows(pictures, pool, as_bytes=self._spec.sends_bytes)
-            images = self._maker.make(pictures, rows, generator, sample_loop, collate)
+            rows, images = self._maker.make(
+                pictures, pool, generator, sample_loop, collate, as_bytes=self._spec.sends_bytes
+            )
             if sample_loop.failed:
                 assembly = self._evaluate(
                     sample_loop.without_skipped([*to_user_indices(indices)]), pool, collate

@@ -67,18 +67,21 @@ class ImageMaker:
     def make(
         self,
         pictures: Pictures,
-        rows: Rows,
+        pool: Pool,
         generator: torch.Generator,
         sample_loop: SampleLoop,
         collate: Callable[[Any], Any],
-    ) -> Any:
-        """Returns the batch's images, which are `rows.batch` if they are all alike."""
+        *,
+        as_bytes: bool,
+    ) -> tuple[Rows, Any]:
+        """Returns the rows, and the batch's images, which are `rows.batch` if all are alike."""
+        rows = Rows(len(pictures.sources), pool, as_bytes=as_bytes)
         if self._runner.reader is None:
             pixels = pictures.sources
             places = np.arange(len(pixels))
             if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
                 rows.write(made)
-                return rows.batch
+                return rows, rows.batch
         run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
         sources = FunctionDataset(lambda source: run(source, rng, rows.write))
         alone = self.is_full and sample_loop.seeds is None
@@ -86,8 +89,5 @@ class ImageMaker:
             images = sample_loop.each(sources, pictures.sources)
         images = sample_loop.without_skipped(images)
         if rows.is_full and not sample_loop.failed:
-            return rows.batch
-        return sample_loop.collate(collate, [*map(rows.image, images)])
-
-    def rows(self, pictures: Pictures, pool: Pool, *, as_bytes: bool) -> Rows:
-        return Rows(len(pictures.sources), pool, as_bytes=as_bytes)
+            return rows, rows.batch
+        return rows, sample_loop.collate(collate, [*map(rows.image, images)])

@@ -8,7 +8,7 @@ image it is a plain number, so the same arithmetic serves both.
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,11 @@ Packed = NDArray[np.uint32]
 
 _NO_TERMS = np.empty((0, 4), np.float32)
 _NO_FLOATS = np.empty(0, np.uint32)
+
+
+def packed_pixel(values: Sequence[float]) -> int:
+    """Returns one or three whole numbers up to 255 as the four bytes of a pixel."""
+    return int.from_bytes(bytes(map(int, ([*values] * 3)[:3])), "little")
 
 
 class Box(NamedTuple):

@@ -19,7 +19,7 @@ from stoker.kernels import output
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stages.base import Form
-from stoker.transport.pool import memory_of
+from stoker.transport.pool import bits_of
 
 _CONVERSIONS = {
     transforms.ToTensor: Form.TENSOR,
@@ -101,19 +101,19 @@ class Lookup:
             .reshape(-1, 256)
             .clone(memory_format=torch.contiguous_format)
         )
-        self._table = _bits(self.table).reshape(-1, 256)
+        self._table = bits_of(self.table).reshape(-1, 256)
         self._is_identity = self.dtype is torch.uint8 and bool((self._table == _LEVELS).all())
         self._terms = _terms_for(self._table, pointwise) if self.dtype is torch.float32 else None
         noise = _NOISE[..., :channels].copy()
         (ours,) = self.samples(Images.of_array(noise))
         theirs = _run(pointwise, noise, kind)
-        if not np.array_equal(_bits(ours.contiguous()), _bits(theirs.contiguous())):
+        if not np.array_equal(bits_of(ours.contiguous()), bits_of(theirs.contiguous())):
             raise NoPlan("it does not work pixel by pixel")
 
     def writer(self, images: Images, batch: torch.Tensor, first: int = 0) -> Callable[[], object]:
         """Returns what fills rows of a contiguous batch, from row `first` on."""
         size = images.channels * images.height * images.width
-        out = _bits(batch)[first * size : (first + images.count) * size]
+        out = bits_of(batch)[first * size : (first + images.count) * size]
         return self._writer(images, out, planar=True)
 
     def _writer(self, images: Images, out: NDArray[Any], *, planar: bool) -> Callable[[], object]:
@@ -154,7 +154,7 @@ class Lookup:
             return [self._as_written(pixels.copy()) for pixels in images.to_array()]
         shape = (channels, *size) if self._planar else (*size, channels)
         out = torch.empty((count, *shape) if count > 1 else shape, dtype=self.dtype, device="cpu")
-        self._writer(images, _bits(out), planar=self._planar)()
+        self._writer(images, bits_of(out), planar=self._planar)()
         made = [row.clone() for row in out] if count > 1 else [out]
         if not self._planar:
             made = [tensor.permute(2, 0, 1) for tensor in made]
@@ -191,7 +191,3 @@ def _run(pointwise: Sequence[Any], pixels: NDArray[np.uint8], kind: type) -> Any
     except Exception as error:
         raise NoPlan(f"it fails on a {pixels.shape[2]}-channel image: {error}") from error
     return result
-
-
-def _bits(contiguous: torch.Tensor) -> NDArray[Any]:
-    return memory_of(contiguous).view(f"u{contiguous.itemsize}")

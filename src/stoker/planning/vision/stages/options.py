@@ -8,6 +8,7 @@ import torch
 from torchvision.transforms import v2
 
 from stoker.planning.source import NoPlan
+from stoker.planning.vision.images import packed_pixel
 
 # In the order of the kernels' constants.
 _METHODS = ("nearest", "bilinear", "bicubic")
@@ -46,7 +47,7 @@ def fill_of(transform: Any, channels: int) -> int:
     values = real_numbers(0 if fill is None else fill, "fill", 1, channels)
     if not all(0 <= value <= 255 and value == int(value) for value in values):
         raise NoPlan(f"fill={fill!r} is not fused")
-    return int.from_bytes(bytes(map(int, (values * 3)[:3])), "little")
+    return packed_pixel(values)
 
 
 def interpolation_of(transform: Any) -> int:
