@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from stoker.planning.programs import hdf5
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, WORKERS, assert_compiled, define
 
@@ -34,7 +35,9 @@ def reading(tmp_path):
         "with h5py.File(self.path, mode='r') as file:\n    return int(file['group/y'][i])",
     ],
 )
-def test_rows_are_read_a_batch_at_a_time(reading, body, workers):
+@pytest.mark.parametrize("min_selected", [1, 64])
+def test_rows_are_read_a_batch_at_a_time(reading, body, workers, min_selected, monkeypatch):
+    monkeypatch.setattr(hdf5, "_MIN_SELECTED", min_selected)
     assert_compiled(reading(body), workers, shuffle=True)
 
 

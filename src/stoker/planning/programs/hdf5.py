@@ -1,4 +1,4 @@
-"""HDF5: opening a file, finding an array in it, and reading a batch's rows in one call."""
+"""HDF5: opening a file, finding an array in it, and reading a batch's rows."""
 
 import sys
 from typing import Any
@@ -10,6 +10,9 @@ from stoker.planning.patches import library_code
 from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays
 from stoker.planning.source import NoPlan, within
+
+# Fewer rows are read sooner one by one than as a selection.
+_MIN_SELECTED = 64
 
 
 def handles(value: Any) -> bool:
@@ -43,6 +46,9 @@ def subscript(container: Any, key: Any) -> Any:
         raise NoPlan(f"an HDF5 array of {container.dtype} is not gathered")
     if not all(type(each) in (int, slice) and is_fixed(each) for each in rest):
         raise NoPlan("only a fixed int or slice is compiled after the first index")
-    # HDF5 reads rows only in increasing order, and each once.
-    rows, places = np.unique(within(positions(first), len(container)), return_inverse=True)
-    return Arrays(container[(rows, *rest)].take(places, 0))
+    places = positions(first)
+    if len(places) < _MIN_SELECTED:
+        return Arrays(np.array([container[(place, *rest)] for place in places.tolist()]))
+    # HDF5 selects rows only in increasing order, and each once.
+    rows, order = np.unique(within(places, len(container)), return_inverse=True)
+    return Arrays(container[(rows, *rest)].take(order, 0))
