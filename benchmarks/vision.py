@@ -100,9 +100,16 @@ def workloads(folder: Path | None) -> list[Workload]:
             training,
             name="cached",
             title=f"{training.title}, with a full cache",
-            target=6,
+            target=12,
             options={"cache": "8GB"},
             extras=(FFCV_RAW, COPY),
+        ),
+        dataclasses.replace(
+            training,
+            name="indexed",
+            title=f"{training.title}, with a cache of 2% of their decoded size",
+            target=4.5,
+            options={"cache": int(0.02 * 1024 * vision_data.mean_decoded_bytes(folder))},
         ),
         dataclasses.replace(
             training,

@@ -56,6 +56,12 @@ def photos(folder: Path | None, size: int, transform: Any) -> Any:
     return datasets.ImageFolder(root, transform)
 
 
+def mean_decoded_bytes(folder: Path | None) -> float:
+    """Of the photos that `photos` repeats."""
+    sizes = [Image.open(path).size for path in folder.glob("photos/*/*")] if folder else []
+    return float(np.mean([3 * width * height for width, height in sizes or [(500, 375)]]))
+
+
 def _make_photo(path: Path) -> Path:
     """Blobs and grain, at about the size and the weight of an ImageNet photo."""
     blobs = Image.fromarray(np.random.randint(256, size=(24, 32, 3)).astype(np.uint8))

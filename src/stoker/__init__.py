@@ -25,6 +25,7 @@ from stoker.fetching.collation import default_collate, default_convert
 from stoker.fetching.padding import PadCollate
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import install, uninstall
+from stoker.planning.caching.decorator import cached
 from stoker.sampling.by_length import LengthBatchSampler
 from stoker.sampling.samplers import (
     BatchSampler,
@@ -62,6 +63,7 @@ __all__ = [
     "TensorDataset",
     "WeightedRandomSampler",
     "WorkerError",
+    "cached",
     "default_collate",
     "default_convert",
     "get_worker_info",

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import ctypes
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -105,6 +106,15 @@ def _lone_holders() -> tuple[int, ...] | None:
 
 
 _LONE_HOLDERS = _lone_holders()
+
+
+def process_group_token() -> bytes | None:
+    """Returns random bytes that the process group agrees on, if any. It is no collective call."""
+    distributed = torch.distributed
+    if not distributed.is_available() or not distributed.is_initialized():
+        return None
+    store = distributed.distributed_c10d._get_default_store()
+    return bytes(store.compare_set("stoker/job", "", os.urandom(16).hex()))
 
 
 def generator_address(generator: torch.Generator) -> int:

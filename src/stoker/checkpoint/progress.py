@@ -293,9 +293,8 @@ class EpochProgress:
             stats.add_slow_samples(slow)
         if reason := report.get("fallback"):
             stats.fallbacks[reason] = stats.fallbacks.get(reason, 0) + 1
-        if "cache_hits" in report:
-            stats.cache_hits += report["cache_hits"]
-            stats.cache_misses += report["cache_misses"]
+        if "cache_use" in report:
+            stats.add_cache_use(report["cache_use"])
         delivery.size = len(indices) if "indices" in report and self._batched else index_batch.size
         if "skipped" not in report:
             return

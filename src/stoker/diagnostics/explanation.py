@@ -32,6 +32,7 @@ class Explanation:
     _subject: str
     _placement: str
     _steps: tuple[Step, ...]
+    _cache_bytes: int = 0
 
     __module__ = "stoker"
 

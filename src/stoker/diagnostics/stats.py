@@ -1,8 +1,10 @@
 """What `DataLoader.stats()` returns, and the running totals behind it."""
 
 import html
+import math
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import NamedTuple
 
 from stoker._types import Index
 
@@ -28,6 +30,8 @@ class Stats:
         skip_reasons: The error of each skipped index, as text.
         cache_hits: The reads that `cache=` answered.
         cache_misses: The reads that it could not answer.
+        cache_saved_seconds: The time that those answers first took to make, summed over workers.
+        cache_bytes: How much of the cache is in use.
         worker_memory: The private bytes of each worker process.
         compiled_batches: The batches that a compiled plan made.
         fallbacks: How many batches the plan left to the dataset's own code, by the reason.
@@ -53,6 +57,8 @@ class Stats:
     worker_memory: list[int] = field(default_factory=list)
     compiled_batches: int = 0
     fallbacks: dict[str, int] = field(default_factory=dict)
+    cache_saved_seconds: float = 0.0
+    cache_bytes: int = 0
 
     __module__ = "stoker"
 
@@ -70,6 +76,7 @@ class Stats:
         """Returns the figures as flat numbers for a logger, under the same keys in every epoch."""
         names = ["samples", "batches", "samples_per_second", "wait_seconds", "wall_seconds"]
         names += ["wait_fraction", "restarts", "cache_hits", "cache_misses", "compiled_batches"]
+        names += ["cache_saved_seconds", "cache_bytes"]
         return {
             **{name: getattr(self, name) for name in names},
             **{f"{stage}_seconds": self.stage_seconds.get(stage, 0.0) for stage in _STAGES},
@@ -92,6 +99,10 @@ class Stats:
         rate = f"{self.samples_per_second:,.0f} a second"
         stages = [f"{stage} {format_duration(s)}" for stage, s in self.stage_seconds.items() if s]
         lookups = self.cache_hits + self.cache_misses
+        cache = (
+            f"{self.cache_hits:,} hits in {lookups:,} reads saved "
+            f"{format_duration(self.cache_saved_seconds)}, {format_size(self.cache_bytes)} in use"
+        )
         skipped = ", ".join(map(repr, self.skipped[:SLOWEST_COUNT]))
         if len(self.skipped) > SLOWEST_COUNT:
             skipped += ", …"
@@ -103,7 +114,7 @@ class Stats:
             "fell back": ", ".join(fallbacks),
             "stages": ", ".join(stages),
             "slowest": ", ".join(f"{index!r} ({format_duration(s)})" for index, s in self.slowest),
-            "cache": f"{self.cache_hits:,} hits in {lookups:,} reads" if lookups else "",
+            "cache": cache if lookups else "",
             "worker memory": ", ".join(f"{size / 2**20:,.0f} MiB" for size in self.worker_memory),
             "restarts": str(self.restarts or ""),
             "skipped": f"{len(self.skipped):,}: {skipped}" if skipped else "",
@@ -120,6 +131,24 @@ def format_duration(seconds: float) -> str:
     return f"{seconds * scale:,.{1 if seconds * scale < 100 else 0}f} {unit}"
 
 
+def format_size(size: float) -> str:
+    """Returns a number of bytes as text, in powers of 1,000."""
+    power = min(int(math.log10(max(float(f"{size:.3g}"), 1))) // 3, 4)
+    return f"{size / 1000**power:.3g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
+
+
+class CacheUse(NamedTuple):
+    """What some reads of the cache came to."""
+
+    hits: int
+    misses: int
+    saved_seconds: float
+    #: By the description of what is kept, the bytes of the entries that were wanted.
+    needs: dict[str, int]
+    #: The bytes in use afterwards.
+    used: int
+
+
 class StatsAccumulator:
     """The running totals of one epoch, from which `snapshot` makes a `Stats`."""
 
@@ -133,6 +162,9 @@ class StatsAccumulator:
         self.fallbacks: dict[str, int] = {}
         self.cache_hits = 0
         self.cache_misses = 0
+        self.cache_saved_seconds = 0.0
+        self.cache_bytes = 0
+        self.cache_needs: dict[str, int] = {}
         self.wait_seconds = 0.0
         self.fetch_seconds = 0.0
         self.collate_seconds = 0.0
@@ -145,6 +177,15 @@ class StatsAccumulator:
     def add_slow_samples(self, samples: list[tuple[Index, float]]) -> None:
         """Merges pairs of an index and seconds into the list of the slowest samples."""
         self.slowest = sorted(self.slowest + samples, key=lambda sample: -sample[1])[:SLOWEST_COUNT]
+
+    def add_cache_use(self, use: CacheUse) -> None:
+        """Adds a batch's reads of the cache."""
+        self.cache_hits += use.hits
+        self.cache_misses += use.misses
+        self.cache_saved_seconds += use.saved_seconds
+        self.cache_bytes = use.used
+        for what, size in use.needs.items():
+            self.cache_needs[what] = self.cache_needs.get(what, 0) + size
 
     def snapshot(self) -> Stats:
         """Returns a copy of the totals as they are now."""
@@ -166,6 +207,8 @@ class StatsAccumulator:
             skip_reasons=[reason for _, reason in self.skipped],
             cache_hits=self.cache_hits,
             cache_misses=self.cache_misses,
+            cache_saved_seconds=self.cache_saved_seconds,
+            cache_bytes=self.cache_bytes,
             worker_memory=self.worker_memory.copy(),
             compiled_batches=self.compiled_batches,
             fallbacks=self.fallbacks.copy(),

@@ -5,6 +5,7 @@ The threads are daemons, so that a read that never returns does not keep the pro
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import os
@@ -35,8 +36,8 @@ class TimedSample(NamedTuple):
 
 PendingSample = Promise[TimedSample]
 
-# The arguments of `_call`.
-_Call = tuple[PendingSample, UserDataset, Index]
+# The arguments of `_call`, and the context variables of the thread that asked for it.
+_Call = tuple[PendingSample, UserDataset, Index, contextvars.Context]
 # How long `close` waits for the calls in hand.
 _CLOSE_TIMEOUT = 0.2
 
@@ -106,7 +107,7 @@ class _ThreadCallPool:
                 if thread.ident is not None:  # It runs, even if the start was interrupted.
                     self._threads.append(thread)
         pending: PendingSample = Promise()
-        self._calls.put((pending, dataset, index))
+        self._calls.put((pending, dataset, index, contextvars.copy_context()))
         return pending
 
     def close(self) -> None:
@@ -117,7 +118,7 @@ def _serve(calls: queue.SimpleQueue[_Call | None], libraries: list[LibController
     thread_pools.limit_thread(libraries)
     while call := calls.get():
         with no_fork(may_be_stuck=True):
-            _call(*call)
+            call[-1].run(_call, *call[:-1])
         del call
     calls.put(None)  # For the next thread.
 
@@ -135,8 +136,7 @@ def _call(pending: PendingSample, dataset: UserDataset, index: Index) -> None:
 def _stop_threads(calls: queue.SimpleQueue[_Call | None], threads: list[threading.Thread]) -> None:
     with contextlib.suppress(queue.Empty):
         while call := calls.get_nowait():
-            pending, _, _ = call
-            pending.cancel()
+            call[0].cancel()
     calls.put(None)
     _join(threads)
     threads.clear()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, MutableSequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
@@ -55,7 +56,6 @@ class CompiledFetcher(NamedTuple):
     make: Callable[[SampleLoop], Fetcher]
     #: If not, no new generator can appear.
     runs_user_code: bool
-    report_hooks: list[ReportHook]
 
 
 class BatchProducer:
@@ -72,7 +72,9 @@ class BatchProducer:
         self._spec = spec
         self._context = context
         self._has_plan = compiled is not None
-        self._report_hooks = context.report_hooks + (compiled.report_hooks if compiled else [])
+        self._report_hooks = context.report_hooks.copy()
+        #: If set, it gives the context in which the dataset and `collate_fn` are called.
+        self.around_user_code: Callable[[], AbstractContextManager[None]] | None = None
         find = _Once(context.find_generators)
         seeding = _stream_seeding(spec, find(), epoch, context) if spec.is_stream else None
         seeder = None if epoch.seed_keys is None else Seeder(find, borrowed=context.is_main_thread)
@@ -124,7 +126,13 @@ class BatchProducer:
     def prefetch(self, indices: Indices, options: TaskOptions | None) -> None:
         """Announces a later task, whose samples may then be started under `concurrency=`."""
         if self._concurrent is not None and not (options and options["fatal_positions"]):
-            self._concurrent.prefetch(indices)
+            with (self.around_user_code or nullcontext)():
+                self._concurrent.prefetch(indices)
+
+    def add_report_hook(self, hook: ReportHook) -> None:
+        """Has `hook` add to every later report."""
+        self._report_hooks.append(hook)
+        self._reports_more = True
 
     def report(self) -> WorkerReport:
         """Returns the report on the last `fetch`."""
@@ -228,7 +236,10 @@ class BatchProducer:
             loop.fallback = "one of its samples has killed a worker"
             fetch = MapFetcher(self._spec, self._context.pool, loop).fetch
         try:
-            return fetch(indices)
+            if self.around_user_code is None:
+                return fetch(indices)
+            with self.around_user_code():
+                return fetch(indices)
         except AllSamplesSkipped:
             self._is_empty = True
             return None

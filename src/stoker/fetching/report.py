@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, TypedDict
 
 from stoker._types import Indices
+from stoker.diagnostics.stats import CacheUse
 from stoker.fetching import digests
 from stoker.fetching.worker_state import WorkerState
 from stoker.transport.remote_errors import RemoteError
@@ -40,8 +41,7 @@ class WorkerReport(_Basics, total=False):
     is_empty: bool
     #: Why a compiled plan left the batch to the dataset's own code.
     fallback: str
-    cache_hits: int
-    cache_misses: int
+    cache_use: CacheUse
 
     # The rest is for `DataChecks`.
     #: That concurrent samples have drawn from the same generators.

@@ -3,6 +3,9 @@
 
 Stepping over a block costs a fifth of decoding it. The blocks that are kept are copied bit for
 bit, except that a row's first DC values, which are differences, are written again.
+
+An index spares the stepping. For every few MCUs of each row it has an entry point: the position of
+their first bit, and the three DC values before them, in one word.
 """
 
 import numpy as np
@@ -19,7 +22,12 @@ BYTES_A_ROW = 16
 #: How many more bytes than the file has `data` must hold.
 SLACK = MAX_BLOCK_BYTES + 16
 
+#: What `splice` does with its index.
+NO_INDEX, FILLS_INDEX, USES_INDEX = range(3)
+
 _END_OF_IMAGE = 0xD9
+_DC_BITS = 12
+_POSITION_BITS = 64 - 3 * _DC_BITS
 
 
 @helper
@@ -80,19 +88,41 @@ def _copy(data, start, stop, out, position):
     return position + stop - start
 
 
+@helper
+def _entry_point(position, state):
+    """Returns a position and the DC values as one word, or -1 if they do not fit."""
+    word = position
+    for component in range(3):
+        value = state[1 + component] + (1 << _DC_BITS - 1)
+        if value >> _DC_BITS or position >> _POSITION_BITS - 1:
+            return -1
+        word = word << _DC_BITS | value
+    return word
+
+
+@helper
+def _enter(word, state):
+    """Sets the DC values from an entry point, and returns its position."""
+    for component in range(2, -1, -1):
+        state[1 + component] = (word & (1 << _DC_BITS) - 1) - (1 << _DC_BITS - 1)
+        word >>= _DC_BITS
+    return word
+
+
 @kernel(
-    *(reads("uint8"), INT, reads("int64", 2), reads("int64")),
+    *(reads("uint8"), INT, reads("int64", 2), reads("int64"), writes("int64", 2)),
     *(writes("uint32"), writes("int64"), writes("uint8"), writes("uint8"), writes("uint8")),
 )
-def splice(file, scan, blocks, rectangle, lookups, state, data, kept, out):
+def splice(file, scan, blocks, rectangle, index, lookups, state, data, kept, out):
     """Writes the new scan to `out`, and its length to `state[0]`; or leaves that 0.
 
     `blocks` has the component, the DC table and the AC table of each block of an MCU. `rectangle`
-    has how many MCUs a row has, and the left, top, right and bottom of those to keep. `state` is
-    seven zeros. `lookups`, with room for two a component, `data` and `kept` are scratch.
+    has how many MCUs a row has; the left, top, right and bottom of those to keep; what to do with
+    `index`; and how many MCUs lie between its entry points. `state` is seven zeros.
+    `lookups`, with room for two a component, `data` and `kept` are scratch.
     """
     per_row, left, top = rectangle[0], rectangle[1], rectangle[2]
-    right, bottom = rectangle[3], rectangle[4]
+    right, bottom, mode, step = rectangle[3], rectangle[4], rectangle[5], rectangle[6]
     slots = 0  # Two bits for each component: the one whose lookups it shares.
     for block in range(len(blocks)):
         component, before = blocks[block, 0], block - 1 if block else 0
@@ -110,9 +140,23 @@ def splice(file, scan, blocks, rectangle, lookups, state, data, kept, out):
                 return
     size = _unstuff(file, scan, data)
     position = copied = written = np.int64(0)
-    for row in range(bottom):
-        for column in range(per_row if row + 1 < bottom else right):
-            is_kept = row >= top and left <= column < right
+    last_entry = (right - 1) // step * step
+    for row in range(
+        top if mode == USES_INDEX else 0, len(index) if mode == FILLS_INDEX else bottom
+    ):
+        column = left // step * step if mode == USES_INDEX else 0
+        stop = right if mode == USES_INDEX or (mode == NO_INDEX and row + 1 == bottom) else per_row
+        must_enter = mode == USES_INDEX
+        while column < stop:
+            if must_enter:
+                position = _enter(index[row, column // step], state)
+                if not (copied if column > left else 0) <= position <= 8 * size:
+                    return
+            elif mode == FILLS_INDEX and column % step == 0:
+                index[row, column // step] = _entry_point(position, state)
+                if index[row, column // step] < 0:
+                    return
+            is_kept = top <= row < bottom and left <= column < right
             for block in range(len(blocks)):
                 component = blocks[block, 0]
                 start = 2 * (slots >> 2 * component & 3) * LOOKUP_SIZE
@@ -149,5 +193,10 @@ def splice(file, scan, blocks, rectangle, lookups, state, data, kept, out):
                     return
             if is_kept and column + 1 == right:
                 written = _copy(data, copied, position, kept, written)
+            # The rest of a row is copied, so only its end has to be found.
+            must_enter = mode == USES_INDEX and column == left and last_entry > column + 1
+            column = last_entry if must_enter else column + 1
+    if mode == FILLS_INDEX and 8 * size - position >= 8:
+        return
     _write(kept, written, ~u(0))
     state[0] = _stuff(kept, written + 7 >> 3, out)

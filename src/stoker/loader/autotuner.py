@@ -11,7 +11,7 @@ from stoker.objects.datasets import types_within
 from stoker.objects.fingerprint import DatasetFingerprint
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.runtime.batch_source import BatchSource
-from stoker.runtime.execution_plan import Placement, plan_execution
+from stoker.runtime.execution_plan import Placement
 from stoker.runtime.resources import LoaderResources
 from stoker.tuning import resources as machine
 from stoker.tuning.trial_timer import TrialTimer
@@ -128,7 +128,7 @@ class WorkerAutotuner:
         if needs_fixed_count(config.dataset):
             tuner.settle(config.num_workers)
         elif may_be_inline:
-            placement = plan_execution(config.with_workers(1), self._resources.planner).placement
+            placement = self._resources.plan(config.with_workers(1)).placement
             self._runs_on_demand = placement is Placement.INLINE
             if self._runs_on_demand:
                 tuner.settle(1)

@@ -18,7 +18,7 @@ from stoker.loader.autotuner import AutoWorkerCount, initial_count
 from stoker.loader.engine import Engine
 from stoker.loader.iterator import Iterator, StaleIterator
 from stoker.loader.options import check_executor, read_config, whole_number
-from stoker.planning.cache import parse_size
+from stoker.planning.caching.sizes import parse_size
 from stoker.sampling.orders import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
@@ -59,7 +59,8 @@ class DataLoader(data.DataLoader[T_co]):
             alone: not on the workers, the batch size or the global generators.
         optimize: Whether datasets that Stoker knows are read a batch at a time. With `False`,
             the dataset is called exactly as torch calls it. The batches are the same.
-        cache: Memory in which to keep decoded images between epochs: bytes, or a size like `"8GB"`.
+        cache: Memory in which to keep repeatable work, such as decoded images, between epochs:
+            bytes, or a size like `"8GB"`.
         skip_errors: How many failing samples one epoch may leave out.
         concurrency: How many samples each worker keeps in flight, for data behind a network.
         device: The device to which the batches' tensors are delivered.

@@ -13,7 +13,6 @@ from stoker.diagnostics.stats import Stats, StatsAccumulator
 from stoker.loader.autotuner import AutoWorkerCount, WorkerAutotuner, needs_fixed_count
 from stoker.loader.iterator import Iterator
 from stoker.loader.options import read_config
-from stoker.runtime.execution_plan import plan_execution
 from stoker.runtime.explain import explain
 from stoker.runtime.resources import LoaderResources
 
@@ -49,7 +48,8 @@ class Engine:
         if self._autotuner is not None:
             config = self._autotuner.preview(config)
         self._resources.planner.forget_refusal()
-        return explain(plan_execution(config, self._resources.planner))
+        progress = self.epochs.progress
+        return explain(self._resources.plan(config), None if progress is None else progress.stats)
 
     def stats(self) -> Stats:
         """Returns the figures of the epoch that was used last."""

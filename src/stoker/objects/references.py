@@ -51,7 +51,7 @@ def globals_read(obj: UserObject) -> list[tuple[str, UserObject]]:
     return [
         (name, function.__globals__[name])
         for function in functions
-        for name in _global_names(function.__code__)
+        for name in global_names(function.__code__)
         if name in function.__globals__
     ]
 
@@ -102,7 +102,8 @@ def reached_methods(
 
 
 @functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> list[str]:
+def global_names(code: types.CodeType) -> list[str]:
+    """Returns the globals and builtins that some code reads, also in its inner functions."""
     instructions = (each for nested in nested_code(code) for each in dis.get_instructions(nested))
     return list(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
 

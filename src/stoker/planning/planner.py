@@ -9,7 +9,7 @@ from stoker import _torch
 from stoker.diagnostics.data_warnings import warn
 from stoker.fetching.config import FetchSpec
 from stoker.objects.datasets import innermost
-from stoker.planning.cache import Cache, CacheSource, new_cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.calls.plan import CallPlan
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
@@ -32,26 +32,25 @@ class _Refusal(NamedTuple):
 
 
 class Planner:
-    """Plans one loader's epochs. It keeps the cache, and which plans have been checked."""
+    """Plans one loader's epochs. It remembers which plans have been checked."""
 
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, bool] = {}
-        self.cache: Cache | None = None
         self._refusal: _Refusal | None = None
 
-    def plan(self, spec: FetchSpec, cache_bytes: int) -> Plan | str:
+    def plan(self, spec: FetchSpec, cache: Cache | None) -> Plan | str:
         """Returns a plan, or the reason why there is none.
 
         Running as written is always right, so after the same refusal twice in a row, the search is
         repeated only as often as keeps it a small share of the time.
         """
         start = perf_counter()
-        request = id(spec.dataset), id(spec.collate_fn), spec.batched, cache_bytes
+        request = id(spec.dataset), id(spec.collate_fn), spec.batched, cache is None
         last = self._refusal
         if last is not None and last.request == request and start < last.holds_until:
             return last.reason
         self._refusal = None
-        if isinstance(planned := self._search(spec, cache_bytes), str):
+        if isinstance(planned := self._search(spec, cache), str):
             is_repeat = last is not None and (last.request, last.reason) == (request, planned)
             pause = min((perf_counter() - start) / _SHARE_OF_TIME, _MAX_PAUSE) if is_repeat else 0
             self._refusal = _Refusal(request, planned, start + pause)
@@ -61,7 +60,7 @@ class Planner:
         """Makes the next call of `plan` search."""
         self._refusal = None
 
-    def _search(self, spec: FetchSpec, cache_bytes: int) -> Plan | str:
+    def _search(self, spec: FetchSpec, cache: Cache | None) -> Plan | str:
         if spec.is_stream:
             return "a stream is read in its own order"
         if not spec.batched:
@@ -72,7 +71,7 @@ class Planner:
             return reason
         base: BatchPlan | str
         try:
-            base = _batch_plan(spec, self._cache_source(cache_bytes))
+            base = _batch_plan(spec, cache)
             if (key := base.key()) not in self._verdicts:
                 self._verdicts[key] = _check(base)
             if not self._verdicts[key]:
@@ -80,10 +79,9 @@ class Planner:
             if base.level == "full":
                 return base
         except NoPlan as refusal:
-            self.cache = None
             base = str(refusal)
         try:
-            return CallPlan(spec, base)
+            return CallPlan(spec, base, cache)
         except NoPlan:
             return base
         except Exception as error:
@@ -94,36 +92,23 @@ class Planner:
             )
             return base
 
-    def _cache_source(self, cache_bytes: int) -> CacheSource:
-        """Drops the cache, and returns a function that gives it back to a plan that needs it."""
-        kept = self.cache
-        self.cache = None
 
-        def cache_for(files: int) -> Cache | None:
-            if self.cache is None and files and cache_bytes and Cache.supported:
-                fits = kept is not None and kept.budget == cache_bytes
-                self.cache = kept if fits else new_cache(cache_bytes, files)
-            return self.cache
-
-        return cache_for
-
-
-def _batch_plan(spec: FetchSpec, cache_for: CacheSource) -> BatchPlan:
+def _batch_plan(spec: FetchSpec, cache: Cache | None) -> BatchPlan:
     kind = type(next(innermost(spec.dataset), None))
     if kind.__module__ == "builtins":
         raise NoPlan(f"{kind.__name__} is not a known dataset")
     if is_gathered(kind):
         return GatherPlan(spec)
     if not str(kind.__module__).startswith("torchvision."):
-        return ProgramPlan(spec, cache_for)
+        return ProgramPlan(spec, cache)
     require_vision()
-    from stoker.planning.vision.plan import ImagePlan, count_files
+    from stoker.planning.vision.plan import ImagePlan
 
     try:
-        return ImagePlan(spec, cache_for(count_files(spec.dataset)))
+        return ImagePlan(spec, cache)
     except NoPlan:
         with contextlib.suppress(NoPlan):  # It may see through a class that holds a `Compose`.
-            return ProgramPlan(spec, cache_for)
+            return ProgramPlan(spec, cache)
         raise
 
 

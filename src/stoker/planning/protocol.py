@@ -69,6 +69,20 @@ class BatchPlan(Plan, Protocol):
         """Returns this plan on the dataset as it is now, which is what a worker would see."""
 
 
+class CachingPlan(Protocol):
+    """A plan that may keep results in the loader's cache."""
+
+    uses_cache: bool
+
+    def cache_needs(self) -> dict[str, float]:
+        """Returns the mean bytes for a sample, by the description of each thing that it keeps."""
+
+
+def uses_cache(plan: Plan | None) -> bool:
+    """Returns whether a plan is a `CachingPlan` with something to keep."""
+    return getattr(plan, "uses_cache", False)
+
+
 def as_full(plan: Plan | None) -> BatchPlan | None:
     """Returns the plan if it runs no user code, and otherwise None."""
     return cast(BatchPlan, plan) if plan is not None and plan.level == "full" else None

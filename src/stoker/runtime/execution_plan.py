@@ -13,9 +13,9 @@ from stoker.execution.os_limits import usable_cores
 from stoker.fetching.call_pool import is_asynchronous, reads_whole_batches
 from stoker.fetching.config import FetchSpec
 from stoker.objects.stateful import has_stateful_dataset
-from stoker.planning.cache import parse_size
+from stoker.planning.caching.cache import Cache
 from stoker.planning.planner import Planner
-from stoker.planning.protocol import BatchPlan, Plan, as_full
+from stoker.planning.protocol import BatchPlan, Plan, as_full, uses_cache
 from stoker.planning.shared_memory import as_forked, as_spawned
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.
@@ -42,13 +42,17 @@ class ExecutionPlan(NamedTuple):
     placement: Placement
     #: How many threads or processes there are.
     width: int
-    #: The bytes that `cache=` allows, and whether the plan has anything to keep in them.
-    cache_bytes: int
-    uses_cache: bool
+    #: Set under `cache=`.
+    cache: Cache | None
     #: How many samples each worker keeps in flight, or 0 if it simply calls the dataset.
     concurrency: int
     #: How many later batches a worker must know of, to keep that many in flight.
     batches_ahead: int
+
+    @property
+    def uses_cache(self) -> bool:
+        """Whether the plan or a `@cached` function may have anything to keep."""
+        return self.cache is not None and (uses_cache(self.compiled) or bool(self.cache.declared))
 
     def bound_plan(self) -> Plan:
         """Returns the compiled plan on the dataset as workers would have it if they started now."""
@@ -57,14 +61,13 @@ class ExecutionPlan(NamedTuple):
         return plan.bound(as_forked if self.config.start_method == "fork" else as_spawned)
 
 
-def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
+def plan_execution(config: LoaderConfig, planner: Planner, cache: Cache | None) -> ExecutionPlan:
     """Compiles the dataset if possible, and chooses where its batches are made."""
     spec = FetchSpec(config.dataset, config.collate_fn, config.batched, config.drop_last)
     is_cuda = config.device is not None and parse_device(config.device).type == "cuda"
     # The batches of a dataset with a state are compared when it is restored.
     if (is_cuda or config.executor is not None) and not has_stateful_dataset(spec.dataset):
         spec = dataclasses.replace(spec, sends_bytes=True)
-    cache_bytes = parse_size(config.cache)
     uses_threads = config.has_thread_context and config.num_workers > 0 and config.executor is None
     is_async = is_asynchronous(spec.dataset)
     concurrency = 0
@@ -79,7 +82,7 @@ def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
     elif uses_threads:
         planned = "multiprocessing_context starts threads, which share the dataset"
     else:
-        planned = planner.plan(spec, cache_bytes) if config.optimize else "optimize=False"
+        planned = planner.plan(spec, cache) if config.optimize else "optimize=False"
     if not isinstance(planned, str) and config.num_workers == 0:
         planned = too_small_for(planned, config) or planned
     compiled = None if isinstance(planned, str) else planned
@@ -91,8 +94,7 @@ def plan_execution(config: LoaderConfig, planner: Planner) -> ExecutionPlan:
         reason=planned if isinstance(planned, str) else "",
         placement=placement,
         width=_width(config, placement),
-        cache_bytes=cache_bytes,
-        uses_cache=compiled is not None and planner.cache is not None,
+        cache=cache,
         concurrency=concurrency,
         batches_ahead=batches_ahead,
     )

@@ -69,7 +69,7 @@ def worker_spec_for(
         inherited_states=inherited_states,
         worker_init_fn=config.worker_init_fn,
         planner=None if execution.compiled is None else resources.planner,
-        cache_bytes=execution.cache_bytes,
+        cache=execution.cache,
         checks_stream=config.is_stream and config.num_workers > 1 and checks.wants_stream_digests,
         checks_generators=checks.wants_copied_generators,
         concurrency=execution.concurrency,
@@ -93,7 +93,7 @@ def _start_plan_threads(
             WorkerContext(resources.pool, find_generators, worker, status=statuses[worker]),
             state,
             plan=plan,
-            cache=resources.planner.cache,
+            cache=execution.cache,
             generator=generator,
         )
         producers.append(producer)

@@ -1,10 +1,15 @@
 """Putting an `ExecutionPlan` into words, for `DataLoader.explain()`."""
 
+import contextlib
+from typing import cast
+
 from stoker.config import LoaderConfig
 from stoker.diagnostics.explanation import Explanation, Level, Step
+from stoker.diagnostics.stats import StatsAccumulator, format_size
 from stoker.fetching import collation
-from stoker.planning.cache import format_size
-from stoker.planning.protocol import as_full
+from stoker.planning.caching.sizes import parse_size
+from stoker.planning.protocol import CachingPlan, as_full, uses_cache
+from stoker.planning.source import NoPlan
 from stoker.runtime.execution_plan import (
     ExecutionPlan,
     Placement,
@@ -13,11 +18,16 @@ from stoker.runtime.execution_plan import (
     too_small_for,
 )
 
-NOTHING_TO_CACHE = "there is nothing to cache: no plan decodes image files"
+NOTHING_TO_CACHE = (
+    "there is nothing to cache: no repeatable work takes longer than a copy of its result"
+)
+
+# A sixteenth of a budget may go to the table of keys.
+_WITH_TABLE = 16 / 15
 
 
-def explain(execution: ExecutionPlan) -> Explanation:
-    """Returns the steps by which a batch is made, and what holds any of them back."""
+def explain(execution: ExecutionPlan, last: StatsAccumulator | None) -> Explanation:
+    """Returns the steps by which a batch is made. `last` has the latest epoch's totals, if any."""
     config = execution.config
     plan = execution.compiled
     full = as_full(plan)
@@ -37,11 +47,41 @@ def explain(execution: ExecutionPlan) -> Explanation:
     if is_local and full is not None and (what := needs_real_workers(config, full)):
         how = f"in processes (under {config.start_method}, they may see it differently)"
         steps.insert(0, Step(f"reading {what}", how))
-    if execution.cache_bytes:
-        use = "images before the first random or unfused step"
-        use = use if execution.uses_cache else f"unused ({NOTHING_TO_CACHE})"
-        steps.append(Step(f"cache of {format_size(execution.cache_bytes)}", use))
-    return Explanation(level, _subject(config), _placement(execution), tuple(steps))
+    needed = 0
+    if budget := parse_size(config.cache):
+        sizes = _cache_sizes(execution, last)
+        needed = round(sum(sizes.values()) * _WITH_TABLE)
+        steps += _cache_steps(execution, budget, sizes, needed)
+    return Explanation(level, _subject(config), _placement(execution), tuple(steps), needed)
+
+
+def _cache_sizes(execution: ExecutionPlan, last: StatsAccumulator | None) -> dict[str, float]:
+    """Returns the bytes that would hold each kind of result for the whole dataset, where known."""
+    if (cache := execution.cache) is None:
+        return {}
+    for_a_sample: dict[str, float] = {}
+    if last is not None and last.samples and last.cache_needs:
+        for_a_sample = {what: size / last.samples for what, size in last.cache_needs.items()}
+    elif uses_cache(execution.compiled):
+        with contextlib.suppress(NoPlan):
+            for_a_sample = cast(CachingPlan, execution.compiled).cache_needs()
+    samples = cache.samples or (last.samples if last else 0)
+    return {what: size * samples for what, size in for_a_sample.items()}
+
+
+def _cache_steps(
+    execution: ExecutionPlan, budget: int, sizes: dict[str, float], needed: int
+) -> list[Step]:
+    title = f"cache of {format_size(budget)}"
+    if execution.cache is None or not (execution.uses_cache or sizes):
+        return [Step(title, f"unused ({NOTHING_TO_CACHE})")]
+    kept = {what: f"about {format_size(size)}" for what, size in sizes.items()}
+    for name in execution.cache.declared:
+        kept.setdefault(f"the results of {name}", "declared by @cached; measured once it has run")
+    verdict = f"about {format_size(needed)} would hold all of this"
+    if not sizes:
+        verdict = "what is worth keeping is measured once it has run"
+    return [Step(title, verdict), *(Step(f"  {what}", how) for what, how in kept.items())]
 
 
 def _steps_as_written(config: LoaderConfig, reason: str) -> list[Step]:

@@ -42,7 +42,6 @@ class InlineSource(BatchSource):
         self._batches_ahead = execution.batches_ahead
         self._progress = progress
         self._pool = resources.pool
-        self._cache = resources.planner.cache
         self._checks = resources.checks
         self._transfer = resources.transfer_for(execution)
         self._context = WorkerContext(
@@ -125,7 +124,7 @@ class InlineSource(BatchSource):
             self._context,
             state,
             plan=self._execution.compiled,
-            cache=self._cache,
+            cache=self._execution.cache,
         )
         if type(tracker := self._producer.tracker) is StreamStateTracker:
             if "batches" not in state:

@@ -40,7 +40,7 @@ class OnDemandSource(PersistentSource):
             WorkerContext(self._pool, Generators),
             {},
             plan=execution.bound_plan(),
-            cache=resources.planner.cache,
+            cache=execution.cache,
             generator=torch.Generator(),
         )
         resources.epochs.reopen_sampler(progress, config)

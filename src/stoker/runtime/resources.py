@@ -1,5 +1,6 @@
 """`LoaderResources`: what all of one loader's epochs and iterators share."""
 
+import math
 import os
 
 import torch
@@ -8,14 +9,22 @@ from stoker.checkpoint.epoch_manager import EpochManager
 from stoker.config import LoaderConfig
 from stoker.delivery.pinning import PinTransfer, pinning_device
 from stoker.delivery.transfer import ConvertingTransfer, Transfer, resolved, transfer_to
+from stoker.diagnostics.stats import StatsAccumulator
 from stoker.fetching.call_pool import CallPool, new_call_pool
+from stoker.fetching.config import FetchSpec
 from stoker.forking.hooks import register_fork_reset
+from stoker.planning.caching.cache import Cache, Inventory
+from stoker.planning.caching.sizes import parse_size
+from stoker.planning.caching.store import Store
 from stoker.planning.planner import Planner
 from stoker.runtime.data_checks import DataChecks
 from stoker.runtime.execution_plan import ExecutionPlan, plan_execution
 from stoker.runtime.explain import NOTHING_TO_CACHE
 from stoker.transport.pool import Pool
 from stoker.transport.receiver import SpareSegments
+
+# If an epoch of this many samples has found nothing to store, later ones do not look.
+_SAMPLES_TO_JUDGE = 1024
 
 
 class LoaderResources:
@@ -28,15 +37,36 @@ class LoaderResources:
         self.planner = Planner()
         self.pool = Pool()
         self.spare_segments = SpareSegments()
+        self._cache: Cache | None = None
+        self._is_cache_unused = False
+        self._last_stats = StatsAccumulator()
         self._call_pool: CallPool | None = None
         self._transfer: Transfer | None = None
         #: The device and the process for which `_transfer` was made.
         self._transfer_key: tuple[torch.device, int] | None = None
 
+    def plan(self, config: LoaderConfig) -> ExecutionPlan:
+        """Returns how an epoch would run."""
+        if not (budget := parse_size(config.cache)) or not Store.supported or self._is_cache_unused:
+            self._cache = None
+        else:
+            spec = FetchSpec(config.dataset, config.collate_fn, config.batched, config.drop_last)
+            if self._cache is None or self._cache.budget != budget:
+                self._cache = None  # A new one may have to take over its name.
+                self._cache = Cache(budget, spec)
+            self._cache.begin_epoch(Inventory(spec))
+        return plan_execution(config, self.planner, self._cache)
+
     def plan_epoch(self, config: LoaderConfig) -> ExecutionPlan:
         """Returns how an epoch is to run, and warns of options that it cannot use."""
-        execution = plan_execution(config, self.planner)
-        if execution.cache_bytes and not execution.uses_cache:
+        cache = self._cache
+        if cache is not None and not cache.declared and not len(cache.store):
+            enough = min(cache.samples or math.inf, _SAMPLES_TO_JUDGE)
+            self._is_cache_unused = self._last_stats.samples >= enough
+        if self.epochs.progress is not None:
+            self._last_stats = self.epochs.progress.stats
+        execution = self.plan(config)
+        if parse_size(config.cache) and not execution.uses_cache:
             message = f"cache= is unused, as {NOTHING_TO_CACHE}. Leave it out, or see explain()."
             self.warner.warn("cache-unused", message)
         if not execution.concurrency and config.concurrency > 1:
@@ -83,7 +113,8 @@ class LoaderResources:
         self._call_pool = None
         self._transfer_key = None
         self._transfer = None
-        self.planner.cache = None
+        self._cache = None
+        self._is_cache_unused = False
         self.pool.clear()
         self.spare_segments.clear()
         self.planner = Planner()

@@ -103,7 +103,9 @@ class ThreadWorker:
         self._error = None
         # Seeding shared generators for each sample would disturb the other threads' draws.
         unseeded = epoch._replace(seed_keys=None)
-        self._producer = make_producer(self._execution.fetch_spec, unseeded, self._context, state)
+        spec = self._execution.fetch_spec
+        cache = self._execution.cache
+        self._producer = make_producer(spec, unseeded, self._context, state, cache=cache)
 
 
 class ThreadWorkers(ThreadExecutor):

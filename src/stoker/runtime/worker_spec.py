@@ -18,6 +18,7 @@ from stoker.fetching.producer import BatchProducer, WorkerContext
 from stoker.fetching.report import ReportHook
 from stoker.fetching.state_tracker import WorkerStateTracker
 from stoker.fetching.worker_state import WorkerState
+from stoker.planning.caching.cache import Cache
 from stoker.planning.planner import Planner
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import GLOBAL_NAMES, GeneratorStates
@@ -51,7 +52,7 @@ class WorkerSpec:
     worker_init_fn: Callable[[int], None] | None
     #: Set if the dataset compiles. Each worker makes its own plan, after `worker_init_fn`.
     planner: Planner | None
-    cache_bytes: int
+    cache: Cache | None
     #: Whether to report what `DataChecks` needs to find a repeated stream, and a copied generator.
     checks_stream: bool
     checks_generators: bool
@@ -145,8 +146,6 @@ class WorkerSpec:
 
     def _make_producer(self, context: WorkerContext, state: WorkerState) -> BatchProducer:
         spec = self.fetch_spec
-        if self.planner is None or isinstance(
-            plan := self.planner.plan(spec, self.cache_bytes), str
-        ):
-            return make_producer(spec, self.epoch, context, state)
-        return make_producer(spec, self.epoch, context, state, plan=plan, cache=self.planner.cache)
+        planned = None if self.planner is None else self.planner.plan(spec, self.cache)
+        plan = None if isinstance(planned, str) else planned
+        return make_producer(spec, self.epoch, context, state, plan=plan, cache=self.cache)

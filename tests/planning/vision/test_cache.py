@@ -1,13 +1,16 @@
 import multiprocessing
 import os
+import random
 
 import pytest
 import torch
+from PIL import Image
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.cache import Cache, parse_size
+from stoker.planning.vision import jpeg_crops
 from stoker.planning.vision.files import FileReader
+from stoker.planning.vision.image_cache import CachedFile
 from tests.helpers import assert_parity, assert_same, with_fork
 from tests.planning.vision.samples import cifar, picture, write_photos
 
@@ -22,10 +25,10 @@ def decodes(monkeypatch):
     """How many files have been opened, in this process and its forks."""
     count, original = multiprocessing.Value("i", 0), FileReader._open
 
-    def counted(self, path):
+    def counted(self, *arguments):
         with count.get_lock():
             count.value += 1
-        return original(self, path)
+        return original(self, *arguments)
 
     monkeypatch.setattr(FileReader, "_open", counted)
     return count
@@ -39,7 +42,7 @@ def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, wo
     dataset = photos(tmp_path, *more)
     arguments = dict(dataset=dataset, batch_size=2, shuffle=True, num_workers=workers)
     # Room for the resized images, and not for the whole ones.
-    assert_parity(arguments.copy, stops=(None,) * 3, cache=12_000)
+    assert_parity(arguments.copy, stops=(None,) * 3, cache=16_000)
     assert decodes.value == len(dataset)
 
 
@@ -56,7 +59,7 @@ def test_workers_that_are_not_forked_fill_the_same_cache(tmp_path, decodes):
 
 def test_it_fills_to_the_budget_and_never_evicts(tmp_path, decodes):
     arguments = dict(dataset=photos(tmp_path), batch_size=2, shuffle=True)
-    assert_parity(arguments.copy, stops=(None,) * 4, cache=4500)
+    assert_parity(arguments.copy, stops=(None,) * 4, cache=5500)
     assert decodes.value == 8 + 3 * (8 - 3)
 
 
@@ -95,38 +98,10 @@ def test_with_nothing_to_cache_it_says_so_once(dataset):
     assert_same(list(loader), first)
 
 
-def test_sizes():
-    sizes = [0, 5, "8GB", "1.5 mb", "2GiB", "512M", "100"]
-    assert list(map(parse_size, sizes)) == [0, 5, 8 * 10**9, 1_500_000, 2**31, 512 * 10**6, 100]
-
-
-@pytest.mark.parametrize("cache", [-1, "lots", "8 GBs", True, 1e9, None])
-def test_a_bad_size_is_named(cache):
-    with pytest.raises((TypeError, ValueError), match=f"like '8GB', not {cache!r}"):
-        stoker.DataLoader(range(4), cache=cache)
-
-
-@pytest.mark.parametrize("budget", [1, 300, 10_000])
-def test_a_crowded_table_still_answers(budget):
-    cache = Cache(budget, entries=3)
-    keys = [bytes([number]) for number in range(40)]
-    for key in keys:
-        cache.put(key, b"v1", key * 5)
-    found = {key: bytes(value) for key in keys if (value := cache.get(key, b"v1")) is not None}
-    assert found == {key: key * 5 for key in keys[: len(found)]}
-    assert bool(found) == (budget > 1)
-    assert cache.get(keys[0], b"v2") is None
-
-
 def test_paths_as_bytes(tmp_path):
     dataset = photos(tmp_path)
     dataset.samples = [(os.fsencode(path), label) for path, label in dataset.samples]
     assert_parity(lambda: dict(dataset=dataset, batch_size=2), cache="1MB")
-
-
-def test_a_budget_beyond_the_address_space_is_named(tmp_path):
-    with pytest.raises(ValueError, match="cannot map cache="):
-        iter(stoker.DataLoader(photos(tmp_path), cache="1000TB"))
 
 
 @pytest.mark.parametrize(
@@ -142,3 +117,88 @@ def test_hits_are_counted_wherever_images_are_read(tmp_path, options):
         list(loader)
         counts.append((loader.stats().cache_hits, loader.stats().cache_misses))
     assert counts == [(0, 8), (8, 0)]
+
+
+def test_the_room_of_outdated_images_is_reused(tmp_path):
+    dataset = photos(tmp_path)
+    loader = stoker.DataLoader(dataset, 2, cache=20_000)
+    for side in (20, 24, 18, 22):
+        dataset.transform.transforms[0].size = side, side
+        for hits in (0, 8):
+            list(loader)
+            assert loader.stats().cache_hits == hits
+        assert 8 * 3 * side**2 < loader.explain()._cache_bytes < 9 * 3 * side**2
+
+
+def test_explain_knows_the_size_before_the_first_epoch(tmp_path):
+    explanation = stoker.DataLoader(photos(tmp_path), cache="1MB").explain()
+    assert "images after decode + Resize" in str(explanation)
+    assert "about 9.6 KB" in str(explanation)
+
+
+def test_an_image_that_is_overwritten_while_it_is_read(tmp_path, monkeypatch, decodes):
+    original = CachedFile._read
+
+    def read(self, entry, *more):
+        self._store.put(self._key, b"", bytes(len(entry.body)))
+        region = original(self, entry, *more)
+        self._store.discard(self._store.get(self._key))
+        return region
+
+    monkeypatch.setattr(CachedFile, "_read", read)
+    dataset = photos(tmp_path)
+    assert_parity(lambda: dict(dataset=dataset, batch_size=2), cache="1MB")
+    assert decodes.value == 16
+
+
+@pytest.mark.parametrize("pictures_that_fit", [0, 3])
+def test_a_small_budget_goes_to_indexes_first(tmp_path, monkeypatch, pictures_that_fit):
+    (tmp_path / "class").mkdir()
+    for number in range(8):
+        picture(300, 400, number).save(tmp_path / f"class/{number}.jpg", subsampling=number % 3)
+    entered, decode = [], jpeg_crops.decode
+
+    def spy(file, box, index=None):
+        entered.append(index is not None and index.is_filled)
+        return decode(file, box, index)
+
+    monkeypatch.setattr(jpeg_crops, "decode", spy)
+    steps = [transforms.RandomResizedCrop(32), transforms.ToTensor()]
+    dataset = datasets.ImageFolder(tmp_path, transforms.Compose(steps))
+    budget = 3 * 300 * 400 * (0.02 * 8 + pictures_that_fit * 1.1)
+    assert_parity(lambda: dict(dataset=dataset, batch_size=4), (None,) * 3, cache=int(budget))
+    assert sum(entered) == 2 * (8 - pictures_that_fit)
+
+
+class Pairs:
+    def __init__(self, root, transform):
+        self.paths = [path for path, _ in datasets.ImageFolder(write_photos(root)).samples]
+        self.transform = transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        first = self.transform(Image.open(self.paths[index]).convert("RGB"))
+        with Image.open(random.choice(self.paths)) as other:
+            second = other.convert("L")
+        return first, second.getpixel((0, 0))
+
+
+@pytest.mark.parametrize("workers", [0, with_fork(2)])
+def test_a_class_of_the_users_keeps_its_resized_images(tmp_path, workers, everything_pays):
+    def arguments():
+        dataset = Pairs(tmp_path, photos(tmp_path).transform)
+        return dict(dataset=dataset, batch_size=2, shuffle=True, num_workers=workers)
+
+    def between(loader, epoch, step):
+        if (epoch, step) == (2, 0):
+            resize_otherwise(loader)
+        if (epoch, step) == (1, 4) and isinstance(loader, stoker.DataLoader):
+            needs = loader._engine.epochs.progress.stats.cache_needs
+            (resized,) = [size for what, size in needs.items() if "__getitem__" in what]
+            assert 8 * 1200 < resized < 8 * 2400
+            assert "the results of PIL.Image.open" in needs
+            assert loader.stats().cache_hits > 8
+
+    assert_parity(arguments, (None,) * 4, between, cache="1MB")

@@ -32,9 +32,10 @@ CONTENTS = {
 def any_crop_pays(monkeypatch):
     monkeypatch.setattr(jpeg_crops, "_MIN_BYTES", 0)
     monkeypatch.setattr(jpeg_crops, "_MAX_SHARE", 1)
+    monkeypatch.setattr(jpeg_crops, "_MAX_SHARE_WITH_INDEX", 1)
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     st.sampled_from(sorted(CONTENTS)),
     st.tuples(SIDES, SIDES),
@@ -54,13 +55,16 @@ def test_any_crop_of_any_plain_file(content, size, mode, options, source):
     top, left = (source.draw(st.integers(0, side - 1)) for side in size)
     height, width = (source.draw(st.integers(1, n)) for n in (size[0] - top, size[1] - left))
     file, box = jpeg.parse(raw), Box(top, left, height, width)
-    pixels, offset, stride = jpeg_crops._decode(file, box, jpeg_crops._around(file, box))
     expected = (
         Image.open(io.BytesIO(raw)).convert("RGB").crop((left, top, left + width, top + height))
     )
-    assert np.array_equal(
-        np.ndarray((height, width, 3), np.uint8, pixels, offset, (stride, 4, 1)), expected
-    )
+    index = jpeg_crops.Index(file)
+    # Without an index, filling one, and entering through it.
+    for each in (None, index, index):
+        pixels, offset, stride = jpeg_crops._decode(file, box, jpeg_crops._around(file, box), each)
+        crop = np.ndarray((height, width, 3), np.uint8, pixels, offset, (stride, 4, 1))
+        assert np.array_equal(crop, expected)
+    assert index.is_filled
 
 
 def cropping(root):
@@ -85,7 +89,7 @@ def test_a_small_crop_decodes_little(tmp_path, monkeypatch):
 INTACT = encoded(picture(70, 90), optimize=True)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(
     st.lists(
         st.tuples(st.integers(0, 500) | st.integers(0, len(INTACT) - 1), st.integers(0, 255)),
@@ -94,11 +98,16 @@ INTACT = encoded(picture(70, 90), optimize=True)
     st.sampled_from([None, -1, -2, -40]),
 )
 def test_wrong_bytes_give_torchs_pixels_or_error(any_crop_pays, tmp_path_factory, edits, end):
-    raw = bytearray(INTACT)
+    check_damaged(tmp_path_factory.getbasetemp() / "spliced", INTACT, edits, end)
+
+
+def check_damaged(root, intact, edits, end):
+    """The second budget is too small for pixels, so the first crop builds an index."""
+    raw = bytearray(intact)
     for place, value in edits:
         raw[place] = value
-    (folder := tmp_path_factory.getbasetemp() / "spliced" / "class").mkdir(
-        parents=True, exist_ok=True
-    )
-    (folder / "photo.jpg").write_bytes(raw[:end] + b"\xff\xd9" * (end == -40))
-    assert_parity(lambda: dict(dataset=cropping(folder.parent), sampler=[0] * 2), level="full")
+    (root / "class").mkdir(parents=True, exist_ok=True)
+    (root / "class/photo.jpg").write_bytes(raw[:end] + b"\xff\xd9" * (end == -40))
+    arguments = dict(dataset=cropping(root), sampler=[0] * 3)
+    for cache in (0, 2000):
+        assert_parity(arguments.copy, [None], level="full", cache=cache)

@@ -147,7 +147,7 @@ class LoadedPayload:
         if planner is not None:
             # Or each worker would check the plan and load its kernels. It reports any error.
             with contextlib.suppress(Exception):
-                planner.plan(self._fetch_spec, 0)
+                planner.plan(self._fetch_spec, None)
         bulk = {"fetch_spec": self._fetch_spec, "worker_init_fn": self._worker_init_fn}
         return dataclasses.replace(light, planner=planner, **bulk)
 

@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -32,17 +32,51 @@ _LATER_TRIES = 256
 ACTIVE: "ContextVar[Dispatcher | None]" = ContextVar("dispatcher", default=None)
 
 
+class Memoizing(Protocol):
+    """Answers some calls from the cache. Each method returns None for a call that it leaves."""
+
+    def stand_in(self, function: Any) -> Callable[..., Any] | None:
+        """Returns what to call in the place of `function`."""
+
+    def opener(self, function: Any) -> Callable[..., Any] | None:
+        """Like `stand_in`, for a call whose result is converted at once."""
+
+
 def callee(function: Any) -> Any:
-    """Returns the rule for `function` if it has one, and else what `followed` returns."""
+    """Returns what `memoized` or else `unmemoized` returns."""
     dispatcher = ACTIVE.get()
     return function if dispatcher is None else dispatcher.callee(function)
 
 
 def opener(function: Any) -> Any:
     """Like `callee`, for a call whose result is converted once and never used otherwise."""
+    memoizer = (dispatcher := ACTIVE.get()) and dispatcher.memoizer
+    return (memoizer and memoizer.opener(function)) or unmemoized_opener(function)
+
+
+def unmemoized_opener(function: Any) -> Any:
+    """Like `opener`, without the cache."""
     dispatcher = ACTIVE.get()
     rule = dispatcher and dispatcher.open_rules.get(id(function))
-    return rule or callee(function)
+    return rule or unmemoized(function)
+
+
+def memoized(function: Any) -> Callable[..., Any] | None:
+    """Returns what answers the calls of `function` from the cache, if anything does."""
+    memoizer = (dispatcher := ACTIVE.get()) and dispatcher.memoizer
+    return memoizer.stand_in(function) if memoizer else None
+
+
+def unmemoized(function: Any) -> Any:
+    """Returns the rule for `function` if it has one, and else what `followed` returns."""
+    dispatcher = ACTIVE.get()
+    return function if dispatcher is None else dispatcher.unmemoized(function)
+
+
+def count_hit() -> None:
+    """Notes that a rule or the cache has served a call."""
+    if dispatcher := ACTIVE.get():
+        dispatcher.count_hit()
 
 
 def followed(function: Any) -> Any:
@@ -68,10 +102,10 @@ def for_collation(spec: FetchSpec) -> FetchSpec:
 
 def rewritten_code(function: types.FunctionType) -> types.CodeType | None:
     """Returns the code that runs in the function's place, or None if it is not looked into."""
-    return with_hook(function, _Hook) if is_read(function) else None
+    return with_hook(function, Hook) if is_read(function) else None
 
 
-class _Hook:
+class Hook:
     """What rewritten code holds. It has no state, as the collector does not look into code."""
 
     callee = staticmethod(callee)
@@ -109,6 +143,7 @@ class Dispatcher:
         self._rules = _by_identity(rules)
         #: Where a rule may put a whole batch.
         self.pool = pool
+        self.memoizer: Memoizing | None = None
         self.open_rules = _by_identity(open_rules)
         #: By the `id` of the original code, and in `_running` by that of the rewritten code.
         self._entries: dict[int, _Entry] = {}
@@ -119,6 +154,12 @@ class Dispatcher:
         self._is_running_out = False
 
     def callee(self, function: Any) -> Any:
+        """Returns the memoizer's stand-in for `function` if it has one, or else `unmemoized`."""
+        if self.memoizer is not None and (stand_in := self.memoizer.stand_in(function)):
+            return stand_in
+        return self._rules.get(id(function)) or self.followed(function)
+
+    def unmemoized(self, function: Any) -> Any:
         """Returns the rule for `function` if it has one, and else what `followed` returns."""
         return self._rules.get(id(function)) or self.followed(function)
 
@@ -137,7 +178,7 @@ class Dispatcher:
         if issubclass(kind, torch.nn.Module) and _torch.is_modules_call(kind):
             return functools.partial(_call_module, function)
         method = class_attribute(kind, "__call__")
-        if type(method) is not types.FunctionType or (inner := self._rewritten(method)) is method:
+        if type(method) is not types.FunctionType or (inner := self.callee(method)) is method:
             return function
         return types.MethodType(inner, function)
 
@@ -163,13 +204,17 @@ class Dispatcher:
             return function
         entry.tries -= 1
         self._is_running_out |= entry.tries < _LATER_TRIES // 2
-        # A new one for each call, so that it has the defaults that the original has now.
-        twin = types.FunctionType(
-            entry.rewritten, function.__globals__, None, function.__defaults__, function.__closure__
-        )
-        twin.__kwdefaults__ = function.__kwdefaults__
-        twin.__qualname__ = function.__qualname__
-        return twin
+        return twin_of(function, entry.rewritten)
+
+
+def twin_of(function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
+    """Returns a function with other code, and with the defaults that `function` has now."""
+    twin = types.FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__qualname__ = function.__qualname__
+    return twin
 
 
 def _by_identity(rules: list[tuple[Any, Rule]]) -> dict[int, Callable[..., Any]]:
@@ -179,8 +224,7 @@ def _by_identity(rules: list[tuple[Any, Rule]]) -> dict[int, Callable[..., Any]]
 def _apply(rule: Rule, original: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if (result := rule(*arguments, **keywords)) is DECLINED:
         return followed(original)(*arguments, **keywords)
-    if dispatcher := ACTIVE.get():
-        dispatcher.count_hit()
+    count_hit()
     return result
 
 

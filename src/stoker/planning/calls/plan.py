@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,11 +14,17 @@ from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, GetitemsResult, MapFetcher, SampleLocations
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
+from stoker.planning.caching import memoizer
+from stoker.planning.caching.cache import Cache
+from stoker.planning.caching.dry_run import dry_run
+from stoker.planning.caching.instrumenting import instrumented
+from stoker.planning.caching.recording import Hook
+from stoker.planning.caching.trace import split_all
 from stoker.planning.calls import dispatch, npy
 from stoker.planning.calls.survey import Survey
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import is_original_at
-from stoker.planning.protocol import BatchPlan
+from stoker.planning.protocol import BatchPlan, CachingPlan, uses_cache
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
@@ -33,8 +39,8 @@ class CallPlan:
     level: Level = "partial"
     draws = True
 
-    def __init__(self, spec: FetchSpec, base: BatchPlan | str) -> None:
-        """`base` is the other plan, or why there is none. Raises `NoPlan` if no call has a rule."""
+    def __init__(self, spec: FetchSpec, base: BatchPlan | str, cache: Cache | None) -> None:
+        """`base` is the other plan, or why there is none. Raises `NoPlan` if it adds nothing."""
         self._spec = spec
         self._base = None if isinstance(base, str) else base
         self._reason = base if isinstance(base, str) else None
@@ -44,6 +50,13 @@ class CallPlan:
         self._open_rules: list[tuple[Any, dispatch.Rule]] = []
         #: The lines of `explain()` for its rules.
         self._steps: list[Step] = []
+        is_recorded = cache is not None and self._base is None
+        # Here, or each worker would compile them in each epoch.
+        is_recorded &= any([instrumented(each, Hook) for each in survey.functions if is_recorded])
+        #: Set if it stores the results of the dataset's own code.
+        self._cache = cache if is_recorded else None
+        self._splits = split_all(survey.transforms) if is_recorded else []
+        self.uses_cache = is_recorded or uses_cache(self._base)
         with contextlib.suppress(NoPlan):
             self._add_image_rules(survey)
         if survey.reaches(np.load) and is_original_at(np, "load"):
@@ -51,7 +64,7 @@ class CallPlan:
             self._steps.append(Step("np.load", "compiled for plain .npy files"))
         with contextlib.suppress(NoPlan):
             self._add_opencv_rules(survey)
-        if not self._steps:
+        if not (self._steps or is_recorded):
             raise NoPlan("none of its calls has a rule")
         for function in survey.functions:
             dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
@@ -68,6 +81,7 @@ class CallPlan:
         from stoker.planning.calls.tensors import tensor_rules
 
         rules, pipelines = transform_rules(survey.transforms)
+        rules += transform_rules([part for split in self._splits for part in split.parts])[0]
         functions = function_rules(survey) | tensor_rules(survey)
         self._rules += [*rules, *functions.values()]
         self._open_rules += open_rules()
@@ -101,6 +115,12 @@ class CallPlan:
         indented = [Step(f"  {what}", how) for what, how in inner]
         return [dataset, *indented, collation.describe(self._spec.collate_fn)]
 
+    def cache_needs(self) -> dict[str, float]:
+        if self._cache is None:
+            return cast(CachingPlan, self._base).cache_needs()
+        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules, Pool())
+        return dry_run(self._spec, self._cache, dispatcher, self._splits)
+
     def fetcher(
         self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
     ) -> Fetcher:
@@ -114,13 +134,16 @@ class CallPlan:
         def fetch(indices: Indices) -> Any:
             hits = dispatcher.hits
             outer = dispatch.ACTIVE.get()
+            if self._cache is not None and (active := memoizer.ACTIVE.get()) is not None:
+                active.use_splits(self._splits)
+                dispatcher.memoizer = active
             try:
                 dispatch.ACTIVE.set(dispatcher)
                 return inner(indices)
             finally:
                 dispatch.ACTIVE.set(outer)
                 if self._base is None and dispatcher.hits == hits:
-                    sample_loop.fallback = "none of its calls had a compiled version"
+                    sample_loop.fallback = "none of its calls was compiled or cached"
 
         return fetch
 
@@ -135,9 +158,18 @@ class _DispatchingFetcher(MapFetcher):
         source = found.source
         if dispatch.indexed(source) is source:  # It has long reached no rule.
             return found
-        return SampleLocations(
-            FunctionDataset(lambda index: dispatch.indexed(source)[index]), found.items
-        )
+        active = memoizer.ACTIVE.get()
+
+        def sample(index: Any) -> Any:
+            if active is None:
+                return dispatch.indexed(source)[index]
+            active.has_drawn = False
+            try:
+                return dispatch.indexed(source)[index]
+            finally:
+                active.has_drawn = True  # `collate_fn` is never given the same samples again.
+
+        return SampleLocations(FunctionDataset(sample), found.items)
 
     def _call(self, getitems: Callable[[Indices], Any], indices: Indices) -> GetitemsResult:
         return super()._call(dispatch.callee(getitems), indices)

@@ -6,13 +6,15 @@
         return image.convert("RGB")
 
 Converting an image to its own mode copies it, which costs a sixth of decoding it. If nothing can
-reach the opened image afterwards, the result may take its pixels instead.
+reach the opened image afterwards, the result may take its pixels instead. No other call comes
+between the two, so they can also be made as one.
 """
 
 import ast
 import itertools
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from stoker.planning.reading import FunctionNode
 
@@ -34,6 +36,7 @@ def only_converted(function: FunctionNode, code: types.CodeType) -> set[ast.AST]
             and len(reads) == 1
             and reads[0] in _converted(statement)
             and not any(isinstance(node, _REPEATED) for node in ast.walk(statement))
+            and _comes_first(reads[0], statement)
         )
         is_dropped = len(_reads(function, name)) == 1 or (
             _ends_use(statement, name) and not goes_on_after_errors
@@ -67,9 +70,22 @@ def _is_open(node: ast.AST) -> bool:
 
 
 def _converted(tree: ast.AST) -> list[ast.expr]:
-    """Returns the `x` of each `x.convert(...)`."""
-    methods = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    """Returns the `x` of each `x.convert(...)` that has no call among its arguments."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    methods = [call.func for call in calls if not _calls([*call.args, *call.keywords])]
     return [m.value for m in methods if isinstance(m, ast.Attribute) and m.attr == "convert"]
+
+
+def _calls(trees: list[Any]) -> list[ast.Call]:
+    return [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+def _comes_first(name: ast.Name, statement: ast.stmt) -> bool:
+    """Returns whether `name` is always read, and before the statement has made any call."""
+    if any(isinstance(node, ast.IfExp | ast.BoolOp) for node in ast.walk(statement)):
+        return False
+    place = name.lineno, name.col_offset
+    return all((call.end_lineno, call.end_col_offset) > place for call in _calls([statement]))
 
 
 def _reads(tree: ast.AST, name: str) -> list[ast.Name]:

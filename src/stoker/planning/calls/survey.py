@@ -19,6 +19,9 @@ from stoker.planning.programs.pictures import is_transform
 from stoker.planning.programs.values import ATOMS
 from stoker.planning.reading import is_read, is_read_module
 
+#: The attribute in which `@stoker.cached` keeps the function that it wraps.
+CACHED_MARK = "_stoker_cached"
+
 _MAX_OBJECTS = 1024
 # A longer list or dict is taken to hold like members, and only its first are looked at.
 _MAX_MEMBERS = 32
@@ -45,6 +48,11 @@ class Survey:
                 self._seen[id(value)] = value
                 waiting += self._referents(value)
 
+    @property
+    def objects(self) -> list[Any]:
+        """All that the search met, apart from numbers and text, in the order of meeting."""
+        return list(self._seen.values())
+
     def reaches(self, value: object) -> bool:
         """Returns whether the search met this very object."""
         return id(value) in self._seen
@@ -55,6 +63,8 @@ class Survey:
             members = value if kind in (list, tuple) else value.values()
             return members if len(value) <= _MAX_MEMBERS else itertools.islice(members, 2)
         if kind is types.FunctionType:
+            if (inner := cached_function(value)) is not None:
+                return (inner,)
             self.uses_pillow |= str(value.__module__).startswith("PIL.")
             self.names.add(value.__name__)
             return self._read(value) if is_read(value) else ()
@@ -92,6 +102,13 @@ class Survey:
                 ("PIL", "Image", "to_pil_image", "convert")
             )
         return found
+
+
+def cached_function(value: Any) -> Any:
+    """Returns the function that a `@stoker.cached` wrapper calls, and for anything else None."""
+    fields = vars(value) if type(value) is types.FunctionType else {}
+    # Another decorator's `functools.wraps` copies the mark.
+    return fields.get(CACHED_MARK) if fields.get(CACHED_MARK) is fields.get("__wrapped__") else None
 
 
 def _methods(kind: type) -> list[types.FunctionType]:

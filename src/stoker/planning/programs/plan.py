@@ -32,7 +32,7 @@ from stoker.transport.pool import Pool
 from stoker.transport.unconverted import replaced
 
 if TYPE_CHECKING:
-    from stoker.planning.cache import CacheSource
+    from stoker.planning.caching.cache import Cache
     from stoker.planning.programs.pictures import Pictures
     from stoker.planning.vision.image_maker import ImageMaker
 
@@ -48,9 +48,9 @@ _MAX_SAMPLE_BYTES = 48 << 10
 
 
 class ProgramPlan:
-    def __init__(self, spec: FetchSpec, caches: "CacheSource") -> None:
+    def __init__(self, spec: FetchSpec, cache: "Cache | None") -> None:
         self._spec = spec
-        self._caches = caches
+        self._cache = cache
         self.files = 0
         self._subsets: list[Any] = []
         dataset = spec.dataset
@@ -96,6 +96,18 @@ class ProgramPlan:
     @property
     def draws(self) -> bool:
         return self._maker is not None
+
+    @property
+    def uses_cache(self) -> bool:
+        return self._cache is not None and self.files > 0
+
+    def cache_needs(self) -> dict[str, float]:
+        assert self._cache is not None
+        assert self._maker is not None
+        count = self._cache.samples
+        indices = list(range(0, count, count // 32 + 1))
+        (pictures,) = self._evaluate(indices, Pool(), default_collate).pictures
+        return self._maker.cache_needs(pictures)
 
     def key(self) -> Hashable:
         return self._program.code, self._maker is None
@@ -275,7 +287,7 @@ class ProgramPlan:
 
         if isinstance(pictures.sources, list):
             self.files = length_hint(self._program.dataset)
-        return ImageMaker(pictures, self._caches(self.files))
+        return ImageMaker(pictures, self._cache if self.files else None)
 
     def _suits(self, pictures: "list[Pictures]", *, live: bool) -> bool:
         if self._maker is None or not pictures:

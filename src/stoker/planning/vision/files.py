@@ -1,38 +1,37 @@
 """From a path to an image: decoded as torchvision's loader does, or taken from the cache."""
 
+import contextlib
 import dataclasses
 import functools
 import io
-import os
-import pickle
-import struct
+import statistics
 import traceback
+from time import perf_counter
 from typing import IO, Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageFile
 
 from stoker.planning.attributes import module_of
-from stoker.planning.cache import Cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.vision import jpeg, jpeg_crops, pillow_memory
 from stoker.planning.vision.decoding import File, current_decoder, images_of
+from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Box, Images, Region
-from stoker.planning.vision.pipeline import Pipeline
+from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
 from stoker.planning.vision.watch import options_of
 from stoker.transport.segments import Bytes
 
 _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
-# A cached image: its height, width and channels, then its pixels, then its pickled `info`.
-_SHAPE = struct.Struct("=III")
 
 
 class FileReader:
-    """Reads a file and applies the first steps of `pipeline`."""
+    """Reads a file and applies the first steps of `pipeline`, the `number`th of its plan."""
 
-    def __init__(self, pipeline: Pipeline, cache: Cache | None) -> None:
-        self._cache = cache
+    def __init__(self, pipeline: Pipeline, cache: Cache | None, number: int) -> None:
         self._decoder = current_decoder()
         # Workers that were forked before these were replaced would not see it.
         self.open_image = Image.open
@@ -45,55 +44,75 @@ class FileReader:
         self._fixed: list[Any] = []
         first = self._rest[0] if self._rest else None
         self._splices = isinstance(first, Fused) and first.crops and jpeg_crops.agrees_with_pillow()
-        if cache is not None and isinstance(first, Fused):
+        self._cache = None
+        if cache is None:
+            return
+        if isinstance(first, Fused):
             for stage, transform in first.stages:
                 if stage.random:
                     break
                 self._fixed.append((stage, transform))
             self._rest[0] = dataclasses.replace(first, stages=first.stages[len(self._fixed) :])
         fixed = [(type(each), options_of(each), stage.given) for stage, each in self._fixed]
-        self._recipe = repr([self._keeps_info, fixed])
+        what = " + ".join(["decode", *(name_of(each) for _, each in self._fixed)])
+        self._cache = ImageCache(
+            cache,
+            f"images after {what}",
+            number,
+            options=repr([self._keeps_info, fixed]),
+            keeps_info=self._keeps_info,
+            indexes=self._splices and not self._fixed,
+        )
 
     def read(self, path: Any, rng: OneAtATime) -> tuple[Any, list[Fused | AsWritten]]:
         """The image, and the steps that it has yet to go through."""
-        cache = self._cache
-        version = None if self._cache is None else _version(path)
-        if cache is None or version is None:
+        if self._cache is None or (cached := self._cache.find(path)) is None:
             return self._open(path), self._steps
-        key = os.fsencode(path) + self._recipe.encode()
-        if (entry := cache.get(key, version)) is not None:
-            return _from_entry(entry), self._rest
-        opened = self._open(path)
+        if (images := cached.images(functools.partial(self._uncached, path))) is not None:
+            return images, self._rest
+        start = perf_counter()
+        opened = self._open(path, cached)
         if not isinstance(opened, Images) and "transparency" in opened.info:
             return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
         apply_stages(self._fixed, images, rng)
-        if cache.has_room(images.height * images.width * images.channels):
-            pixels = images.to_array().ravel()
-            info = pickle.dumps(images.info) if self._keeps_info else b""
-            shape = _SHAPE.pack(images.height, images.width, images.channels)
-            cache.put(key, version, shape, pixels.data, info)
+        cached.offer(images, start)
         return images, self._rest
 
-    def _open(self, path: Any) -> Images | Image.Image:
+    def cache_needs(self, paths: list[Any]) -> dict[str, float]:
+        """Returns the description of what the cache keeps, with its mean size for these files."""
+        assert self._cache is not None
+        sizes = []
+        for path in paths:
+            with contextlib.suppress(Exception):  # It fails again in its batch.
+                images = self._uncached(path)
+                sizes.append(images.height * images.width * images.channels)
+        return {self._cache.what: statistics.fmean(sizes)} if sizes else {}
+
+    def _uncached(self, path: Any) -> Images:
+        """Returns what the cache keeps of a file."""
+        opened = self._open(path)
+        images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
+        apply_stages(self._fixed, images, OneAtATime(torch.Generator()))
+        return images
+
+    def _open(self, path: Any, cached: CachedFile | None = None) -> Images | Image.Image:
         with open(path, "rb", buffering=0) as unbuffered:
             file = self._decoder.read(unbuffered)
-            if file is not None and (images := self._without_pillow(file)) is not None:
+            if file is not None and (images := self._without_pillow(file, cached)) is not None:
                 return images
             with io.BufferedReader(unbuffered) as stream:
                 image = self._with_pillow(stream)
         return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
 
-    def _without_pillow(self, file: File) -> Images | None:
-        is_jpeg = isinstance(file, jpeg.File)
-        # Pillow may refuse a PNG for its metadata.
-        info = {} if is_jpeg and not self._keeps_info else self._decoder.info_of(file)
-        if info is None:
-            return None
+    def _without_pillow(self, file: File, cached: CachedFile | None) -> Images | None:
         if isinstance(file, jpeg.File):
-            decode = functools.partial(self._decode, file)
+            if (info := self._decoder.info_of(file) if self._keeps_info else {}) is None:
+                return None
+            decode = functools.partial(self._decode, file, cached)
             images = Images(decode, 0, (file.height, file.width, 3), (file.width * 4, 4, 1))
-        elif (decoded := images_of(file)) is None:
+        # Pillow may refuse a PNG for its metadata.
+        elif (info := self._decoder.info_of(file)) is None or not (decoded := images_of(file)):
             return None
         else:
             images = decoded
@@ -101,9 +120,13 @@ class FileReader:
         images.info = info
         return images
 
-    def _decode(self, file: jpeg.File, box: Box, out: Bytes | None) -> Region:
-        if self._splices and (region := jpeg_crops.decode(file, box)) is not None:
-            return region
+    def _decode(
+        self, file: jpeg.File, cached: CachedFile | None, box: Box, out: Bytes | None
+    ) -> Region:
+        if self._splices:
+            splice = jpeg_crops.decode if cached is None else cached.decode_crop
+            if (region := splice(file, box)) is not None:
+                return region
         pixels = jpeg.decode(file, box.top + box.height, out)
         if pixels is None:
             image = self._with_pillow(io.BytesIO(file.raw))
@@ -130,29 +153,7 @@ def changed_pillow_setting() -> str | None:
     return None if Image.MAX_IMAGE_PIXELS == _DEFAULT_PIXEL_LIMIT else "Image.MAX_IMAGE_PIXELS"
 
 
-def _version(path: Any) -> bytes | None:
-    """Changes when the file does, or what Pillow would make of it."""
-    try:
-        status = os.stat(os.fspath(path))
-    except (OSError, ValueError, TypeError):
-        return None
-    times = status.st_mtime_ns, status.st_ctime_ns
-    settings = ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS
-    return repr((status.st_ino, status.st_size, times, settings)).encode()
-
-
 def is_undecodable(error: Exception) -> bool:
     """Whether `error` comes from decoding that was put off until after the draws."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code is FileReader._decode.__code__ for frame, _ in frames)
-
-
-def _from_entry(entry: memoryview) -> Images:
-    shape = _SHAPE.unpack_from(entry)
-    height, width, channels = shape
-    size = height * width * channels
-    pixels = np.frombuffer(entry, np.uint8, size, _SHAPE.size)
-    images = Images(pixels, 0, shape, (width * channels, channels, 1))
-    if info := entry[_SHAPE.size + size :]:
-        images.info = pickle.loads(info)
-    return images

@@ -8,7 +8,7 @@ import torch
 
 from stoker.diagnostics.explanation import Step
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.planning.cache import Cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.source import NoPlan
 from stoker.planning.vision.hook import ImageHook
@@ -44,6 +44,10 @@ class ImageMaker:
 
     def needs_fork(self) -> str | None:
         return self._runner.needs_fork()
+
+    def cache_needs(self, pictures: Pictures) -> dict[str, float]:
+        assert self._runner.reader is not None
+        return self._runner.reader.cache_needs(pictures.sources)
 
     def suits(self, pictures: Pictures, *, live: bool) -> bool:
         first = self._first

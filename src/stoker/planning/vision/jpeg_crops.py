@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,10 @@ from stoker.planning.vision.images import Box, Region
 _MARGIN = 2
 # Splicing pays if it leaves at most this share of the rows down to the crop's last.
 _MAX_SHARE = 0.72
+_MAX_SHARE_WITH_INDEX = 0.93
+# An entry point has 8 bytes, so an index is 1% of the decoded size.
+_PIXELS_AN_ENTRY = 256
+_NO_WORDS = np.empty((0, 0), np.int64)
 # A smaller file is decoded in about the time that splicing takes to begin.
 _MIN_BYTES = 12_000
 
@@ -27,14 +32,39 @@ class _Layout(NamedTuple):
     blocks: list[tuple[int, int, int]]
 
 
-def decode(file: jpeg.File, box: Box) -> Region | None:
+class Index:
+    """A file's entry points, which let a crop be spliced without stepping over what lies before it.
+
+    The first crop fills it, by stepping over the whole file.
+    """
+
+    def __init__(self, file: jpeg.File, stored: bytes | None = None) -> None:
+        rows, columns = _mcu_size(file)
+        #: How many MCUs lie between two entry points.
+        self.step = _PIXELS_AN_ENTRY // (rows * columns)
+        shape = -(-file.height // rows), -(-file.width // (columns * self.step))
+        self.is_filled = stored is not None
+        #: How long the latest splicing took.
+        self.seconds = 0.0
+        self.words = np.empty(shape, np.int64)
+        if stored is not None:
+            self.words.data.cast("B")[:] = stored
+
+
+def can_splice(file: jpeg.File) -> bool:
+    """Returns whether a small crop of this file is worth splicing."""
+    return bool(file.height_at) and len(file.raw) >= _MIN_BYTES
+
+
+def decode(file: jpeg.File, box: Box, index: Index | None = None) -> Region | None:
     """Returns None if splicing would not pay, or if anything about the file is unusual."""
-    if not file.height_at or len(file.raw) < _MIN_BYTES:
+    if not can_splice(file):
         return None
     mcus = _around(file, box)
-    if (mcus.height * mcus.width) > _MAX_SHARE * (mcus.top + mcus.height) * file.width:
+    share = mcus.height * mcus.width / ((mcus.top + mcus.height) * file.width)
+    if share > (_MAX_SHARE if index is None else _MAX_SHARE_WITH_INDEX if index.is_filled else 1):
         return None
-    return _decode(file, box, mcus)
+    return _decode(file, box, mcus, index)
 
 
 @functools.cache
@@ -69,23 +99,36 @@ def _around(file: jpeg.File, box: Box) -> Box:
     return Box(top, left, bottom - top, right - left)
 
 
-def _decode(file: jpeg.File, box: Box, mcus: Box) -> Region | None:
+def _decode(file: jpeg.File, box: Box, mcus: Box, index: Index | None = None) -> Region | None:
     if (layout := _layout_of(file)) is None:
         return None
     rows, columns = _mcu_size(file)
     bottom = -(-(mcus.top + mcus.height) // rows)
     right = -(-(mcus.left + mcus.width) // columns)
     rectangle = -(-file.width // columns), mcus.left // columns, mcus.top // rows, right, bottom
+    usage = splice.NO_INDEX, 1
+    if index is not None:
+        usage = splice.USES_INDEX if index.is_filled else splice.FILLS_INDEX, index.step
     raw = np.frombuffer(file.raw, np.uint8)
     size = len(raw) + splice.SLACK + splice.BYTES_A_ROW * bottom
     memory = np.empty(4 * size, np.uint8)
     out = memory[2 * size :]
     state = np.zeros(7, np.int64)
-    arguments = raw, layout.scan, np.array(layout.blocks, np.int64), np.array(rectangle, np.int64)
+    arguments = (
+        raw,
+        layout.scan,
+        np.array(layout.blocks, np.int64),
+        np.array(rectangle + usage, np.int64),
+    )
+    words = _NO_WORDS if index is None else index.words
     lookups = np.empty(6 * huffman.LOOKUP_SIZE, np.uint32)
-    splice.splice(*arguments, lookups, state, memory[:size], memory[size : 2 * size], out)
+    start = perf_counter()
+    splice.splice(*arguments, words, lookups, state, memory[:size], memory[size : 2 * size], out)
     if not (end := int(state[0])):
         return None
+    if index is not None:
+        index.is_filled = True
+        index.seconds = perf_counter() - start
     header = _header(file, layout, mcus)
     smaller = jpeg.File(b"".join([*header, out.data[:end]]), mcus.height, mcus.width, 0, None, [])
     if (pixels := jpeg.decode(smaller, mcus.height)) is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from stoker.planning.cache import Cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.recognisers import check_methods, methods_of
 from stoker.planning.shared_memory import Keep
@@ -39,7 +39,9 @@ class _Node:
 
 
 class Leaf(_Node):
-    def __init__(self, source: ImageSource, pipeline: Pipeline, cache: Cache | None) -> None:
+    def __init__(
+        self, source: ImageSource, pipeline: Pipeline, cache: Cache | None, number: int
+    ) -> None:
         self.source = source
         dataset = source.dataset
         super().__init__(
@@ -47,7 +49,7 @@ class Leaf(_Node):
         )
         self.pipeline = pipeline
         self.target_transform = dataset.target_transform
-        self.runner = Runner(pipeline, cache, files=source.kind.pixels is None)
+        self.runner = Runner(pipeline, cache, files=source.kind.pixels is None, number=number)
 
     def locate_all(self, indices: Block) -> tuple["Leaf", Block]:
         return self, indices
@@ -182,7 +184,8 @@ class Tree:
             source = ImageSource(dataset)
             if (key := (id(dataset.transform), source.kind.channels)) not in self._pipelines:
                 self._pipelines[key] = Pipeline(dataset.transform, key[1], collated=self._collated)
-            return Leaf(source, self._pipelines[key], self._cache)
+            number = list(self._pipelines).index(key)
+            return Leaf(source, self._pipelines[key], self._cache, number)
         if kind not in (Subset, ConcatDataset):
             raise NoPlan(f"{kind.__name__} is not a known dataset of images")
         check_methods(dataset)

@@ -16,7 +16,7 @@ from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import SampleLoop
 from stoker.objects.datasets import innermost
-from stoker.planning.cache import Cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.calls import dispatch
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import CHANGED, NoPlan
@@ -35,7 +35,7 @@ from stoker.transport.pool import Pool
 _MAX_REPLANS = 2
 
 
-def count_files(dataset: Any) -> int:
+def _count_files(dataset: Any) -> int:
     folders = [d for d in innermost(dataset) if type(d) in KINDS and KINDS[type(d)].pixels is None]
     return sum(map(len, folders))
 
@@ -50,8 +50,10 @@ class ImagePlan:
         self._circumstances = circumstances()
         check_circumstances()
         self._spec = spec
+        self.files = _count_files(spec.dataset)
+        cache = cache if self.files else None
         self._cache = cache
-        self.files = count_files(spec.dataset)
+        self.uses_cache = cache is not None
         is_stock = not collation.customised_type({tuple, torch.Tensor, tv_tensors.Image})
         self._collated = collation.is_default(spec.collate_fn) and is_stock
         self._tree = Tree(spec.dataset, cache, collated=self._collated)
@@ -85,6 +87,19 @@ class ImagePlan:
 
     def unknown_transforms(self) -> list[Any]:
         return [each for leaf in self._leaves for each in leaf.pipeline.unknown_transforms()]
+
+    def cache_needs(self) -> dict[str, float]:
+        needs: dict[str, float] = {}
+        readers = [
+            (leaf.runner.reader, leaf.dataset) for leaf in self._leaves if leaf.runner.reader
+        ]
+        total = sum(len(leaf.dataset) for leaf in self._leaves)
+        for reader, dataset in readers:
+            step = len(dataset) * len(readers) // 32 + 1
+            paths = [dataset.samples[index][0] for index in range(0, len(dataset), step)]
+            for what, size in reader.cache_needs(paths).items():
+                needs[what] = needs.get(what, 0) + size * len(dataset) / total
+        return needs
 
     def key(self) -> Any:
         return tuple(leaf.source.name for leaf in self._leaves)

@@ -8,7 +8,7 @@ import torch
 
 from stoker.diagnostics.errors import add_note
 from stoker.diagnostics.explanation import Step
-from stoker.planning.cache import Cache
+from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
@@ -27,11 +27,14 @@ Finish = Callable[[Any], Any]
 
 
 class Runner:
-    def __init__(self, pipeline: Pipeline, cache: Cache | None, *, files: bool) -> None:
+    def __init__(
+        self, pipeline: Pipeline, cache: Cache | None, *, files: bool, number: int = 0
+    ) -> None:
+        """`number` tells a dataset's pipelines apart, as each keeps its own form of a file."""
         self.pipeline = pipeline
         #: The library code that it bypasses.
         self.code = combined(pipeline.code, of_decoding()) if files else pipeline.code
-        self.reader = FileReader(pipeline, cache) if files else None
+        self.reader = FileReader(pipeline, cache, number) if files else None
         self.whole_batch = WholeBatchRunner(pipeline)
 
     def from_pixels(self, pixels: Bytes, rng: OneAtATime, finish: Finish) -> Any:

@@ -64,8 +64,14 @@ def after(position: Position) -> Iterator[Any]:
         yield from itertools.islice(members, place + 1, None)
 
 
+def option_fields(transform: Any) -> dict[str, Any]:
+    """Returns a transform's attributes, less those that every `Module` has."""
+    return {name: value for name, value in vars(transform).items() if name not in _MODULE_FIELDS}
+
+
 def options_of(transform: Any) -> list[tuple[str, Any]]:
-    return [(k, _copied(v)) for k, v in vars(transform).items() if k not in _MODULE_FIELDS]
+    """Returns copies of a transform's options."""
+    return [(name, _copied(value)) for name, value in option_fields(transform).items()]
 
 
 class Watch:

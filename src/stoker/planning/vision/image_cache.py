@@ -1,0 +1,156 @@
+"""What an image plan keeps of each file: its pixels, or if those do not fit, a JPEG's index."""
+
+import functools
+import marshal
+import os
+import pickle
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from stoker.planning.caching.cache import Cache
+from stoker.planning.caching.store import Entry
+from stoker.planning.caching.versions import FileVersion, file_version
+from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision.images import Box, Images, Region
+from stoker.transport.segments import Bytes
+
+# The share of an image's pixels that its index takes, with some to spare.
+_INDEX_SHARE = 0.013
+
+
+class _Header(NamedTuple):
+    """An entry's header. The body has the pixels, a byte a channel, or is empty."""
+
+    #: The file's version, Pillow's settings and the transforms' options.
+    version: tuple[Any, ...]
+    seconds: float
+    shape: tuple[int, int, int]
+    #: Beside pixels, the pickled `info` if it is kept. Otherwise the index.
+    data: bytes
+
+
+class ImageCache:
+    """One pipeline's part of a loader's cache."""
+
+    def __init__(
+        self, cache: Cache, what: str, number: int, *, options: str, keeps_info: bool, indexes: bool
+    ) -> None:
+        """`what` describes the images. With `indexes`, the pipeline begins by cropping them."""
+        self.cache = cache
+        self.what = what
+        self.keeps_info = keeps_info
+        self.indexes = indexes
+        self._prefix = b"image %d " % number
+        self._options = options
+        self._images_seen = 0
+        self._bytes_seen = 0
+
+    def find(self, path: Any) -> "CachedFile | None":
+        """Looks a file up. Returns None if it is not a regular one."""
+        if not (version := file_version(path)) or isinstance(path, int):
+            return None
+        settings = repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS))
+        key = self._prefix + os.fsencode(path)
+        return CachedFile(self, path, key, (version, settings, self._options))
+
+    def has_room_for_pixels(self, size: int) -> bool:
+        """Returns whether an image fits, with room left for the indexes of the unseen files."""
+        self._images_seen += 1
+        self._bytes_seen += size
+        store = self.cache.store
+        unseen = max(self.cache.samples - len(store) - 1, 0) if self.indexes else 0
+        reserved = unseen * _INDEX_SHARE * self._bytes_seen / self._images_seen
+        return store.has_room(size + int(reserved))
+
+
+class CachedFile:
+    """One read of a file through the cache."""
+
+    def __init__(
+        self, owner: ImageCache, path: Any, key: bytes, version: tuple[FileVersion, str, str]
+    ) -> None:
+        self._owner = owner
+        self._cache = owner.cache
+        self._store = owner.cache.store
+        self._path = path
+        self._key = key
+        self._version = version
+        self._entry = self._store.get(key)
+        self._header = self._entry and _Header(*marshal.loads(self._entry.header))
+        if self._entry and self._header and self._header.version != version:
+            self._store.discard(self._entry)
+            self._entry = None
+            self._header = None
+        self._wants_index = False
+
+    def images(self, make_again: Callable[[], Images]) -> Images | None:
+        """Returns the stored image, if there is one. Its pixels are read when they are needed."""
+        if self._entry is None or self._header is None or not self._entry.body:
+            return None
+        _, seconds, shape, info = self._header
+        self._cache.count_hit(self._owner.what, len(self._entry.body), seconds)
+        read = functools.partial(self._read, self._entry, shape, make_again)
+        images = Images(read, 0, shape, (shape[1] * 4, 4, 1))
+        if info:
+            images.info = pickle.loads(info)
+        return images
+
+    def offer(self, images: Images, start: float) -> None:
+        """Stores the image that has been in the making since `start`, if there is room for it."""
+        shape = images.height, images.width, images.channels
+        size = shape[0] * shape[1] * shape[2]
+        if self._header is not None:  # It has the index.
+            self._cache.count_hit(self._owner.what, size, self._header.seconds)
+            return
+        self._cache.count_miss(self._owner.what, size)
+        if not self._owner.has_room_for_pixels(size):
+            self._wants_index = self._owner.indexes and self._store.has_room(
+                int(size * _INDEX_SHARE)
+            )
+            return
+        pixels = images.to_array().ravel()
+        info = pickle.dumps(images.info) if self._owner.keeps_info else b""
+        self._put(_Header(self._version, perf_counter() - start, shape, info), pixels.data)
+
+    def decode_crop(self, file: jpeg.File, box: Box) -> Region | None:
+        """Does what `jpeg_crops.decode` does, and uses or stores the file's index."""
+        if self._header is not None and file_version(self._path) == self._version[0]:
+            return jpeg_crops.decode(file, box, jpeg_crops.Index(file, self._header.data))
+        if not (self._wants_index and jpeg_crops.can_splice(file)):
+            return jpeg_crops.decode(file, box)
+        region = jpeg_crops.decode(file, box, index := jpeg_crops.Index(file))
+        if index.is_filled:
+            # On average, a crop steps over about half of a file.
+            shape = file.height, file.width, 3
+            self._put(_Header(self._version, index.seconds / 2, shape, index.words.tobytes()))
+        return region
+
+    def _put(self, header: _Header, *pixels: memoryview) -> None:
+        self._store.put(self._key, marshal.dumps(tuple(header)), *pixels)
+
+    def _read(
+        self,
+        entry: Entry,
+        shape: tuple[int, int, int],
+        make_again: Callable[[], Images],
+        box: Box,
+        out: Bytes | None,
+    ) -> Region:
+        _, width, channels = shape
+        pixels = np.empty(4 * box.height * box.width, np.uint8) if out is None else out
+        packed = pixels.view(np.uint32).reshape(1, box.height, box.width)
+        stored = np.frombuffer(entry.body, np.uint8)
+        images = Images(stored, 0, shape, (width * channels, channels, 1))
+        images.crop(*box)
+        images.pack_into(packed)
+        if not self._store.is_intact(entry):  # Another process has found it outdated.
+            images = make_again()
+            if (images.height, images.width, images.channels) != shape:
+                raise OSError(f"{self._path} changed while it was being read")
+            images.crop(*box)
+            images.pack_into(packed)
+        return Region(pixels, 0, 4 * box.width)
