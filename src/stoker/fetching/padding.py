@@ -74,19 +74,25 @@ class PadCollate:
         """Returns the padded batch of a list of samples."""
         padded: list[Path] = []
         result = self._collate(batch, (), padded)
+        self._check_names(padded)
+        return result
+
+    def _check_names(self, padded: list[Path]) -> None:
         values = self.padding_value if isinstance(self.padding_value, Mapping) else ()
         for name in (*values, *(self.fields or ())):
             if not any(_is_called(path, name) for path in padded):
                 found = ", ".join(str(list(path)) for path in padded) or "none"
                 raise ValueError(f"PadCollate has no field {name!r} to pad. It padded: {found}.")
-        return result
+
+    def _is_padded(self, path: Path) -> bool:
+        return self.fields is None or any(_is_called(path, name) for name in self.fields)
 
     def _collate(self, batch: Sequence[Sample], path: Path, padded: list[Path]) -> Batch:
         first = batch[0]
         if _is_sequence(batch):
-            if self.fields is None or any(_is_called(path, name) for name in self.fields):
+            if self._is_padded(path):
                 padded.append(path)
-                return self._pad(batch, path)
+                return self._pad(*_join(batch, path), path)
         elif isinstance(first, Mapping):
             if any(sample.keys() != first.keys() for sample in batch):
                 raise RuntimeError(f"cannot pad field {list(path)}: its samples' keys differ.")
@@ -105,8 +111,9 @@ class PadCollate:
             return list(batch)
         return default_collate(batch)
 
-    def _pad(self, batch: Sequence[Sample], path: Path) -> Batch:
-        joined, sizes = _join(batch, path)
+    def _pad(
+        self, joined: torch.Tensor | list[torch.Tensor], sizes: list[int], path: Path
+    ) -> Batch:
         width = -(-max(sizes) // self.multiple_of) * self.multiple_of
         lengths = np.array(sizes, np.int64)
         positions = np.arange(width)

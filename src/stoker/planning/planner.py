@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stoker import _torch
 from stoker.diagnostics.data_warnings import warn
+from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.objects.datasets import innermost
 from stoker.planning.caching.cache import Cache
@@ -95,7 +96,8 @@ class Planner:
 
 def _batch_plan(spec: FetchSpec, cache: Cache | None) -> BatchPlan:
     kind = type(next(innermost(spec.dataset), None))
-    if kind.__module__ == "builtins":
+    is_padded_list = kind in (list, tuple) and not collation.is_default(spec.collate_fn)
+    if kind.__module__ == "builtins" and not is_padded_list:
         raise NoPlan(f"{kind.__name__} is not a known dataset")
     if is_gathered(kind):
         return GatherPlan(spec)

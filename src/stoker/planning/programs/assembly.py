@@ -1,5 +1,6 @@
 """From the method's result to the batch that `default_collate` would make of the samples."""
 
+import copy
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -9,7 +10,16 @@ import torch
 
 from stoker.planning.programs.conversions import stacked, to_torch
 from stoker.planning.programs.pictures import Pictures
-from stoker.planning.programs.values import ATOMS, Arrays, Ints, Local, Objects, Tensors, each
+from stoker.planning.programs.values import (
+    ATOMS,
+    Arrays,
+    Ints,
+    Local,
+    Objects,
+    Ragged,
+    Tensors,
+    each,
+)
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import MIN_POOLED_BYTES
 
@@ -30,8 +40,16 @@ def _check_plain(items: list[Any]) -> None:
     raise NoPlan("what it returns is nested too deeply")
 
 
+def mapping_like(model: Any, fields: dict[Any, Any]) -> Any:
+    """Returns a copy of a mutable mapping, with only these items."""
+    made = copy.copy(model)
+    made.clear()
+    made.update(fields)
+    return made
+
+
 class Assembly:
-    """Images are left in `batch` as they are, and listed in `pictures`."""
+    """The collated `batch`. Images are left in it as they are, and listed in `pictures`."""
 
     def __init__(self, result: Any, count: int, collate: Callable[[Any], Any]) -> None:
         self._count = count
@@ -42,7 +60,7 @@ class Assembly:
 
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
-        if (kind := type(value)) is Objects:
+        if (kind := type(value)) is Objects or kind is Ragged:
             kind = type(value := stacked(value))
         if kind is Tensors:
             return self._own(value.stack)
@@ -51,7 +69,8 @@ class Assembly:
             made = to_torch(stack)
             return made if stack.nbytes < MIN_POOLED_BYTES else self._own(made)
         if kind is Local and type(value.members) is dict:
-            return {key: self._field(member, list) for key, member in value.members.items()}
+            fields = {key: self._field(member, list) for key, member in value.members.items()}
+            return fields if value.first is None else mapping_like(value.first, fields)
         if kind is Local:
             return [self._field(member, tuple) for member in value.members]
         if kind is Pictures:

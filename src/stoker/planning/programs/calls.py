@@ -3,7 +3,6 @@
 import os.path
 import pathlib
 import sys
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -11,7 +10,19 @@ import numpy as np
 import torch
 
 from stoker.planning.patches import Attribute, is_original_at
-from stoker.planning.programs import arithmetic, conversions, frames, hdf5, indexing, pictures, text
+from stoker.planning.programs import (
+    arithmetic,
+    conversions,
+    extensions,
+    frames,
+    hdf5,
+    indexing,
+    memmaps,
+    pictures,
+    sequences,
+    text,
+)
+from stoker.planning.programs.sequences import over_numbers
 from stoker.planning.programs.values import (
     ATOMS,
     Arrays,
@@ -19,17 +30,22 @@ from stoker.planning.programs.values import (
     Ints,
     Local,
     Objects,
+    Operation,
+    Ragged,
     Tensors,
     Varying,
+    atoms,
     each,
     refusal,
 )
 from stoker.planning.source import NoPlan
 
-Operation = Callable[..., Any]
 
-
-def length(count: int, value: Any, /) -> int:
+def length(count: int, value: Any, /) -> int | Ints:
+    if type(value) in (Objects, Ragged):
+        return sequences.lengths(value, count)
+    if type(value) is Local:
+        return len(value.members)
     if type(value) in (Tensors, Arrays):
         return int(value.stack.shape[1])
     if type(value) in (*indexing.CONTAINERS, *indexing.ARRAYS, torch.Tensor) or frames.is_table(
@@ -48,8 +64,10 @@ def _range(count: int, *arguments: Any) -> range:
 def is_instance(count: int, value: Any, wanted: Any, /) -> bool:
     classes = wanted.members if type(wanted) is Local else wanted
     classes = classes if type(classes) is tuple else (classes,)
-    if type(value) is Ints:
+    if type(value) in (Ints, Ragged):
         kinds = {value.kind}
+    elif type(value) is Local and value.first is None:
+        kinds = {type(value.members)}
     elif type(value) is Tensors:
         kinds = {torch.Tensor}
     else:
@@ -72,15 +90,42 @@ def append(count: int, holder: Any, value: Any, /) -> None:
 def _is_tensor(count: int, value: Any, /) -> bool:
     if type(value) is Objects or not isinstance(value, Varying):
         raise refusal(value)
-    return type(value) is Tensors
+    return type(value) is Tensors or sequences.kind_of(value) is torch.Tensor
+
+
+def pop(count: int, holder: Any, key: Any, /, *default: Any) -> Any:
+    if type(holder) is not Local or type(holder.members) is not dict or type(key) is not str:
+        raise NoPlan("it changes something outside the method")
+    return holder.members.pop(key, *default)
+
+
+def _dict(count: int, source: Any, /) -> Local:
+    return Local(dict(members_of_dict(source)))
+
+
+def members_of_dict(value: Any) -> dict[Any, Any]:
+    """Returns the items of each sample's dict, if they all have the same keys in one order."""
+    members = value.members if type(value) is Local else value
+    if type(members) is dict:
+        return members
+    if sequences.kind_of(value) is not dict or len(set(map(tuple, value.items))) > 1:
+        raise refusal(value)
+    keys = atoms(Objects(list(value.items[0])), 0)
+    return {key: Objects([item[key] for item in value.items]) for key in keys}
+
+
+def _copy(count: int, value: Any) -> Any:
+    """`copy`, of a list, a dict or an array."""
+    if sequences.kind_of(value) is dict and getattr(value, "first", None) is None:
+        return _dict(count, value)
+    if type(value) is not Local and sequences.kind_of(value) is list:
+        return sequences.copied_list(value, count)
+    return over_numbers(_only(_ARRAY, conversions.copy))(count, value)
 
 
 def _view(name: str) -> Operation:
     def view(count: int, value: Any) -> DictView:
-        members = value.members if type(value) is Local else value
-        if type(members) is not dict:
-            raise refusal(value)
-        return DictView(members, name, is_local=type(value) is Local)
+        return DictView(members_of_dict(value), name, is_local=type(value) is Local)
 
     return view
 
@@ -94,24 +139,28 @@ def _only(kinds: tuple[type, ...], operation: Operation) -> Operation:
     return apply
 
 
-_TYPED = {
-    "Tensor": None,
-    "FloatTensor": torch.float32,
-    "DoubleTensor": torch.float64,
-    "LongTensor": torch.int64,
-    "IntTensor": torch.int32,
-}
+_FILLINGS = {"zeros": 0, "ones": 1, "full": None}
 _PATH_FUNCTIONS = ("join", "basename", "dirname", "split", "splitext")
 _CASTS = ("float", "double", "half", "bfloat16", "long", "int", "short", "bool")
 
 #: By where each function is defined.
 FUNCTIONS_AT: dict[Attribute, Operation] = {
-    (torch, "tensor"): conversions.new_tensor,
-    (torch, "as_tensor"): conversions.tensor,
-    (torch, "from_numpy"): conversions.from_numpy,
-    **{(torch, name): conversions.typed_tensor(dtype) for name, dtype in _TYPED.items()},
-    (np, "array"): conversions.array,
-    (np, "asarray"): conversions.array,
+    (torch, "tensor"): over_numbers(conversions.new_tensor),
+    (torch, "as_tensor"): over_numbers(conversions.tensor),
+    (torch, "from_numpy"): over_numbers(conversions.from_numpy),
+    **{
+        (torch, name): over_numbers(conversions.typed_tensor(dtype), has_dtype=True)
+        for name, dtype in conversions.TYPED_TENSORS.items()
+    },
+    (np, "array"): over_numbers(conversions.array),
+    (np, "asarray"): over_numbers(conversions.array),
+    **{(torch, name): sequences.filled(value) for name, value in _FILLINGS.items()},
+    **{(torch, f"{name}_like"): sequences.filled_like(value) for name, value in _FILLINGS.items()},
+    (torch, "cat"): sequences.concatenation(torch.Tensor),
+    (np, "concatenate"): sequences.concatenation(np.ndarray),
+    (torch.nn.functional, "pad"): sequences.pad,
+    (np, "memmap"): memmaps.memmap,
+    (np, "load"): memmaps.load,
     (torch, "is_tensor"): _is_tensor,
     **{(os.path, name): text.on_atoms(getattr(os.path, name)) for name in _PATH_FUNCTIONS},
     (pathlib, "Path"): text.on_atoms(pathlib.Path),
@@ -126,6 +175,7 @@ _FUNCTIONS: list[tuple[Any, Operation]] = [
     (min, lambda count, *arguments: arithmetic.clamp(min, list(arguments), count)),
     (max, lambda count, *arguments: arithmetic.clamp(max, list(arguments), count)),
     (len, length),
+    (dict, _dict),
     (range, _range),
     (isinstance, is_instance),
     (open, pictures.open_file),
@@ -138,20 +188,26 @@ _DATA = {*indexing.CONTAINERS, *indexing.ARRAYS, torch.Tensor}
 _TENSOR = (Tensors,)
 _ARRAY = (Arrays,)
 _BOTH = (Tensors, Arrays)
-METHODS: dict[str, Operation] = {
+_ELEMENTWISE_METHODS = {
     **{name: _only(_TENSOR, conversions.cast_to(getattr(torch, name))) for name in _CASTS},
     "to": _only(_TENSOR, conversions.cast),
     "type": _only(_TENSOR, conversions.cast),
     "astype": _only(_ARRAY, conversions.astype),
+    "clone": _only(_TENSOR, conversions.copy),
+    "detach": _only(_TENSOR, conversions.copy),
+}
+METHODS: dict[str, Operation] = {
+    **{name: over_numbers(method) for name, method in _ELEMENTWISE_METHODS.items()},
     **{
-        name: _only(_BOTH, conversions.reshaping(name))
+        name: sequences.reshaping(name)
         for name in ("view", "reshape", "flatten", "squeeze", "unsqueeze")
     },
     "permute": _only(_TENSOR, conversions.permute),
     "item": _only(_BOTH, conversions.item),
-    "clone": _only(_TENSOR, conversions.copy),
-    "detach": _only(_TENSOR, conversions.copy),
-    "copy": _only(_ARRAY, conversions.copy),
+    "copy": _copy,
+    "size": sequences.size,
+    "tolist": sequences.to_list,
+    "pop": pop,
     **{name: _view(name) for name in ("items", "keys", "values")},
     "to_numpy": frames.to_numpy,
     "drop": frames.drop,
@@ -165,6 +221,16 @@ METHODS: dict[str, Operation] = {
 KEYWORDS: dict[Operation, tuple[str, ...]] = {
     frames.drop: ("labels", "columns", "axis"),
     hdf5.open_file: ("mode",),
+    memmaps.memmap: ("filename", "dtype", "mode", "offset", "shape"),
+    memmaps.load: ("mmap_mode", "allow_pickle"),
+    sequences.pad: ("pad", "mode", "value"),
+    FUNCTIONS_AT[torch, "cat"]: ("dim",),
+}
+#: The operations whose tensor shares its memory with nothing.
+ALLOCATING = {
+    METHODS["clone"],
+    *(FUNCTIONS_AT[torch, name] for name in ("tensor", "cat", *_FILLINGS)),
+    *(FUNCTIONS_AT[torch, f"{name}_like"] for name in _FILLINGS),
 }
 
 
@@ -193,4 +259,4 @@ def operation_for(function: Any) -> Operation | None:
         return hdf5.open_file
     if pictures.is_transform(function):
         return lambda count, *arguments: pictures.transformed(function, list(arguments))
-    return None
+    return extensions.rule_for(function)

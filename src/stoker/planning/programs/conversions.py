@@ -15,6 +15,7 @@ from stoker.planning.programs.values import (
     Ints,
     Local,
     Objects,
+    Ragged,
     Tensors,
     Varying,
     atoms,
@@ -26,14 +27,27 @@ from stoker.transport.pool import MIN_POOLED_BYTES
 
 _REAL = {*TORCH_DTYPES.values(), torch.bfloat16} - {torch.complex64, torch.complex128}
 _PLAIN_FLOATS = (torch.float32, torch.float64)
+_STACKED = (torch.Tensor, np.ndarray, np.memmap)
+_UNEVEN = "its items differ in type or shape, or are not contiguous"
+#: The dtypes of `torch.FloatTensor` and its kin.
+TYPED_TENSORS = {
+    "Tensor": None,
+    "FloatTensor": torch.float32,
+    "DoubleTensor": torch.float64,
+    "LongTensor": torch.int64,
+    "IntTensor": torch.int32,
+}
 
 
 def stacked(value: Any) -> Any:
     """Items that are tensors or arrays of one form, as one stack. Anything else as it is."""
-    if type(value) is not Objects or type(first := value.items[0]) not in (
-        torch.Tensor,
-        np.ndarray,
-    ):
+    if type(value) is Ragged and value.kind is not list:
+        if (value.lengths != value.lengths[0]).any():
+            raise NoPlan(_UNEVEN)
+        sizes = (len(value.lengths), *[1] * value.is_row, value.lengths[0], *value.flat.shape[1:])
+        stack = value.flat.reshape(sizes)
+        return Arrays(stack) if value.kind is np.ndarray else Tensors(to_torch(stack))
+    if type(value) is not Objects or type(first := value.items[0]) not in _STACKED:
         return value
     if len(set(map(type, value.items))) == 1:
         is_torch = type(first) is torch.Tensor
@@ -43,7 +57,7 @@ def stacked(value: Any) -> Any:
                 return Tensors(torch.stack(value.items))
             if not is_torch and all(item.flags.c_contiguous for item in value.items):
                 return Arrays(np.array(value.items))
-    raise NoPlan("its items differ in type or shape, or are not contiguous")
+    raise NoPlan(_UNEVEN)
 
 
 def to_torch(stack: np.typing.NDArray[Any]) -> torch.Tensor:
@@ -136,7 +150,7 @@ def array(count: int, data: Any, dtype: Any = None) -> Arrays:
     """`np.array` and `np.asarray`, of something with a dimension."""
     if type(data := stacked(data)) is Objects and type(data.items[0]) in (list, tuple):
         numbers = _numbers(data, count)[0]
-        if numbers is not None and dtype is not None and _numpy_dtype(dtype).kind in "iu":
+        if numbers is not None and dtype is not None and numpy_dtype(dtype).kind in "iu":
             limits = np.iinfo(dtype)
             if not limits.min <= numbers.min() <= numbers.max() <= limits.max:
                 raise NoPlan("a number is out of range")
@@ -181,7 +195,7 @@ def astype(count: int, value: Any, dtype: Any) -> Arrays:
     if type(value) is not Arrays:
         raise refusal(value)
     stack = value.stack
-    dtype = _numpy_dtype(dtype)
+    dtype = numpy_dtype(dtype)
     if stack.dtype.kind not in "biuf" or dtype.kind not in "biuf":
         raise NoPlan(f"a cast from {stack.dtype} to {dtype} is not compiled")
     if stack.dtype.kind == "f" and dtype.kind in "iu":
@@ -190,7 +204,8 @@ def astype(count: int, value: Any, dtype: Any) -> Arrays:
         return Arrays(stack.astype(dtype), value.dense)
 
 
-def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Returns `np.dtype(dtype)`, if that runs no user code."""
     is_plain_type = type(dtype) is type and dtype in ATOMS
     if not (is_plain_type or type(dtype) is str or isinstance(dtype, np.dtype)):
         raise refusal(dtype)

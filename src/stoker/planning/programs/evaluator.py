@@ -2,13 +2,14 @@
 
 import ast
 import contextlib
+import functools
 import sys
 import types
 from typing import Any
 
 from stoker.objects.references import is_users_module
 from stoker.planning.attributes import attribute
-from stoker.planning.programs import hdf5, libraries, pictures
+from stoker.planning.programs import hdf5, libraries, pictures, sequences
 from stoker.planning.programs.expressions import ExpressionEvaluator, Refused
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.values import ATOMS, DictView, Ints, Local, Objects, atoms, refusal
@@ -25,6 +26,8 @@ class Evaluator(ExpressionEvaluator):
     """Runs `__getitem__` for one batch."""
 
     _depth = 0
+    #: The statements of the current block, up to the one that is being run.
+    _before: tuple[list[ast.stmt], int] = ([], 0)
 
     def run(self, function: FunctionNode) -> Any:
         """Returns the result of the function whose scope is the current one."""
@@ -37,6 +40,7 @@ class Evaluator(ExpressionEvaluator):
         if self._depth == _MAX_DEPTH:
             raise NoPlan("its calls are nested too deeply")
         self.fits_snapshot = False
+        self._allocating_call = None
         syntax = plain_syntax(function)
         libraries.bypassed_by(function.__code__)  # Raises if any of it has been replaced.
         caller = self._scope
@@ -54,7 +58,8 @@ class Evaluator(ExpressionEvaluator):
             self._depth -= 1
 
     def _block(self, statements: list[ast.stmt]) -> Outcome:
-        for statement in statements:
+        for place, statement in enumerate(statements):
+            self._before = statements, place
             if returned := self.visit(statement):
                 return (returned[0],)
         return None
@@ -69,9 +74,28 @@ class Evaluator(ExpressionEvaluator):
         self.visit(node.value)
 
     def _on_Assign(self, node: ast.Assign) -> None:
-        value = self.visit(node.value)
+        is_unpacked = len(node.targets) == 1 and type(node.targets[0]) in (ast.Tuple, ast.List)
+        if not is_unpacked and (name := _stored_into(node)) and self._is_private(name):
+            key = self.visit(node.targets[0].slice)  # type: ignore[attr-defined]
+            variables = self._scope.variables
+            value = self.visit(node.value)
+            variables[name] = sequences.overwritten(variables[name], key, value, self._count)
+            return
+        value = self._iterable(node.value) if is_unpacked else self.visit(node.value)
         for target in node.targets:
             self._assign(target, value)
+
+    def _is_private(self, name: str) -> bool:
+        """Whether a variable has a tensor that was made just now, and that nothing else sees."""
+        statements, place = self._before
+        for statement in reversed(statements[:place]):
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=made)], value=value) if made == name:
+                    is_new = value is self._allocating_call
+                    return is_new and sequences.has_shape(self._scope.variables[name])
+            if _stored_into(statement) != name:
+                break
+        return False
 
     def _on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if not node.simple:
@@ -122,7 +146,9 @@ class Evaluator(ExpressionEvaluator):
             raise NoPlan("a sample fails this check")
 
     def _on_For(self, node: ast.For) -> Outcome:
-        source = self.visit(node.iter)
+        return self._run_loop(node, self._iterable(node.iter))
+
+    def _run_loop(self, node: ast.For, source: Any) -> Outcome:
         is_mutable = type(source) is Local and type(source.members) is not tuple
         if is_mutable or (type(source) is DictView and source.is_local):  # The body may change it.
             raise NoPlan("a loop over a list or dict that the function built is not compiled")
@@ -165,20 +191,33 @@ class Evaluator(ExpressionEvaluator):
         if isinstance(target, ast.Name):
             self._scope.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            for member, part in zip(target.elts, _unpack(value), strict=True):
+            for member, part in zip(target.elts, unpack(value), strict=True):
                 self._assign(member, part)
-        elif (
-            isinstance(target, ast.Subscript)
-            and type(holder := self.visit(target.value)) is Local
-            and type(holder.members) is dict
-        ):
-            self._check_unconditional()
-            holder.members[self._key(target.slice)] = value
+        elif isinstance(target, ast.Subscript):
+            self._store(self.visit(target.value), target.slice, value)
         else:
             raise NoPlan("it changes something outside the method")
 
+    def _store(self, holder: Any, key: ast.expr, value: Any) -> None:
+        """Runs `holder[key] = value`."""
+        if type(holder) is not Local or type(holder.members) is not dict:
+            raise NoPlan("it changes something outside the method")
+        self._check_changeable(holder)
+        holder.members[self._key(key)] = value
 
-def _unpack(value: Any) -> list[Any]:
+
+@functools.lru_cache(maxsize=1024)
+def _stored_into(statement: ast.stmt) -> str | None:
+    """The `name` of `name[key] = value`, if that calls nothing which could keep a view of it."""
+    match statement:
+        case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]):
+            called = [node.func for node in ast.walk(statement) if type(node) is ast.Call]
+            return name if all(getattr(each, "id", None) == "len" for each in called) else None
+    return None
+
+
+def unpack(value: Any) -> list[Any]:
+    """Returns the members of each sample's tuple or list."""
     members = value.members if type(value) is Local else value
     if type(members) in (tuple, list):
         return list(members)

@@ -18,14 +18,29 @@ import numpy as np
 import torch
 
 from stoker.planning.attributes import Property, attribute, class_attribute, stored_attribute
-from stoker.planning.programs import arithmetic, calls, frames, hdf5, indexing, pictures, text
+from stoker.planning.programs import (
+    arithmetic,
+    calls,
+    extensions,
+    frames,
+    hdf5,
+    indexing,
+    memmaps,
+    pictures,
+    sequences,
+    text,
+)
 from stoker.planning.programs.scopes import Scope
 from stoker.planning.programs.values import (
     ATOMS,
+    OPEN_END,
     DictView,
     Ints,
     Local,
     Objects,
+    Operation,
+    Ragged,
+    Tensors,
     Varying,
     Window,
     atoms,
@@ -37,7 +52,7 @@ from stoker.transport.pool import Pool
 
 # Modules whose attributes are watched as library code, so that a snapshot need not hold them.
 _MODULES = ("torch", "numpy", "os", "posixpath", "ntpath", "pathlib", "PIL", "PIL.Image")
-_COMPARISONS = {
+COMPARISONS: dict[type, arithmetic.Operator] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -46,6 +61,7 @@ _COMPARISONS = {
     ast.GtE: operator.ge,
 }
 _GATHERED = (torch.Tensor, *indexing.ARRAYS)
+_QUESTIONS = (calls.length, calls.is_instance, sequences.size)
 # A loop is run once for each item in every batch, so a long one costs more than it saves.
 _MAX_ITERATIONS = 256
 
@@ -69,6 +85,8 @@ class ExpressionEvaluator(abc.ABC):
     _handlers: ClassVar[dict[type, Callable[[Any, Any], Any]]]
     #: Whether it is in a branch that only some of the samples take.
     _is_conditional = False
+    #: The last call that made a tensor in memory of its own.
+    _allocating_call: ast.Call | None = None
 
     def __init_subclass__(cls) -> None:
         names = [name for name in dir(cls) if name.startswith("_on_")]
@@ -137,14 +155,29 @@ class ExpressionEvaluator(abc.ABC):
         return Local(self._spread(node.elts))
 
     def _on_Dict(self, node: ast.Dict) -> Local:
-        pairs = zip(node.keys, node.values, strict=True)
-        return Local({self._key(key): self.visit(value) for key, value in pairs})
+        members: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key is None:
+                members |= calls.members_of_dict(self.visit(value))
+            else:
+                name = self._key(key)
+                members[name] = self.visit(value)
+        return Local(members)
 
     def _on_DictComp(self, node: ast.DictComp) -> Local:
-        return Local({self._key(node.key): self.visit(node.value) for _ in self._loop(node)})
+        turns = self._loop(node, self._iterable(node.generators[0].iter))
+        return Local({self._key(node.key): self.visit(node.value) for _ in turns})
 
-    def _on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Local:
-        return Local([self.visit(node.elt) for _ in self._loop(node)])
+    def _on_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        return self._listed(node, self._iterable(node.generators[0].iter))
+
+    def _listed(self, node: ast.ListComp | ast.GeneratorExp, source: Any) -> Any:
+        """The list of a comprehension's items."""
+        return Local([self.visit(node.elt) for _ in self._loop(node, source)])
+
+    def _iterable(self, node: ast.expr) -> Any:
+        """The value of an expression that is looped over at once, and so may be an iterator."""
+        return self._on_ListComp(node) if type(node) is ast.GeneratorExp else self.visit(node)
 
     def _on_Slice(self, node: ast.Slice) -> Any:
         ends = [part and self.visit(part) for part in (node.lower, node.upper, node.step)]
@@ -154,11 +187,22 @@ class ExpressionEvaluator(abc.ABC):
             return fixed
         if ends[2] is not None:
             raise NoPlan("a window with a step is not compiled")
-        return Window(*(arithmetic.as_ints(end, self._count) for end in ends[:2]))
+        start, stop = (calls.METHODS["item"](0, e) if type(e) is Tensors else e for e in ends[:2])
+        ends = [0 if start is None else start, OPEN_END if stop is None else stop]
+        return Window(*(arithmetic.as_ints(end, self._count) for end in ends))
 
     def _on_Subscript(self, node: ast.Subscript) -> Any:
-        container = self.visit(node.value)
+        inner = node.value
+        if type(inner) is not ast.Attribute or inner.attr != "shape":
+            return self._subscript(self.visit(inner), self.visit(node.slice))
+        owner = self.visit(inner.value)
         key = self.visit(node.slice)
+        if sequences.has_shape(owner) and type(key) is int:
+            self.fits_snapshot = False
+            return sequences.shape(self._count, owner).members[key]
+        return self._subscript(self._attribute(owner, "shape"), key)
+
+    def _subscript(self, container: Any, key: Any) -> Any:
         if type(container) not in _GATHERED and type(container) not in indexing.CONTAINERS:
             if frames.handles(container):
                 self.uses_pandas = True
@@ -166,6 +210,9 @@ class ExpressionEvaluator(abc.ABC):
             if hdf5.handles(container):
                 self.fits_snapshot = False  # A worker would keep the file open.
                 return hdf5.subscript(container, key)
+            if extensions.is_table(container):
+                self.fits_snapshot = False
+                return extensions.rows_of(container, indexing.positions(key), together=False)
             if method := _special_method(container, "__getitem__"):
                 return self._inline(method, [container, key], {})
         return indexing.subscript(container, key, self._count, self._pool)
@@ -177,9 +224,14 @@ class ExpressionEvaluator(abc.ABC):
         if isinstance(node.op, ast.Not):
             truths = self._truths(node.operand)
             return not truths if type(truths) is bool else Objects([not t for t in truths])
-        if not isinstance(node.op, ast.USub):
+        return self._negated(node.op, self.visit(node.operand))
+
+    def _negated(self, symbol: ast.unaryop, value: Any) -> Any:
+        if not isinstance(symbol, ast.USub):
             raise NoPlan("its operator is not compiled")
-        if type(value := self.visit(node.operand)) not in (int, float):
+        if type(value) is Ints:
+            return arithmetic.combine(operator.sub, 0, value, self._count)
+        if type(value) not in (int, float):
             raise NoPlan("it is compiled for a fixed number")
         return -value
 
@@ -198,8 +250,10 @@ class ExpressionEvaluator(abc.ABC):
     def _compare(self, symbol: ast.cmpop, left: Any, right: Any) -> Any:
         kind = type(symbol)
         count = self._count
-        if kind in _COMPARISONS:
-            return text.on_atoms(_COMPARISONS[kind])(count, left, right)
+        if kind in COMPARISONS and sequences.is_compared(left, right):
+            return sequences.compare(COMPARISONS[kind], left, right, count)
+        if kind in COMPARISONS:
+            return text.on_atoms(COMPARISONS[kind])(count, left, right)
         if kind in (ast.In, ast.NotIn):
             found = text.contains(count, right, left)
         elif right is not None:
@@ -227,45 +281,56 @@ class ExpressionEvaluator(abc.ABC):
         return self._attribute(self.visit(node.value), node.attr)
 
     def _on_Call(self, node: ast.Call) -> Any:
-        arguments: list[Any] = []
         if node.func in self._fixed or not isinstance(node.func, ast.Attribute):
             function = self.visit(node.func)
         elif calls.has_compiled_methods(owner := self.visit(node.func.value)):
-            return self._apply(node, calls.method_for(node.func.attr), [owner])
+            return self._call_method(node, owner, node.func.attr)
         else:
             function = self._attribute(owner, node.func.attr)
+        return self._call(node, function)
+
+    def _call_method(self, node: ast.Call, owner: Any, name: str) -> Any:
+        operation = calls.method_for(name)
+        return self._apply(node, operation, [owner, *self._spread(node.args)], self._keywords(node))
+
+    def _call(self, node: ast.Call, function: Any) -> Any:
         if operation := calls.operation_for(function):
-            return self._apply(node, operation, [])
+            return self._apply(node, operation, self._spread(node.args), self._keywords(node))
         if function is super or function is tuple or function is list:
             return self._call_class(function, node)
-        if type(function) is types.MethodType:
-            arguments = [function.__self__]
-            function = function.__func__
-        elif method := _special_method(function, "__call__"):
-            arguments = [function]
-            function = method
-        if type(function) is not types.FunctionType or not is_read(function):
-            raise NoPlan("Stoker has no batched version of this function")
-        keywords = {keyword.arg or "**": self.visit(keyword.value) for keyword in node.keywords}
-        return self._inline(function, arguments + self._spread(node.args), keywords)
+        function, arguments = python_function(function)
+        return self._inline(function, arguments + self._spread(node.args), self._keywords(node))
 
-    def _apply(self, node: ast.Call, operation: calls.Operation, arguments: list[Any]) -> Any:
-        """Calls one of the operations of `calls` with the node's arguments."""
+    def _keywords(self, node: ast.Call) -> dict[str, Any]:
+        keywords: dict[str, Any] = {}
         for keyword in node.keywords:
-            if keyword.arg not in calls.KEYWORDS.get(operation, ("dtype",)):
-                raise NoPlan(f"the keyword {keyword.arg or '**'} is not compiled")
-        for argument in node.args:
-            arguments.append(self.visit(argument))
-        keywords = {str(keyword.arg): self.visit(keyword.value) for keyword in node.keywords}
+            value = self.visit(keyword.value)
+            given = {keyword.arg: value} if keyword.arg else calls.members_of_dict(value)
+            if not keywords.keys().isdisjoint(given):
+                raise NoPlan("it is given a keyword twice")
+            keywords |= given
+        return keywords
+
+    def _apply(
+        self, node: ast.Call, operation: Operation, arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
+        """Calls one of the operations of `calls`."""
+        for name in keywords if type(operation) is not extensions.Rule else ():
+            if name not in calls.KEYWORDS.get(operation, ("dtype",)):
+                raise NoPlan(f"the keyword {name} is not compiled")
         if operation is calls.length and (method := _special_method(arguments[0], "__len__")):
             if type(length := self._inline(method, arguments, keywords)) is not int or length < 0:
                 raise refusal(length)
             return length
         if operation is frames.drop:
             self.uses_pandas = True
-        elif operation is calls.append:
-            self._check_unconditional()
-        elif operation in (calls.length, calls.is_instance) and isinstance(arguments[0], Varying):
+        elif operation is calls.append or operation is calls.pop:
+            self._check_changeable(arguments[0])
+        elif operation in calls.ALLOCATING:
+            self._allocating_call = node
+        elif type(operation) is extensions.Rule or operation in (memmaps.memmap, memmaps.load):
+            self.fits_snapshot = False
+        elif operation in _QUESTIONS and isinstance(arguments[0], Varying):
             self.fits_snapshot = False  # Another batch may have another answer.
         result = operation(self._count, *arguments, **keywords)
         if type(result) is pictures.Pictures:
@@ -283,15 +348,19 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("its keywords are not compiled")
         if kind is not super:
             (source,) = node.args
-            is_lazy = isinstance(source, ast.GeneratorExp)
-            made = self._on_ListComp(source) if is_lazy else self.visit(source)  # type: ignore[arg-type]
-            return Local(kind(self._items(made)))
+            return self._collected(kind, self._iterable(source))
         self.fits_snapshot = False
         names = ("__class__", self._scope.function.__code__.co_varnames[0])
         base, this = map(self.visit, node.args) if node.args else map(self._scope.read, names)
         if not any(base is each for each in type(this).__mro__):
             raise NoPlan("super() is compiled in the methods of an instance")
         return super(base, this)
+
+    def _collected(self, kind: type, source: Any) -> Any:
+        """`tuple(source)` or `list(source)`."""
+        if kind is list and type(source) in (Objects, Ragged) and sequences.kind_of(source) is list:
+            return sequences.copied_list(source, self._count)
+        return Local(kind(self._items(source)))
 
     def _attribute(self, owner: Any, name: str) -> Any:
         if owner is self._dataset:
@@ -301,6 +370,12 @@ class ExpressionEvaluator(abc.ABC):
         elif frames.handles(owner):
             self.uses_pandas = True
             return frames.attribute(owner, name)
+        elif (
+            type(owner) is Local
+            and owner.first is not None
+            and not hasattr(type(owner.first), name)
+        ):
+            return owner.members[name]
         elif type(owner) is Objects and ATOMS.isdisjoint(map(type, owner.items)):
             self.fits_snapshot = False
             return Objects([stored_attribute(record, name) for record in owner.items])
@@ -308,6 +383,8 @@ class ExpressionEvaluator(abc.ABC):
             return text.path_attribute(self._count, owner, name)
         else:
             self.fits_snapshot = False
+            if extensions.is_token_attribute(owner, name):
+                return getattr(owner, name)
         if type(value := attribute(owner, name)) is not Property:
             return value
         if type(value.getter) is not types.FunctionType or not is_read(value.getter):
@@ -319,14 +396,14 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("its operator is not compiled")
         if type(left) is str and type(right) is Local and type(symbol) is ast.Mod:
             return text.interpolate(self._count, left, right)
-        return arithmetic.combine(arithmetic.OPERATORS[type(symbol)], left, right, self._count)
+        return sequences.combine(arithmetic.OPERATORS[type(symbol)], left, right, self._count)
 
     def _spread(self, nodes: list[ast.expr]) -> list[Any]:
         """The values of some expressions, with each `*iterable` among them opened."""
         values = []
         for node in nodes:
             if type(node) is ast.Starred:
-                values += self._items(self.visit(node.value))
+                values += self._items(self._iterable(node.value))
             else:
                 values.append(self.visit(node))
         return values
@@ -342,21 +419,29 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan(f"a loop over more than {_MAX_ITERATIONS} items is not compiled")
         return list(members)
 
-    def _loop(self, node: ast.DictComp | ast.ListComp | ast.GeneratorExp) -> Iterator[None]:
+    def _loop(
+        self, node: ast.DictComp | ast.ListComp | ast.GeneratorExp, source: Any
+    ) -> Iterator[None]:
         """Yields once for each item of a comprehension, with the loop's variables set."""
         loop, *others = node.generators
-        if others or loop.ifs or loop.is_async:
-            raise NoPlan("only one loop, without a condition, is compiled")
-        items = self._items(self.visit(loop.iter))
+        if others or loop.is_async:
+            raise NoPlan("only one loop is compiled")
+        items = self._items(source)
         outside = self._scope.variables
         self._scope.variables = outside.copy()
         for item in items:
             self._assign(loop.target, item)
-            yield
+            if all(map(self._is_met, loop.ifs)):
+                yield
         self._scope.variables = outside
 
-    def _key(self, node: ast.expr | None) -> Any:
-        if node is None or type(key := self.visit(node)) not in (str, int):
+    def _is_met(self, condition: ast.expr) -> bool:
+        if type(truths := self._truths(condition)) is not bool:
+            raise NoPlan("its condition may differ between samples")
+        return truths
+
+    def _key(self, node: ast.expr) -> Any:
+        if type(key := self.visit(node)) not in (str, int):
             raise NoPlan("a key is not a fixed string or int")
         return key
 
@@ -396,12 +481,32 @@ class ExpressionEvaluator(abc.ABC):
         if self._is_conditional:
             raise NoPlan("it is under a condition that may differ between samples")
 
+    def _check_changeable(self, holder: Any) -> None:
+        """Raises unless a container that the function built may be changed here."""
+        self._check_unconditional()
+
     def _merged(self, truths: list[bool], first: Any, second: Any) -> Any:
         """Each sample's value from `first` where its condition holds, and else from `second`."""
         if first is second:
             return first
+        if sequences.is_sequence(first) and sequences.is_sequence(second):
+            return sequences.chosen(truths, first, second)
         rows = zip(truths, atoms(first, self._count), atoms(second, self._count), strict=True)
         return Objects([a if truth else b for truth, a, b in rows])
+
+
+def python_function(function: Any) -> tuple[types.FunctionType, list[Any]]:
+    """Returns the function that a call runs, and what it is bound to. Raises unless it is read."""
+    bound = []
+    if type(function) is types.MethodType:
+        bound = [function.__self__]
+        function = function.__func__
+    elif method := _special_method(function, "__call__"):
+        bound = [function]
+        function = method
+    if type(function) is not types.FunctionType or not is_read(function):
+        raise NoPlan("Stoker has no batched version of this function")
+    return function, bound
 
 
 def _special_method(value: Any, name: str) -> types.FunctionType | None:

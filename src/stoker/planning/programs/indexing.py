@@ -9,13 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from stoker.fetching.stacking import TORCH_DTYPES, is_plain
-from stoker.planning.programs.conversions import to_torch
+from stoker.planning.programs import ragged, sequences
+from stoker.planning.programs.conversions import stacked, to_torch
 from stoker.planning.programs.values import (
     ATOMS,
     Arrays,
     Ints,
     Local,
     Objects,
+    Ragged,
     Tensors,
     Ungathered,
     Varying,
@@ -41,10 +43,18 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
     if kind is Local:
         if not is_fixed(key):
             raise refusal(key)
+        if container.first is not None and type(key) is not str:
+            raise refusal(key)
         found = container.members[key]
         return Local(found) if type(key) is slice else found
-    if kind in (Tensors, Arrays):
+    if kind in (Tensors, Arrays) and type(key) is not Window:
         return _inside(container, parts_of(key))
+    if kind in (Tensors, Arrays):
+        return sequences.subscript(ragged.as_ragged(container, count), key)
+    if kind is Ragged:
+        if type(key) is Local and container.kind is not list:
+            return _inside(stacked(container), parts_of(key))
+        return sequences.subscript(container, key)
     if kind is torch.Tensor or kind in ARRAYS:
         if type(key) is not Local:
             return _rows(container, key, pool)
@@ -58,6 +68,10 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
         return Objects(list(map(container.__getitem__, _keys(key, count))))
     if kind is Objects and CONTAINERS.issuperset(map(type, container.items)):
         return Objects(list(map(operator.getitem, container.items, _keys(key, count))))
+    if kind is Objects and type(key) in (slice, Window):
+        if set(ARRAYS).issuperset(map(type, container.items)):  # They may be whole files.
+            return Objects(list(map(operator.getitem, container.items, _keys(key, count))))
+        return sequences.subscript(ragged.as_ragged(container, count), key)
     raise refusal(container)
 
 
@@ -111,9 +125,12 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
         lengths = key.stop.array - starts
         length = int(lengths[0]) if (lengths == lengths[0]).all() else 0
     size, *rest = data.shape
-    if not 0 < length <= size or starts[starts.argmin()] < 0:
-        raise NoPlan("its windows differ in length, or count from the end")
-    # A window that would be cut short by the end is out of range here.
+    if (
+        not 0 < length <= size
+        or starts[starts.argmin()] < 0
+        or starts[starts.argmax()] > size - length
+    ):
+        return _uneven_windows(data, key)
     shape = (size - length + 1, length, *rest)
     if is_tensor and dense and not rest and data.dtype in _INTEGERS and length <= _SHORT_WINDOW:
         # With each window as one item, NumPy takes half of torch's time.
@@ -129,6 +146,17 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
         strides = (data.strides[0], *data.strides)
         windows = np.lib.stride_tricks.as_strided(data, shape, strides, writeable=False)
     return kind(_gathered(windows, starts, pool), dense)
+
+
+def _uneven_windows(data: Any, key: Window) -> Ragged:
+    is_tensor = type(data) is torch.Tensor
+    if not (data.is_contiguous() if is_tensor else data.flags.c_contiguous):
+        raise NoPlan("its windows differ in length, or count from the end")
+    numbers = ragged.array_of(data) if is_tensor else np.asarray(data)
+    starts, lengths = ragged.clipped(key.start.array, key.stop.array, len(numbers))
+    ragged.check_size(numbers[:1].nbytes, lengths)
+    kind = torch.Tensor if is_tensor else np.ndarray
+    return Ragged(ragged.gathered(numbers, starts, lengths), lengths, kind)
 
 
 def _gathered(rows: Any, places: NDArray[np.int64], pool: Pool) -> Any:

@@ -20,7 +20,10 @@ from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.objects.comparison import batch_signature
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
+from stoker.planning.programs import extensions
 from stoker.planning.programs.assembly import Assembly
+from stoker.planning.programs.collate_program import Collated, CollateProgram
+from stoker.planning.programs.lookups import Lookup, is_looked_up
 from stoker.planning.programs.program import Program
 from stoker.planning.recognisers import check_methods
 from stoker.planning.shared_memory import Keep
@@ -59,19 +62,25 @@ class ProgramPlan:
             check_indices(dataset)
             self._subsets.append(dataset)
             dataset = dataset.dataset
-        self._program = Program(dataset)
+        self._program = Lookup(dataset) if is_looked_up(dataset) else Program(dataset)
+        #: None for the default `collate_fn`.
+        self._collation: CollateProgram | None = None
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
         # Before the first run, so that a replaced function is named, and is not called.
         self._program.bypassed(in_subset=bool(self._subsets))
         # One sample says whether it is worth trying. Every batch is checked for itself.
         try:
-            first = self._evaluate([0], Pool(), default_collate)
+            with extensions.trial():
+                first = self._evaluate([0], Pool(), default_collate)
+                if not (collation.is_default(spec.collate_fn) or first.pictures):
+                    self._collation = CollateProgram(spec.collate_fn, self._program, self._first)
         except NoPlan:
             raise
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
-        if not collation.is_default(spec.collate_fn) or collation.has_additions():
+        is_collated = collation.is_default(spec.collate_fn) and not collation.has_additions()
+        if self._collation is None and not is_collated:
             raise NoPlan("collate_fn or default_collate_fn_map takes the samples one by one")
         self._maker = self._maker_for(first.pictures[0]) if first.pictures else None
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
@@ -81,16 +90,20 @@ class ProgramPlan:
                 self._program.one_sample(self._maker)  # Raises if it cannot be rewritten.
             elif self._maker.calls_user_code:
                 raise NoPlan("its transform calls code that could change what it reads")
-        self.min_batch_size = _MIN_BATCH if self._maker is None else 1
-        self.can_be_bound = self._program.fits_snapshot and self.level == "full"
+        # Hugging Face's libraries take longer for one sample than a plan does for a batch.
+        is_slow = extensions.is_table(dataset) or (self._collation and self._collation.is_librarys)
+        self.min_batch_size = _MIN_BATCH if self._maker is None and not is_slow else 1
+        self.can_be_bound = self._program.fits_snapshot and is_collated and self.level == "full"
         size = _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._maker is None else 1 << 20
-        if self._maker is None and size > _MAX_SAMPLE_BYTES:
+        if self.min_batch_size > 1 and size > _MAX_SAMPLE_BYTES:
             raise NoPlan("samples this large are made as quickly one by one")
 
     @property
     def level(self) -> Level:
+        if self._collation is not None:
+            return self._collation.level
         return "full" if self._maker is None or self._maker.is_full else "partial"
 
     @property
@@ -110,19 +123,24 @@ class ProgramPlan:
         return self._maker.cache_needs(pictures)
 
     def key(self) -> Hashable:
-        return self._program.code, self._maker is None
+        return self._program.code, self._maker is None, self._collation and self._collation.key
 
     def agrees(self) -> bool:
         if self._maker is not None:
             return True  # Its stages are probed, and calling the dataset would draw.
-        dataset = self._spec.dataset
-        for index in range(3):
-            try:
-                planned = self._evaluate([index], Pool(), default_collate).batch
-            except Exception:
-                continue
-            if batch_signature(planned) != batch_signature(default_collate([dataset[index]])):
-                return False
+        # A `collate_fn` that is not fully compiled may have effects, so it is not called.
+        plan = copy.copy(self)
+        plan._collation = self._collation if self.level == "full" else None
+        collate = self._spec.collate_fn if plan._collation else default_collate
+        with extensions.trial():
+            for indices in [[0], [1], [2]] + ([[0, 1, 2]] if plan._collation else []):
+                try:
+                    planned = plan._evaluate(indices, Pool(), default_collate).batch
+                except Exception:
+                    continue
+                own = collate(_samples(self._spec.dataset, indices))
+                if batch_signature(planned) != batch_signature(own):
+                    return False
         return True
 
     def steps(self) -> list[Step]:
@@ -130,9 +148,9 @@ class ProgramPlan:
             why = "the transform calls code that could change what it reads"
             method = Step(f"{self._program.name}.__getitem__", f"as written ({why})")
             return [method, *self._maker.steps(), Step("collate", "into pooled memory")]
-        steps = [Step(f"{self._program.name}.__getitem__", "run on a batch at a time")]
+        steps = [self._program.step()]
         steps += [] if self._maker is None else self._maker.steps()
-        return [*steps, Step("collate", "fused")]
+        return steps + (self._collation.steps() if self._collation else [Step("collate", "fused")])
 
     def unknown_transforms(self) -> list[Any]:
         return [] if self._maker is None else self._maker.unknown_transforms()
@@ -177,7 +195,7 @@ class ProgramPlan:
         state = self._state
         misses = 0
 
-        def start(indices: Any, collate: collation.Collate) -> Assembly:
+        def start(indices: Any, collate: collation.Collate) -> Assembly | Collated:
             """Raises if the dataset's own code is to give the batch, or the usual error."""
             if state is None and not (table == _torch.collate_fn_map and self._is_unchanged()):
                 raise GiveWay(CHANGED)
@@ -204,6 +222,8 @@ class ProgramPlan:
                 misses += sample_loop.fallback != _TOO_SMALL
                 return own_code(indices)
             misses = 0
+            if isinstance(assembly, Collated):
+                return assembly.finished(sample_loop)
             if self._maker is None:
                 return assembly.batch
             (pictures,) = assembly.pictures
@@ -263,7 +283,20 @@ class ProgramPlan:
         spec = dataclasses.replace(self._spec, dataset=dataset)
         return MapFetcher(spec, pool, sample_loop).fetch
 
-    def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly:
+    def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly | Collated:
+        result, pictures, count = self._run(indices, pool)
+        if self._collation is not None and pictures is None:
+            return self._collation.run(result, count, pool)
+        assembly = Assembly(result, count, collate)
+        if assembly.pictures != ([] if pictures is None else [pictures]):
+            raise NoPlan("images are compiled if the transformed one is returned, once")
+        return assembly
+
+    def _first(self) -> Any:
+        return self._run([0], Pool())[0]
+
+    def _run(self, indices: Any, pool: Pool) -> "tuple[Any, Pictures | None, int]":
+        """The samples, the images in them that are still to be made, and their number."""
         for subset in self._subsets:
             block = as_block(indices)
             chosen = subset.indices
@@ -275,11 +308,7 @@ class ProgramPlan:
                 if type(chosen) is torch.Tensor:
                     raise NoPlan("its Subset's indices are a tensor; a list would be compiled")
         block = as_block(indices)
-        result, pictures = self._program.run(block, _index_type(indices), pool)
-        assembly = Assembly(result, len(block), collate)
-        if assembly.pictures != ([] if pictures is None else [pictures]):
-            raise NoPlan("images are compiled if the transformed one is returned, once")
-        return assembly
+        return *self._program.run(block, _index_type(indices), pool), len(block)
 
     def _maker_for(self, pictures: "Pictures") -> "ImageMaker":
         require_vision()
@@ -304,6 +333,12 @@ class ProgramPlan:
             type(subset) is Subset and subset.dataset is held and "__getitems__" not in vars(subset)
             for subset, held in zip(self._subsets, inner, strict=False)
         )
+
+
+def _samples(dataset: Any, indices: list[int]) -> Any:
+    if hasattr(dataset, "__getitems__"):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
 
 
 def _bytes(batch: Any) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.diagnostics.explanation import Step
 from stoker.objects.references import globals_read, is_users_module, users_classes
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs import frames, libraries
@@ -83,6 +84,10 @@ class Program:
             return result, None
         self._images = [call for call, _ in evaluator.pictures]
         return result, _only_picture([pictures for _, pictures in evaluator.pictures])
+
+    def step(self) -> Step:
+        """Returns its line for `explain()`."""
+        return Step(f"{self.name}.__getitem__", "run on a batch at a time")
 
     def bypassed(self, *, in_subset: bool) -> LibraryCode:
         """The library code that runs have stood in for. Raises `NoPlan` if it was replaced."""

@@ -39,13 +39,14 @@ def with_hook(
     module: Any = ast.parse(f"def outer({', '.join(original.co_freevars)}): pass")
     module.body[0].body = [method]
     compiled = compile(ast.fix_missing_locations(module), original.co_filename, "exec")
-    code = _last_code(_last_code(compiled))
+    code = last_code(last_code(compiled))
     if code.co_freevars != original.co_freevars or not {*original.co_names} <= {*code.co_names}:
         raise NoPlan("__getitem__ uses a name that is private to its class")
     return code
 
 
-def _last_code(code: types.CodeType) -> types.CodeType:
+def last_code(code: types.CodeType) -> types.CodeType:
+    """Returns the code of the last function that `code` defines."""
     return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)][-1]
 
 

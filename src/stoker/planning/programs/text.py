@@ -53,6 +53,8 @@ def path_attribute(count: int, path: Any, name: str) -> Any:
 
 def get(count: int, mapping: Any, key: Any, default: Any = None, /) -> Any:
     """`dict.get`."""
+    if type(mapping) is Local and type(mapping.members) is dict and type(key) is str:
+        return mapping.members.get(key, default)
     if set(map(type, each(mapping, count))) != {dict}:
         raise refusal(mapping)
     atoms(key, count)
@@ -68,6 +70,8 @@ def index(count: int, sequence: Any, member: Any, /) -> Any:
 
 def contains(count: int, container: Any, member: Any) -> Any:
     """`member in container`."""
+    if type(container) is Local and type(container.members) is dict and type(member) is str:
+        return member in container.members
     atoms(member, count)
     if not {str, dict, set, frozenset}.issuperset(map(type, _samples_of(container))):
         container = _searched(container)

@@ -25,12 +25,20 @@ ATOMS = frozenset(
 )
 #: torch's default dtype where the samples would be made, which may not be this process's.
 DEFAULT_DTYPE: ContextVar[torch.dtype] = ContextVar("default_dtype")
+#: The stop of a slice that has none.
+OPEN_END = 1 << 61
+#: A function or a method on these values. It takes the batch's size first.
+Operation = Callable[..., Any]
+#: A number for each sample.
+Lengths = NDArray[np.int64]
 #: How `refusal` speaks of the classes that stand for the samples' values.
 _NAMES = {
     "Ints": "an index",
     "Tensors": "a tensor",
     "Arrays": "an array",
     "Objects": "an item of a list",
+    "Ragged": "a sequence",
+    "Samples": "a list over the samples",
     "Window": "a slice",
     "Local": "a container that the function built",
     "DictView": "a view of a dict",
@@ -109,6 +117,39 @@ class Objects(Varying):
 
 
 @dataclass(slots=True, eq=False)
+class Ragged(Varying):
+    """A new list, tensor or array of numbers for each sample, whose length may differ.
+
+    They lie end to end in `flat`, which the dataset does not hold. A list's numbers are kept as
+    `int64`, `float64` or `bool`.
+    """
+
+    flat: NDArray[Any]
+    lengths: Lengths
+    #: `list`, `torch.Tensor` or `np.ndarray`.
+    kind: type
+    #: Whether each has a dimension of size 1 before its length, as a tokenizer's tensors have.
+    is_row: bool = False
+
+    @property
+    def starts(self) -> Lengths:
+        return self.lengths.cumsum() - self.lengths
+
+    def rows(self) -> list[NDArray[Any]]:
+        """Returns a view of each sample's numbers."""
+        ends = self.lengths.cumsum().tolist()
+        return [self.flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+@dataclass(slots=True, eq=False)
+class Samples(Varying):
+    """In a `collate_fn`: one list or tuple, which has each sample's `value`."""
+
+    value: Any
+    kind: type = list
+
+
+@dataclass(slots=True, eq=False)
 class Window(Varying):
     """`start:stop`."""
 
@@ -121,6 +162,8 @@ class Local(Varying):
     """A tuple, list or dict that the method built, and that may hold any of these."""
 
     members: Any
+    #: If a dict stands for another class of mapping: the first sample's own.
+    first: Any = None
 
 
 @dataclass(slots=True, eq=False)
@@ -148,6 +191,8 @@ def each(value: Any, count: int) -> list[Any]:
         return list(value.array.tolist() if value.kind is int else value.array)
     if kind is Arrays and value.stack.ndim == 1:
         return list(value.stack)
+    if kind is Ragged and value.kind is list:
+        return [row.tolist() for row in value.rows()]
     if kind is Local and type(value.members) is not dict:
         columns = [each(member, count) for member in value.members]
         return [type(value.members)(column[n] for column in columns) for n in range(count)]

@@ -1,0 +1,217 @@
+"""`CollateProgram`, a `collate_fn` as something that can be run on the samples' batched value."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.diagnostics.explanation import Level, Step
+from stoker.fetching import collation
+from stoker.fetching.sample_loop import SampleLoop
+from stoker.planning.programs import extensions, libraries, samples
+from stoker.planning.programs.collate_calls import rule_for
+from stoker.planning.programs.collate_loops import CollateEvaluator, settled
+from stoker.planning.programs.expressions import python_function
+from stoker.planning.programs.extensions import Unfinished
+from stoker.planning.programs.program import Program
+from stoker.planning.programs.scopes import Scope, bind, plain_syntax
+from stoker.planning.programs.tails import Tail
+from stoker.planning.programs.values import (
+    ATOMS,
+    Ints,
+    Local,
+    Objects,
+    Ragged,
+    Samples,
+    Varying,
+    each,
+    refusal,
+)
+from stoker.planning.source import CHANGED, GiveWay, NoPlan
+from stoker.transport.pool import Pool
+
+_COPIED = (dict, list, tuple, torch.Tensor, np.ndarray)
+
+
+@dataclass(slots=True)
+class Collated:
+    """A batch, or the `Unfinished` step that makes it."""
+
+    batch: Any
+    pictures: list[Any] = field(default_factory=list)
+
+    def finished(self, sample_loop: SampleLoop) -> Any:
+        """Returns the batch. A last step is seeded and timed as a `collate_fn` is."""
+        if type(self.batch) is not Unfinished:
+            return self.batch
+        return sample_loop.collate(lambda _: self.batch.finish(), None)
+
+
+class CollateProgram:
+    """Evaluates as much of a `collate_fn` as it can, from its start, and runs the rest as written."""
+
+    def __init__(self, collate_fn: Any, source: Program, first: Callable[[], Any]) -> None:
+        """`first` reads the first sample anew. Raises `NoPlan` if nothing would be gained."""
+        self._collate_fn = collate_fn
+        self._name = collation.describe(collate_fn).what
+        #: The function's last statements, if they are run as written.
+        self._tail: Tail | None = None
+        #: Why the tail, or all of the function, is run as written.
+        self._reason = ""
+        self._is_opaque = False
+        #: What a library's rule leaves for last.
+        self._last_step: str | None = None
+        is_table = extensions.is_table(source.dataset)
+        self.is_librarys = extensions.rule_for(_unwrapped(collate_fn)[0]) is not None
+        # Nothing is gained by only handing on the very objects that the dataset holds.
+        self._needs_gain = not is_table and _is_stored(first())
+        try:
+            self._choose(first)
+        except NoPlan as refused:
+            if not (is_table and samples.are_copies_exact(first())):
+                raise
+            self._reason = str(refused)
+            self._is_opaque = True
+
+    @property
+    def level(self) -> Level:
+        return "partial" if self._reason or self._last_step else "full"
+
+    @property
+    def key(self) -> Hashable:
+        """A value that is equal for programs that need not be checked again."""
+        return id(self._collate_fn), self.level
+
+    def steps(self) -> list[Step]:
+        """Returns its lines for `explain()`."""
+        if self._is_opaque:
+            return [Step(self._name, f"as written ({self._reason})")]
+        steps = [Step(self._name, "run on a batch at a time")]
+        if self._tail is not None:
+            steps.append(Step(f"  from line {self._tail.line}", f"as written ({self._reason})"))
+        if self._last_step is not None:
+            steps.append(Step(f"  {self._last_step}", "as written"))
+        return steps
+
+    def run(self, value: Any, count: int, pool: Pool) -> Collated:
+        """Collates the samples that `value` stands for. It has no effect, and may raise."""
+        if self._is_opaque:
+            if not samples.are_copies_exact(value):
+                raise GiveWay(CHANGED)
+            finish = functools.partial(self._collate_fn, samples.copies(value, count))
+            return Collated(Unfinished(self._name, finish))
+        batch, _ = self._evaluate(value, count, pool, self._tail)
+        if type(batch) is Unfinished and self.level == "full":
+            raise GiveWay(CHANGED)
+        return Collated(batch)
+
+    def _choose(self, first: Callable[[], Any]) -> None:
+        """Finds the longest beginning of the function that can be evaluated."""
+        try:
+            batch, evaluator = self._evaluate(first(), 1, Pool(), None)
+            self._last_step = batch.what if type(batch) is Unfinished else None
+        except NoPlan as refused:
+            function = _unwrapped(self._collate_fn)[0]
+            for tail in Tail.all_of(python_function(function)[0]) if _is_read(function) else ():
+                try:
+                    _, evaluator = self._evaluate(first(), 1, Pool(), tail)
+                except NoPlan:
+                    continue
+                if evaluator.saves_work:
+                    self._tail = tail
+                    self._reason = str(refused)
+                    return
+            raise
+        if self._needs_gain and not evaluator.saves_work:
+            raise NoPlan(f"{self._name} pads nothing, and is as quick as written")
+
+    def _evaluate(
+        self, value: Any, count: int, pool: Pool, tail: Tail | None
+    ) -> tuple[Any, CollateEvaluator]:
+        function, arguments, keywords = _unwrapped(self._collate_fn)
+        arguments.append(Samples(value))
+        if rule_for(function) is not None:
+            evaluator = CollateEvaluator(object(), None, {}, count, pool)
+            try:
+                return evaluator.call(function, arguments, keywords), evaluator
+            except NoPlan as refused:
+                raise NoPlan(f"{self._name}: {refused}") from refused
+        if not _is_read(function):
+            raise NoPlan(f"Stoker has no batched version of {self._name}")
+        function, bound = python_function(function)
+        libraries.bypassed_by(function.__code__)  # Raises if any of it has been replaced.
+        scope = Scope(function, bind(function, bound + arguments, keywords))
+        evaluator = CollateEvaluator(object(), scope, {}, count, pool)
+        reals = _Reals(evaluator, count)
+        if tail is None:
+            result = evaluator.run(plain_syntax(function))
+            if evaluator.unfinished is not None and result is not evaluator.unfinished:
+                raise NoPlan(f"{evaluator.unfinished.what} is compiled as its last step")
+            return result if evaluator.unfinished else reals.of(result), evaluator
+        if evaluator.run(tail.head_of(function)) is not Tail.REACHED or evaluator.unfinished:
+            raise NoPlan("it ends before the part that is run as written")
+        if not evaluator.lost.isdisjoint(tail.names):
+            raise NoPlan("it uses a variable of a loop over the samples")
+        variables = {n: reals.of(v) for n, v in scope.variables.items() if n in tail.names}
+        return Unfinished(self._name, tail.with_variables(function, variables)), evaluator
+
+
+class _Reals:
+    """Makes the objects that the function itself would have, where their identities are known."""
+
+    def __init__(self, evaluator: CollateEvaluator, count: int) -> None:
+        self._evaluator = evaluator
+        self._count = count
+        self._made: dict[int, Any] = {}
+
+    def of(self, value: Any) -> Any:
+        value = settled(value)
+        if not isinstance(value, Varying):
+            is_own = id(value) in self._evaluator.made
+            if self._evaluator.has_copies and type(value) in _COPIED and not is_own:
+                raise NoPlan("it hands on a part of one sample")
+            return value
+        if id(value) not in self._made:
+            self._made[id(value)] = self._new(value)
+        return self._made[id(value)]
+
+    def _new(self, value: Any) -> Any:
+        if type(value) is Local and type(value.members) is dict and value.first is None:
+            return {key: self.of(member) for key, member in value.members.items()}
+        if type(value) is Local and type(value.members) is not dict:
+            return type(value.members)(map(self.of, value.members))
+        if type(value) is not Samples:
+            raise refusal(value)
+        items = value.value
+        is_lists = type(items) is Ragged and items.kind is list and not self._evaluator.has_copies
+        if not (is_lists or type(items) in (Objects, Ints, *ATOMS)):
+            raise NoPlan("it hands on a tensor or a container for each sample")
+        if id(items) not in self._made:
+            self._made[id(items)] = each(items, self._count)
+        return value.kind(self._made[id(items)])
+
+
+def _unwrapped(function: Any) -> tuple[Any, list[Any], dict[str, Any]]:
+    """The function inside a `functools.partial`, and the arguments that it is given."""
+    if type(function) is functools.partial:
+        return function.func, list(function.args), dict(function.keywords)
+    return function, [], {}
+
+
+def _is_read(function: Any) -> bool:
+    try:
+        python_function(function)
+    except NoPlan:
+        return False
+    return True
+
+
+def _is_stored(value: Any) -> bool:
+    """Whether the samples are made only of objects that the dataset holds."""
+    if type(value) is not Local:
+        return type(value) is Objects
+    members = value.members
+    return all(map(_is_stored, members.values() if type(members) is dict else members))

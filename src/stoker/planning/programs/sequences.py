@@ -1,0 +1,338 @@
+"""The operations on each sample's sequence of numbers, whose length may differ between samples."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.planning.programs import arithmetic, conversions, ragged
+from stoker.planning.programs.values import (
+    DEFAULT_DTYPE,
+    OPEN_END,
+    Arrays,
+    Ints,
+    Local,
+    Objects,
+    Operation,
+    Ragged,
+    Tensors,
+    Window,
+    atoms,
+    each,
+    refusal,
+)
+from stoker.planning.source import NoPlan
+
+_NUMBERS = (int, float)
+
+
+def lengths(value: Any, count: int) -> Ints:
+    """`len` of each sample's value."""
+    if type(value) is Objects:
+        sizes = ragged.lengths_of(value.items)
+    else:
+        sizes = np.ones(count, np.int64) if value.is_row else value.lengths
+    return Ints(sizes, 1 << 40)
+
+
+def size(count: int, value: Any, dimension: Any, /) -> Any:
+    """`Tensor.size`, of one dimension."""
+    is_tensor = type(value) is Tensors or kind_of(value) is torch.Tensor
+    if not (is_tensor and has_shape(value)) or type(dimension) is not int:
+        raise refusal(value, dimension)
+    return shape(count, value).members[dimension]
+
+
+def has_shape(value: Any) -> bool:
+    """Returns whether each sample has its own tensor or array."""
+    if type(value) in (Objects, Ragged):
+        return kind_of(value) in (torch.Tensor, np.ndarray)
+    return type(value) in (Tensors, Arrays)
+
+
+def is_sequence(value: Any) -> bool:
+    """Returns whether each sample has its own list, or its own tensor or array with a dimension."""
+    if type(value) in (Tensors, Arrays):
+        return bool(value.stack.ndim > 1)
+    return type(value) in (Objects, Ragged) and kind_of(value) in (list, torch.Tensor, np.ndarray)
+
+
+def shape(count: int, value: Any) -> Local:
+    """Returns each sample's sizes as a tuple, for a value that `has_shape`."""
+    if type(value) in (Tensors, Arrays):
+        return Local(tuple(value.stack.shape[1:]))
+    if type(value) is Objects:
+        sizes = zip(*(item.shape for item in value.items), strict=True)
+        return Local(tuple(Ints(np.array(n, np.int64), 1 << 40) for n in sizes))
+    return Local((*[1] * value.is_row, Ints(value.lengths, 1 << 40), *value.flat.shape[1:]))
+
+
+def kind_of(value: Any) -> type | None:
+    """Returns the type of each sample's value, if that is a sequence or is the same for all."""
+    if type(value) is Ragged:
+        return value.kind
+    if type(value) is Objects:
+        kinds = set(map(type, value.items))
+        return kinds.pop() if len(kinds) == 1 else None
+    return type(value.members) if type(value) is Local else type(value)
+
+
+def over_numbers(operation: Operation, *, has_dtype: bool = False) -> Operation:
+    """Extends an operation that treats every number alike to sequences of different lengths.
+
+    `has_dtype` says that what it makes of an empty list does not depend on its arguments.
+    """
+
+    def apply(count: int, value: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not ragged.is_uneven(value):
+            return operation(count, value, *arguments, **keywords)
+        whole = value if type(value) is Ragged else ragged.as_ragged(value, count)
+        flat = whole.flat
+        one: Any
+        if whole.kind is list:  # One number shows the dtype.
+            is_given = has_dtype or any(
+                dtype is not None for dtype in [*arguments, *keywords.values()]
+            )
+            if not (is_given or whole.lengths.all()):
+                raise NoPlan("an empty list gives another dtype")
+            one = Objects([[flat.dtype.type(0).item()]])
+        else:  # All the numbers pass for one sample's.
+            is_torch = whole.kind is torch.Tensor
+            one = Tensors(torch.from_numpy(flat[None])) if is_torch else Arrays(flat[None])
+        made = ragged.as_ragged(operation(1, one, *arguments, **keywords), 1)
+        flat = ragged.numbers_as(flat, made.flat.dtype) if whole.kind is list else made.flat
+        return Ragged(flat, whole.lengths, made.kind, whole.is_row)
+
+    return apply
+
+
+def reshaping(name: str) -> Operation:
+    """Extends `conversions.reshaping` to adding and removing a first dimension of size 1."""
+    even = conversions.reshaping(name)
+
+    def reshape(count: int, value: Any, *arguments: Any) -> Any:
+        if type(value) is Ragged and value.kind is not list and value.flat.ndim == 1:
+            call = (name, *arguments) if {int}.issuperset(map(type, arguments)) else None
+            is_torch = value.kind is torch.Tensor
+            keeps_last = (value.lengths != 1).all()
+            if (
+                call in (("flatten",), ("reshape", -1))
+                or (call == ("view", -1) and is_torch)
+                or (call == ("squeeze", 0) and (value.is_row or (is_torch and keeps_last)))
+                or (call == ("squeeze",) and keeps_last)
+            ) and (name not in ("view", "reshape") or value.lengths.all()):
+                return Ragged(value.flat, value.lengths, value.kind)
+            if call == ("unsqueeze", 0) and is_torch and not value.is_row:
+                return Ragged(value.flat, value.lengths, value.kind, is_row=True)
+        return even(count, conversions.stacked(value), *arguments)
+
+    return reshape
+
+
+def to_list(count: int, value: Any, /) -> Ragged:
+    """`tolist`, of a tensor or an array with one dimension."""
+    whole = ragged.as_ragged(value, count)
+    if whole.kind is list or whole.flat.ndim > 1:
+        raise refusal(value)
+    return as_lists(whole)
+
+
+def copied_list(value: Any, count: int) -> Ragged:
+    """`list(value)`, of each sample's list of numbers."""
+    whole = ragged.as_ragged(value, count)
+    return Ragged(whole.flat, whole.lengths, list)
+
+
+def as_lists(whole: Ragged) -> Ragged:
+    """Returns the sequences as lists of Python's numbers."""
+    kind = {"i": int, "u": int, "f": float, "b": bool}[whole.flat.dtype.kind]
+    return Ragged(whole.flat.astype(ragged.LIST_DTYPES[kind], copy=False), whole.lengths, list)
+
+
+def subscript(whole: Ragged, key: Any) -> Any:
+    """`sequence[key]`, for a slice or a fixed int."""
+    if whole.is_row:
+        if type(key) is not int or key not in (0, -1):
+            raise refusal(whole, key)
+        return Ragged(whole.flat, whole.lengths, whole.kind)
+    if type(key) is not int:
+        return ragged.sliced(whole, *ends_of(key))
+    if not -whole.lengths.min() <= key < whole.lengths.min():
+        raise NoPlan("an index is out of range")
+    found = whole.flat[whole.starts + (key if key >= 0 else whole.lengths + key)]
+    if whole.kind is list:
+        return Objects(found.tolist())
+    return Arrays(found) if whole.kind is np.ndarray else Tensors(conversions.to_torch(found))
+
+
+def ends_of(key: Any) -> tuple[Any, Any]:
+    """Returns the start and the stop of a slice without a step, as ints or as arrays."""
+    if type(key) is Window:
+        return key.start.array, key.stop.array
+    if type(key) is not slice or key.step is not None:
+        raise NoPlan("a sequence is indexed by an int, or by a slice without a step")
+    return key.start or 0, OPEN_END if key.stop is None else key.stop
+
+
+def combine(apply: arithmetic.Operator, left: Any, right: Any, count: int) -> Any:
+    """Extends `arithmetic.combine` to joining and repeating lists, and to `Ragged` values."""
+    if apply is operator.add and kind_of(left) is list and kind_of(right) is list:
+        return ragged.concatenated([ragged.as_ragged(side, count) for side in (left, right)])
+    if apply is operator.mul and type(right) is Local:
+        left, right = right, left
+    if apply is operator.mul and type(left) is Local and kind_of(left) is list:
+        (member,) = left.members
+        times = np.maximum(arithmetic.as_ints(right, count).array, 0)
+        if type(member) in ragged.LIST_DTYPES:
+            return Ragged(
+                np.full(times.sum(), member, ragged.LIST_DTYPES[type(member)]), times, list
+            )
+        return Ragged(ragged.as_ragged(left, count).flat.repeat(times), times, list)
+    if type(left) is Ragged and left.kind is not list and type(right) in _NUMBERS:
+        return over_numbers(lambda one, rows: arithmetic.combine(apply, rows, right, one))(
+            count, left
+        )
+    left, right = (conversions.stacked(s) if type(s) is Ragged else s for s in (left, right))
+    return arithmetic.combine(apply, left, right, count)
+
+
+def is_compared(left: Any, right: Any) -> bool:
+    """Returns whether `compare` is for these operands."""
+    return type(right) is int and (
+        (type(left) is Ragged and left.kind is not list)
+        or (type(left) in (Tensors, Arrays) and left.stack.ndim > 1)
+    )
+
+
+def compare(apply: arithmetic.Operator, left: Any, right: int, count: int) -> Any:
+    """Compares each number of a tensor or an array with an int."""
+
+    def even(count: int, rows: Any) -> Any:
+        if not rows.dense and rows.stack.ndim > 4:
+            raise NoPlan("torch may keep the memory format of the result")
+        return type(rows)(apply(rows.stack, right), rows.dense)
+
+    return over_numbers(even)(count, left)
+
+
+def chosen(truths: list[bool], first: Any, second: Any) -> Any:
+    """Returns each sample's sequence from `first` where its condition holds, or else `second`."""
+    count = len(truths)
+    if kind_of(first) is list and kind_of(second) is list:
+        rows = zip(truths, each(first, count), each(second, count), strict=True)
+        return Objects([a if truth else b for truth, a, b in rows])
+    stops = np.array(truths) * OPEN_END
+    sides = ((first, stops), (second, OPEN_END - stops))
+    return ragged.concatenated([ragged.sliced(ragged.as_ragged(v, count), 0, n) for v, n in sides])
+
+
+def concatenation(kind: type) -> Operation:
+    """`torch.cat` and `np.concatenate`, along the first dimension."""
+
+    def concatenate(count: int, parts: Any, /, dim: Any = 0) -> Ragged:
+        if type(parts) is not Local or type(parts.members) is dict or (type(dim), dim) != (int, 0):
+            raise refusal(parts)
+        made = ragged.concatenated([ragged.as_ragged(part, count) for part in parts.members])
+        if made.kind is not kind:
+            raise refusal(*parts.members)
+        return made
+
+    return concatenate
+
+
+def filled(value: int | None) -> Operation:
+    """`torch.zeros`, `torch.ones`, or for None `torch.full`, with one dimension."""
+
+    def make(count: int, sizes: Any, /, *given: Any, dtype: Any = None) -> Ragged:
+        (number,) = given if value is None else (float(value), *given)
+        if type(sizes) is Local and type(sizes.members) is not dict:
+            (sizes,) = sizes.members
+        elif value is None:
+            raise refusal(sizes)
+        times = arithmetic.as_ints(sizes, count).array
+        inferred = {int: torch.int64, bool: torch.bool}.get(type(number), DEFAULT_DTYPE.get())
+        if times.min() < 0:
+            raise NoPlan("a size is negative")
+        return _constant(number, times, inferred if dtype is None else dtype)
+
+    return make
+
+
+def filled_like(value: int | None) -> Operation:
+    """`torch.zeros_like`, `torch.ones_like`, or for None `torch.full_like`."""
+
+    def make(count: int, model: Any, /, *given: Any, dtype: Any = None) -> Ragged:
+        (number,) = given if value is None else (value, *given)
+        whole = ragged.as_ragged(model, count)
+        if whole.kind is not torch.Tensor or whole.flat.ndim > 1:
+            raise refusal(model)
+        own = conversions.TORCH_DTYPES[whole.flat.dtype]
+        return _constant(number, whole.lengths, own if dtype is None else dtype)
+
+    return make
+
+
+def _constant(number: Any, times: Any, dtype: Any) -> Ragged:
+    if type(dtype) is not torch.dtype or dtype not in ragged.NUMPY_DTYPES:
+        raise refusal(dtype)
+    stored = ragged.NUMPY_DTYPES[dtype]
+    return Ragged(
+        np.full(times.sum(), ragged.number_as(number, stored), stored), times, torch.Tensor
+    )
+
+
+def pad(count: int, data: Any, /, pad: Any, mode: Any = "constant", value: Any = None) -> Ragged:
+    """`torch.nn.functional.pad`, of a tensor with one dimension."""
+    whole = ragged.as_ragged(data, count)
+    is_usual = (
+        kind_of(pad) in (list, tuple) and type(pad) is Local and atoms(mode, 1) == ["constant"]
+    )
+    if not is_usual or whole.kind is not torch.Tensor or whole.flat.ndim > 1:
+        raise refusal(data, pad)
+    dtype = conversions.TORCH_DTYPES[whole.flat.dtype]
+    before, after = (arithmetic.as_ints(n, count).array for n in pad.members)
+    if min(before.min(), after.min()) < 0:
+        raise NoPlan("padding by a negative amount is not compiled")
+    ends = [_constant(0 if value is None else value, times, dtype) for times in (before, after)]
+    return ragged.concatenated([ends[0], whole, ends[1]])
+
+
+def overwritten(target: Any, key: Any, value: Any, count: int) -> Ragged:
+    """Returns what `target[key] = value` leaves in a tensor, for a mask or a slice."""
+    whole = target if type(target) is Ragged else ragged.as_ragged(target, count)
+    if whole.kind is not torch.Tensor or whole.flat.ndim > 1:
+        raise refusal(target)
+    flat = whole.flat.copy()
+    if type(key) in (Ragged, Tensors):
+        mask = key if type(key) is Ragged else ragged.as_ragged(key, count)
+        form: Callable[[Ragged], Any] = operator.attrgetter("kind", "is_row", "flat.ndim")
+        is_alike = form(mask) == form(whole) and (mask.lengths == whole.lengths).all()
+        if not is_alike or mask.flat.dtype.kind != "b":
+            raise refusal(target, key)
+        flat[mask.flat] = ragged.number_as(value, flat.dtype)
+    elif whole.is_row:
+        raise refusal(target, key)
+    else:
+        first, sizes = ragged.clipped(*ends_of(key), whole.lengths)
+        runs = np.array([first, sizes, whole.lengths - first - sizes]).T.ravel()
+        flat[np.tile([False, True, False], count).repeat(runs)] = stored(value, sizes, whole)
+    return Ragged(flat, whole.lengths, torch.Tensor, whole.is_row)
+
+
+def stored(value: Any, sizes: Any, target: Ragged) -> Any:
+    """Returns the numbers that assigning `value` to slices of these sizes puts into `target`."""
+    dtype = target.flat.dtype
+    if type(value) in ragged.LIST_DTYPES:
+        return ragged.number_as(value, dtype)
+    source = ragged.as_ragged(value, len(sizes))
+    is_accepted = source.kind is target.kind or (source.kind, target.kind) == (list, np.ndarray)
+    is_alike = source.flat.shape[1:] == target.flat.shape[1:] and (source.lengths == sizes).all()
+    if not (is_accepted and is_alike):
+        raise NoPlan("what it assigns has another type or shape than the slice")
+    if source.flat.dtype == dtype:
+        return source.flat
+    if source.flat.dtype.kind == "i" and abs(source.flat).max(initial=0) >= 1 << 53:
+        raise NoPlan("an integer may be too large")
+    return ragged.numbers_as(as_lists(source).flat, dtype)
