@@ -71,18 +71,23 @@ class Planner:
         if reason := too_many_parts(spec.dataset):
             return reason
         base: BatchPlan | str
+        around: BatchPlan | str
         try:
             base = _batch_plan(spec, cache)
             if (key := base.key()) not in self._verdicts:
                 self._verdicts[key] = _check(base)
             if not self._verdicts[key]:
                 return "its plan gave other values"
-            if base.level == "full":
+            collate = base.collation if isinstance(base, ProgramPlan) else None
+            if base.level == "full" or (collate and not collate.reason):
                 return base
+            # What a `collate_fn` does as written, such as opening images, may gain more from rules.
+            around = collate.reason if collate else base
         except NoPlan as refusal:
             base = str(refusal)
+            around = base
         try:
-            return CallPlan(spec, base, cache)
+            return CallPlan(spec, around, cache)
         except NoPlan:
             return base
         except Exception as error:

@@ -134,7 +134,7 @@ OUTSIDE = [
     ("self.ints[i] = 0\nreturn self.ints[i - 1]", "", "it changes something outside the method"),
     ("self.ints.append(i)\nreturn len(self.ints)", "", "it changes something outside the method"),
     ("return self.t[i] + random.random()", "", ":6 `random.random()`"),
-    ("return self.t[i] if i % 2 else self.t[i + 1]", "", "it is not compiled for a tensor"),
+    ("return self.t[i] if i % 2 else 0.5", "", "it is not compiled for a tensor"),
     ("x = []\nif i % 2:\n    x.append(1)\nreturn x", "", "under a condition that may differ"),
     ("x = {0: 0}\nif i % 2:\n    x[0] = 1\nreturn x", "", "under a condition that may differ"),
     ("if i % 2:\n    x = 1\nreturn x", "", "it has no value yet"),

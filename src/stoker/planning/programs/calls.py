@@ -14,6 +14,7 @@ from stoker.planning.programs import (
     arithmetic,
     conversions,
     extensions,
+    fillings,
     frames,
     hdf5,
     indexing,
@@ -66,7 +67,7 @@ def is_instance(count: int, value: Any, wanted: Any, /) -> bool:
     classes = classes if type(classes) is tuple else (classes,)
     if type(value) in (Ints, Ragged):
         kinds = {value.kind}
-    elif type(value) is Local and value.first is None:
+    elif type(value) is Local and value.first is None and value.members is not None:
         kinds = {type(value.members)}
     elif type(value) is Tensors:
         kinds = {torch.Tensor}
@@ -154,11 +155,11 @@ FUNCTIONS_AT: dict[Attribute, Operation] = {
     },
     (np, "array"): over_numbers(conversions.array),
     (np, "asarray"): over_numbers(conversions.array),
-    **{(torch, name): sequences.filled(value) for name, value in _FILLINGS.items()},
-    **{(torch, f"{name}_like"): sequences.filled_like(value) for name, value in _FILLINGS.items()},
-    (torch, "cat"): sequences.concatenation(torch.Tensor),
-    (np, "concatenate"): sequences.concatenation(np.ndarray),
-    (torch.nn.functional, "pad"): sequences.pad,
+    **{(torch, name): fillings.filled(value) for name, value in _FILLINGS.items()},
+    **{(torch, f"{name}_like"): fillings.filled_like(value) for name, value in _FILLINGS.items()},
+    (torch, "cat"): fillings.concatenation(torch.Tensor),
+    (np, "concatenate"): fillings.concatenation(np.ndarray),
+    (torch.nn.functional, "pad"): fillings.pad,
     (np, "memmap"): memmaps.memmap,
     (np, "load"): memmaps.load,
     (torch, "is_tensor"): _is_tensor,
@@ -223,7 +224,7 @@ KEYWORDS: dict[Operation, tuple[str, ...]] = {
     hdf5.open_file: ("mode",),
     memmaps.memmap: ("filename", "dtype", "mode", "offset", "shape"),
     memmaps.load: ("mmap_mode", "allow_pickle"),
-    sequences.pad: ("pad", "mode", "value"),
+    fillings.pad: ("pad", "mode", "value"),
     FUNCTIONS_AT[torch, "cat"]: ("dim",),
 }
 #: The operations whose tensor shares its memory with nothing.

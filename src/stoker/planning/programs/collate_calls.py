@@ -10,9 +10,9 @@ import torch
 
 from stoker.fetching.padding import PadCollate
 from stoker.planning.patches import is_original_at
-from stoker.planning.programs import calls, extensions, samples, whole_batch
+from stoker.planning.programs import calls, extensions, samples, sequences, whole_batch
+from stoker.planning.programs.accesses import python_function
 from stoker.planning.programs.evaluator import Evaluator
-from stoker.planning.programs.expressions import python_function
 from stoker.planning.programs.values import Local, Objects, Operation, Samples, Varying
 from stoker.planning.programs.whole_batch import NotWhole, is_array
 from stoker.planning.source import NoPlan
@@ -24,6 +24,7 @@ _ON_SAMPLES = {
         *samples.OTHER_FUNCTIONS,
     )
 }
+DEPENDENT = "one sample's turn of the loop may depend on another's"
 _REDUCTIONS = (max, min, sum, any, all)
 _PAD_METHODS = dict(vars(PadCollate))
 
@@ -35,16 +36,27 @@ def rule_for(function: Any) -> Operation | None:
     return _ON_SAMPLES.get(id(function)) or extensions.rule_for(function)
 
 
+def _saves_work(rule: Operation, value: Any, result: Any) -> bool:
+    """Whether a rule has done at once what the function does for each sample's sequence."""
+    if rule in (samples.stack, samples.default_collate):
+        return type(value) is not Objects
+    is_collator = type(rule) in (extensions.Rule, functools.partial)
+    return is_collator or (sequences.is_sequence(value) and is_array(result))
+
+
 class BatchCallEvaluator(Evaluator):
     """Evaluates the parts of a `collate_fn` that are outside any loop over the samples."""
 
     #: Whether it is in a loop over the samples.
     _is_per_sample = False
+    _has_checked_operators = False
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         #: The arrays and mappings that it made, by id. Each has the first that it may be a view of.
         self.made: dict[int, tuple[Any, int]] = {}
+        #: The first arrays of those that a loop over the samples has read.
+        self._read_arrays: set[int] = set()
         #: Whether it has padded or converted sequences, which is what is quicker for a batch.
         self.saves_work = False
         #: Whether it has taken a sample out of the batch as a copy.
@@ -63,9 +75,7 @@ class BatchCallEvaluator(Evaluator):
             if self._is_per_sample or self.unfinished:
                 raise NoPlan("it is compiled where its result is the batch")
             self.unfinished = result
-        is_flat = type(result) in (int, float, bool) or getattr(result, "ndim", 2) < 2
-        is_as_written = rule is samples.stack and type(arguments[0].value) is Objects
-        self.saves_work |= not (is_flat or is_as_written)
+        self.saves_work = self.saves_work or _saves_work(rule, arguments[0].value, result)
         return self._noted(result, [])
 
     def _call(self, node: ast.Call, function: Any) -> Any:
@@ -85,9 +95,7 @@ class BatchCallEvaluator(Evaluator):
             except NotWhole:
                 if operation is None:
                     raise
-        if operation is None:
-            raise NoPlan("it is compiled for a list over the samples")
-        if type(operation) is extensions.Rule and not self._is_per_sample:
+        if operation is None or (type(operation) is extensions.Rule and not self._is_per_sample):
             raise NoPlan("it is compiled for a list over the samples")
         return self._apply(node, operation, arguments, keywords)
 
@@ -96,6 +104,8 @@ class BatchCallEvaluator(Evaluator):
             return super()._call_method(node, owner, name)
         arguments = self._spread(node.args)
         method = whole_batch.method(owner, name, arguments)
+        if name in whole_batch.IN_PLACE:
+            self._check_own(owner)
         return self._call_really(method, [owner, *arguments], self._keywords(node))
 
     def _call_really(
@@ -106,9 +116,11 @@ class BatchCallEvaluator(Evaluator):
         arguments = [whole_batch.real(each, self._count, arrays) for each in arguments]
         keywords = {k: whole_batch.real(each, self._count, arrays) for k, each in keywords.items()}
         whole_batch.check_call(function, arguments, keywords)
-        if arrays:
+        if arrays and not self._has_checked_operators:
             whole_batch.check_operators()
-        return self._noted(function(*arguments, **keywords), arrays)
+            self._has_checked_operators = True
+        is_new = getattr(function, "__name__", "") in whole_batch.ALLOCATING
+        return self._noted(function(*arguments, **keywords), [] if is_new else arrays)
 
     def _noted(self, result: Any, sources: list[Any]) -> Any:
         """Records a result as the function's own, unless it may be a view of something else."""
@@ -152,13 +164,19 @@ class BatchCallEvaluator(Evaluator):
     def _store(self, holder: Any, key: ast.expr, value: Any) -> None:
         if not is_array(holder):
             return super()._store(holder, key, value)
-        self._check_unconditional()
-        if self._is_per_sample or id(holder) not in self.made:
-            raise NoPlan("it changes something outside the function")
-        self._check_writable(holder)
+        self._check_own(holder)
         self._call_really(type(holder).__setitem__, [holder, self.visit(key), value], {})
         return None
 
+    def _check_own(self, array: Any) -> None:
+        """Raises unless the whole of an array may be written to here."""
+        if self._is_per_sample:
+            raise NoPlan(DEPENDENT)
+        self._check_writable(array)
+
     def _check_writable(self, array: Any) -> None:
-        """Raises unless one of the function's own arrays may be written to here."""
-        raise NotImplementedError
+        self._check_unconditional()
+        if id(array) not in self.made:
+            raise NoPlan("it changes something outside the function")
+        if self.made[id(array)][1] in self._read_arrays:
+            raise NoPlan(DEPENDENT)

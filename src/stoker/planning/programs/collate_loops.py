@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stoker.planning.programs import calls, indexing, samples, sequences, whole_batch
-from stoker.planning.programs.collate_calls import BatchCallEvaluator
+from stoker.planning.programs.collate_calls import DEPENDENT, BatchCallEvaluator
 from stoker.planning.programs.evaluator import Outcome, unpack
 from stoker.planning.programs.values import (
     DictView,
@@ -26,8 +26,6 @@ from stoker.planning.programs.values import (
     refusal,
 )
 from stoker.planning.source import NoPlan
-
-_DEPENDENT = "one sample's turn of the loop may depend on another's"
 
 
 class CollateEvaluator(BatchCallEvaluator):
@@ -42,8 +40,7 @@ class CollateEvaluator(BatchCallEvaluator):
         #: In a loop: the lists and dicts from before it, and what is appended to them, by id.
         self._outer: dict[int, Local] = {}
         self._appended: dict[int, Any] = {}
-        #: The function's own arrays that any loop has read, and that this one has written to.
-        self._read_arrays: set[int] = set()
+        #: The function's own arrays that this loop has written to, and in which way.
         self._written_arrays: dict[int, tuple[int, bool]] = {}
         self._is_target = False
 
@@ -52,7 +49,7 @@ class CollateEvaluator(BatchCallEvaluator):
         if self._is_per_sample and self.made and not self._is_target:
             read = {self.made[id(each)][1] for each in _within(value) if id(each) in self.made}
             if not read.isdisjoint(self._written_arrays):
-                raise NoPlan(_DEPENDENT)
+                raise NoPlan(DEPENDENT)
             self._read_arrays |= read
         return value
 
@@ -95,12 +92,12 @@ class CollateEvaluator(BatchCallEvaluator):
         columns = list(map(self._iterable, nodes))
         if set(map(type, columns)) == {Samples}:
             return Samples(Local(tuple(column.value for column in columns)))
-        return Local(tuple(map(Local, zip(*map(self._items, columns), strict=True))))
+        return Local(list(map(Local, zip(*map(self._items, columns), strict=True))))
 
     def _enumerated(self, source: Any) -> Any:
         if type(source) is Samples:
             return Samples(Local((self._position, source.value)))
-        return Local(tuple(map(Local, enumerate(self._items(source)))))
+        return Local(list(map(Local, enumerate(self._items(source)))))
 
     def _collected(self, kind: type, source: Any) -> Any:
         if type(source) is Samples:
@@ -132,13 +129,13 @@ class CollateEvaluator(BatchCallEvaluator):
     def _run_loop(self, node: ast.For, source: Any) -> Outcome:
         if type(source) is not Samples:
             return super()._run_loop(node, source)
-        names = _assigned_in(node)
+        names = _assigned_in(node)  # Raises for items that would be made between the turns.
         self.lost |= names
         with self._turn():
             self._forget(names)
             self._assign(node.target, source.value)
             if self._block(node.body):
-                raise NoPlan(_DEPENDENT)
+                raise NoPlan(DEPENDENT)
             self._forget(names)
         return self._block(node.orelse)
 
@@ -172,13 +169,13 @@ class CollateEvaluator(BatchCallEvaluator):
     def _separate(self, value: Any) -> Any:
         """Returns a turn's value, if it has no list or dict that all the turns share."""
         if any(id(each) in self._outer for each in _within(value)):
-            raise NoPlan(_DEPENDENT)
+            raise NoPlan(DEPENDENT)
         return value
 
     def _check_changeable(self, holder: Any) -> None:
         super()._check_changeable(holder)
         if self._is_per_sample and (id(holder) in self._outer or self.has_copies):
-            raise NoPlan(_DEPENDENT)
+            raise NoPlan(DEPENDENT)
 
     def _call_method(self, node: ast.Call, owner: Any, name: str) -> Any:
         if name == "sort" and type(owner) is Samples and owner.kind is list and not node.args:
@@ -226,25 +223,26 @@ class CollateEvaluator(BatchCallEvaluator):
             return super()._assign(target, value)
         nodes = [target.slice]
         root = target.value
-        if type(root) is ast.Subscript and self.visit(root.slice) is self._position:
-            if whole_batch.is_array(self._target(root.value)):
-                nodes.insert(0, root.slice)
-                root = root.value
+        if (
+            type(root) is ast.Subscript
+            and self.visit(root.slice) is self._position
+            and whole_batch.is_array(self._target(root.value))
+        ):
+            nodes.insert(0, root.slice)
+            root = root.value
         if not whole_batch.is_array(holder := self._target(root)):
             return self._store(holder, target.slice, self._separate(value))
         keys = [part for node in nodes for part in indexing.parts_of(self.visit(node))]
         by_column = keys[0] is not self._position
         position, *others = reversed(keys) if by_column else keys
-        if position is not self._position or len(others) > 1 or id(holder) not in self.made:
+        if position is not self._position or len(others) > 1 or None in others:
             raise NoPlan("a loop is compiled if it fills each sample's row of a new tensor")
-        self._check_unconditional()
         self._check_writable(holder)
         way = id(holder), by_column  # In another way, one sample's row could be another's.
         if self._written_arrays.setdefault(self.made[id(holder)][1], way) != way:
-            raise NoPlan(_DEPENDENT)
-        if others and others[0] is None:
-            raise refusal(None)
-        whole_batch.fill_rows(holder, *others or [None], value, self._count, by_column=by_column)
+            raise NoPlan(DEPENDENT)
+        key = others[0] if others else None
+        whole_batch.fill_rows(holder, key, value, self._count, by_column=by_column)
         self.saves_work |= sequences.is_sequence(value)
         return None
 
@@ -258,10 +256,6 @@ class CollateEvaluator(BatchCallEvaluator):
         self._is_target = False
         return value
 
-    def _check_writable(self, array: Any) -> None:
-        if self.made[id(array)][1] in self._read_arrays:
-            raise NoPlan(_DEPENDENT)
-
 
 def settled(value: Any) -> Any:
     """Returns the `Samples` that a list has become by being filled in a loop, or else the value."""
@@ -271,7 +265,7 @@ def settled(value: Any) -> Any:
 def _within(value: Any) -> Iterator[Any]:
     """Yields a value, and all that is in the containers which the function built."""
     yield value
-    members = value.members if type(value) is Local else None
+    members: Any = value.members if type(value) is Local else None
     members = value.mapping if type(value) is DictView and value.is_local else members
     if type(members) in (list, tuple, dict):
         for member in members.values() if type(members) is dict else members:
@@ -280,6 +274,9 @@ def _within(value: Any) -> Iterator[Any]:
 
 @functools.lru_cache(maxsize=256)
 def _assigned_in(loop: ast.For) -> frozenset[str]:
+    for node in ast.walk(loop.iter):
+        if type(node) is ast.GeneratorExp or getattr(node, "id", None) == "map":
+            raise NoPlan("a loop over a generator is not compiled")
     names = (node for node in ast.walk(loop) if type(node) is ast.Name)
     return frozenset(name.id for name in names if type(name.ctx) is not ast.Load)
 

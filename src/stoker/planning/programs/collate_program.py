@@ -10,11 +10,13 @@ import torch
 
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
+from stoker.fetching.padding import PadCollate
 from stoker.fetching.sample_loop import SampleLoop
+from stoker.planning.patches import library_code
 from stoker.planning.programs import extensions, libraries, samples
+from stoker.planning.programs.accesses import python_function
 from stoker.planning.programs.collate_calls import rule_for
 from stoker.planning.programs.collate_loops import CollateEvaluator, settled
-from stoker.planning.programs.expressions import python_function
 from stoker.planning.programs.extensions import Unfinished
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
@@ -26,13 +28,16 @@ from stoker.planning.programs.values import (
     Objects,
     Ragged,
     Samples,
+    Stacked,
     Varying,
     each,
     refusal,
 )
-from stoker.planning.source import CHANGED, GiveWay, NoPlan
+from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.transport.pool import Pool
 
+# The rules bypass these, or call them, whatever the function itself calls.
+_JOINING = ((torch, "stack"), (torch, "cat"), (torch, "tensor"), (np, "stack"))
 _COPIED = (dict, list, tuple, torch.Tensor, np.ndarray)
 
 
@@ -51,7 +56,7 @@ class Collated:
 
 
 class CollateProgram:
-    """Evaluates as much of a `collate_fn` as it can, from its start, and runs the rest as written."""
+    """Evaluates the longest beginning of a `collate_fn` that it can. The rest runs as written."""
 
     def __init__(self, collate_fn: Any, source: Program, first: Callable[[], Any]) -> None:
         """`first` reads the first sample anew. Raises `NoPlan` if nothing would be gained."""
@@ -60,25 +65,28 @@ class CollateProgram:
         #: The function's last statements, if they are run as written.
         self._tail: Tail | None = None
         #: Why the tail, or all of the function, is run as written.
-        self._reason = ""
+        self.reason = ""
         self._is_opaque = False
         #: What a library's rule leaves for last.
         self._last_step: str | None = None
         is_table = extensions.is_table(source.dataset)
         self.is_librarys = extensions.rule_for(_unwrapped(collate_fn)[0]) is not None
         # Nothing is gained by only handing on the very objects that the dataset holds.
-        self._needs_gain = not is_table and _is_stored(first())
+        fields = _fields(first())
+        self._needs_gain = not is_table and {Objects}.issuperset(map(type, fields))
+        #: The bytes of one sample's tensors and arrays.
+        self.sample_bytes = sum(each.stack.nbytes for each in fields if isinstance(each, Stacked))
         try:
             self._choose(first)
         except NoPlan as refused:
             if not (is_table and samples.are_copies_exact(first())):
                 raise
-            self._reason = str(refused)
+            self.reason = str(refused)
             self._is_opaque = True
 
     @property
     def level(self) -> Level:
-        return "partial" if self._reason or self._last_step else "full"
+        return "partial" if self.reason or self._last_step else "full"
 
     @property
     def key(self) -> Hashable:
@@ -88,10 +96,10 @@ class CollateProgram:
     def steps(self) -> list[Step]:
         """Returns its lines for `explain()`."""
         if self._is_opaque:
-            return [Step(self._name, f"as written ({self._reason})")]
+            return [Step(self._name, f"as written ({self.reason})")]
         steps = [Step(self._name, "run on a batch at a time")]
         if self._tail is not None:
-            steps.append(Step(f"  from line {self._tail.line}", f"as written ({self._reason})"))
+            steps.append(Step(f"  from line {self._tail.line}", f"as written ({self.reason})"))
         if self._last_step is not None:
             steps.append(Step(f"  {self._last_step}", "as written"))
         return steps
@@ -122,23 +130,24 @@ class CollateProgram:
                     continue
                 if evaluator.saves_work:
                     self._tail = tail
-                    self._reason = str(refused)
+                    self.reason = str(refused)
                     return
             raise
-        if self._needs_gain and not evaluator.saves_work:
-            raise NoPlan(f"{self._name} pads nothing, and is as quick as written")
+        if self._needs_gain and (type(self._collate_fn) is PadCollate or not evaluator.saves_work):
+            raise NoPlan(f"{self._name} is as quick for the samples as they are stored")
 
     def _evaluate(
         self, value: Any, count: int, pool: Pool, tail: Tail | None
     ) -> tuple[Any, CollateEvaluator]:
         function, arguments, keywords = _unwrapped(self._collate_fn)
         arguments.append(Samples(value))
+        library_code(_JOINING)
         if rule_for(function) is not None:
             evaluator = CollateEvaluator(object(), None, {}, count, pool)
             try:
                 return evaluator.call(function, arguments, keywords), evaluator
-            except NoPlan as refused:
-                raise NoPlan(f"{self._name}: {refused}") from refused
+            except Exception as error:
+                raise NoPlan(f"{self._name}: {fallback_reason(error)}") from error
         if not _is_read(function):
             raise NoPlan(f"Stoker has no batched version of {self._name}")
         function, bound = python_function(function)
@@ -153,8 +162,8 @@ class CollateProgram:
             return result if evaluator.unfinished else reals.of(result), evaluator
         if evaluator.run(tail.head_of(function)) is not Tail.REACHED or evaluator.unfinished:
             raise NoPlan("it ends before the part that is run as written")
-        if not evaluator.lost.isdisjoint(tail.names):
-            raise NoPlan("it uses a variable of a loop over the samples")
+        if not evaluator.lost.isdisjoint(tail.names) or tail.inputs - scope.variables.keys():
+            raise NoPlan("it uses a variable whose value is not known")
         variables = {n: reals.of(v) for n, v in scope.variables.items() if n in tail.names}
         return Unfinished(self._name, tail.with_variables(function, variables)), evaluator
 
@@ -209,9 +218,9 @@ def _is_read(function: Any) -> bool:
     return True
 
 
-def _is_stored(value: Any) -> bool:
-    """Whether the samples are made only of objects that the dataset holds."""
+def _fields(value: Any) -> list[Any]:
+    """The values in the containers that a sample was built of."""
     if type(value) is not Local:
-        return type(value) is Objects
-    members = value.members
-    return all(map(_is_stored, members.values() if type(members) is dict else members))
+        return [value]
+    members = value.members.values() if type(value.members) is dict else value.members
+    return [each for member in members for each in _fields(member)]

@@ -9,8 +9,9 @@ from typing import Any
 
 from stoker.objects.references import is_users_module
 from stoker.planning.attributes import attribute
-from stoker.planning.programs import hdf5, libraries, pictures, sequences
-from stoker.planning.programs.expressions import ExpressionEvaluator, Refused
+from stoker.planning.programs import fillings, hdf5, libraries, pictures, sequences
+from stoker.planning.programs.accesses import AccessEvaluator
+from stoker.planning.programs.expressions import Refused
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.values import ATOMS, DictView, Ints, Local, Objects, atoms, refusal
 from stoker.planning.reading import FunctionNode
@@ -22,7 +23,7 @@ _MAX_DEPTH = 12
 Outcome = tuple[Any] | None
 
 
-class Evaluator(ExpressionEvaluator):
+class Evaluator(AccessEvaluator):
     """Runs `__getitem__` for one batch."""
 
     _depth = 0
@@ -79,7 +80,7 @@ class Evaluator(ExpressionEvaluator):
             key = self.visit(node.targets[0].slice)  # type: ignore[attr-defined]
             variables = self._scope.variables
             value = self.visit(node.value)
-            variables[name] = sequences.overwritten(variables[name], key, value, self._count)
+            variables[name] = fillings.overwritten(variables[name], key, value, self._count)
             return
         value = self._iterable(node.value) if is_unpacked else self.visit(node.value)
         for target in node.targets:
@@ -210,7 +211,9 @@ class Evaluator(ExpressionEvaluator):
 def _stored_into(statement: ast.stmt) -> str | None:
     """The `name` of `name[key] = value`, if that calls nothing which could keep a view of it."""
     match statement:
-        case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))]):
+        case ast.Assign(targets=[ast.Subscript(value=ast.Name(id=name))], value=value):
+            if any(getattr(node, "id", None) == name for node in ast.walk(value)):
+                return None  # torch refuses some copies within one tensor.
             called = [node.func for node in ast.walk(statement) if type(node) is ast.Call]
             return name if all(getattr(each, "id", None) == "len" for each in called) else None
     return None

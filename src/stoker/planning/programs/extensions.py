@@ -1,4 +1,4 @@
-"""The way to the rules for Hugging Face's libraries, which are loaded when their objects are met."""
+"""The way to the rules for Hugging Face's libraries, which load when their objects are met."""
 
 import contextlib
 import types
@@ -26,7 +26,7 @@ class Rule:
 
 @dataclass(slots=True, eq=False)
 class Unfinished(Varying):
-    """A batch whose last step may have effects, and so runs when nothing can be refused any more."""
+    """A batch whose last step may have effects, and so waits until nothing can be refused."""
 
     #: For `explain()`.
     what: str
@@ -55,7 +55,7 @@ def rows_of(table: Any, places: Any, *, together: bool) -> Any:
 
 def rule_for(function: Any) -> Rule | None:
     """Returns the rule for one of transformers' functions, methods or callable objects."""
-    owner = function.__self__ if type(function) is types.MethodType else function
+    owner: Any = function.__self__ if type(function) is types.MethodType else function
     is_function = type(owner) is types.FunctionType
     module = str(owner.__globals__.get("__name__")) if is_function else module_of(owner)
     if not module.startswith("transformers."):

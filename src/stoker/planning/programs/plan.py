@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 # For fewer samples than this, the dataset's own code is as quick.
 _MIN_BATCH = 8
 _TOO_SMALL = f"with fewer than {_MIN_BATCH} samples, the dataset's own code is as quick"
+_ONE_BY_ONE = "collate_fn or default_collate_fn_map takes the samples one by one"
 # After this many batches in a row have fallen back, only one in each interval is tried.
 _MAX_MISSES = 4
 _RETRY_INTERVAL = 16
@@ -64,7 +65,7 @@ class ProgramPlan:
             dataset = dataset.dataset
         self._program = Lookup(dataset) if is_looked_up(dataset) else Program(dataset)
         #: None for the default `collate_fn`.
-        self._collation: CollateProgram | None = None
+        self.collation: CollateProgram | None = None
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
         # Before the first run, so that a replaced function is named, and is not called.
@@ -72,16 +73,19 @@ class ProgramPlan:
         # One sample says whether it is worth trying. Every batch is checked for itself.
         try:
             with extensions.trial():
-                first = self._evaluate([0], Pool(), default_collate)
-                if not (collation.is_default(spec.collate_fn) or first.pictures):
-                    self._collation = CollateProgram(spec.collate_fn, self._program, self._first)
+                if not collation.is_default(spec.collate_fn):
+                    self.collation = CollateProgram(spec.collate_fn, self._program, self._first)
+                first = (
+                    Collated(None)
+                    if self.collation
+                    else self._evaluate([0], Pool(), default_collate)
+                )
         except NoPlan:
             raise
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
-        is_collated = collation.is_default(spec.collate_fn) and not collation.has_additions()
-        if self._collation is None and not is_collated:
-            raise NoPlan("collate_fn or default_collate_fn_map takes the samples one by one")
+        if self.collation is None and collation.has_additions():
+            raise NoPlan(_ONE_BY_ONE)
         self._maker = self._maker_for(first.pictures[0]) if first.pictures else None
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
         if self._maker is not None:
@@ -91,10 +95,12 @@ class ProgramPlan:
             elif self._maker.calls_user_code:
                 raise NoPlan("its transform calls code that could change what it reads")
         # Hugging Face's libraries take longer for one sample than a plan does for a batch.
-        is_slow = extensions.is_table(dataset) or (self._collation and self._collation.is_librarys)
+        is_slow = extensions.is_table(dataset) or (self.collation and self.collation.is_librarys)
         self.min_batch_size = _MIN_BATCH if self._maker is None and not is_slow else 1
-        self.can_be_bound = self._program.fits_snapshot and is_collated and self.level == "full"
-        size = _bytes(first.batch)
+        self.can_be_bound = (
+            self._program.fits_snapshot and self.level == "full" and not self.collation
+        )
+        size = self.collation.sample_bytes if self.collation else _bytes(first.batch)
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._maker is None else 1 << 20
         if self.min_batch_size > 1 and size > _MAX_SAMPLE_BYTES:
@@ -102,8 +108,8 @@ class ProgramPlan:
 
     @property
     def level(self) -> Level:
-        if self._collation is not None:
-            return self._collation.level
+        if self.collation is not None:
+            return self.collation.level
         return "full" if self._maker is None or self._maker.is_full else "partial"
 
     @property
@@ -123,17 +129,19 @@ class ProgramPlan:
         return self._maker.cache_needs(pictures)
 
     def key(self) -> Hashable:
-        return self._program.code, self._maker is None, self._collation and self._collation.key
+        return self._program.code, self._maker is None, self.collation and self.collation.key
 
     def agrees(self) -> bool:
         if self._maker is not None:
             return True  # Its stages are probed, and calling the dataset would draw.
+        if self.level != "full" and type(self._program) is Lookup:
+            return True  # A table's rows have been compared with the library's.
         # A `collate_fn` that is not fully compiled may have effects, so it is not called.
         plan = copy.copy(self)
-        plan._collation = self._collation if self.level == "full" else None
-        collate = self._spec.collate_fn if plan._collation else default_collate
+        plan.collation = self.collation if self.level == "full" else None
+        collate = self._spec.collate_fn if plan.collation else default_collate
         with extensions.trial():
-            for indices in [[0], [1], [2]] + ([[0, 1, 2]] if plan._collation else []):
+            for indices in [[0], [1], [2]] + ([[0, 1, 2]] if plan.collation else []):
                 try:
                     planned = plan._evaluate(indices, Pool(), default_collate).batch
                 except Exception:
@@ -150,7 +158,7 @@ class ProgramPlan:
             return [method, *self._maker.steps(), Step("collate", "into pooled memory")]
         steps = [self._program.step()]
         steps += [] if self._maker is None else self._maker.steps()
-        return steps + (self._collation.steps() if self._collation else [Step("collate", "fused")])
+        return steps + (self.collation.steps() if self.collation else [Step("collate", "fused")])
 
     def unknown_transforms(self) -> list[Any]:
         return [] if self._maker is None else self._maker.unknown_transforms()
@@ -285,15 +293,15 @@ class ProgramPlan:
 
     def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly | Collated:
         result, pictures, count = self._run(indices, pool)
-        if self._collation is not None and pictures is None:
-            return self._collation.run(result, count, pool)
+        if self.collation is not None:
+            return self.collation.run(_without_images(result, pictures), count, pool)
         assembly = Assembly(result, count, collate)
         if assembly.pictures != ([] if pictures is None else [pictures]):
             raise NoPlan("images are compiled if the transformed one is returned, once")
         return assembly
 
     def _first(self) -> Any:
-        return self._run([0], Pool())[0]
+        return _without_images(*self._run([0], Pool())[:2])
 
     def _run(self, indices: Any, pool: Pool) -> "tuple[Any, Pictures | None, int]":
         """The samples, the images in them that are still to be made, and their number."""
@@ -333,6 +341,12 @@ class ProgramPlan:
             type(subset) is Subset and subset.dataset is held and "__getitems__" not in vars(subset)
             for subset, held in zip(self._subsets, inner, strict=False)
         )
+
+
+def _without_images(result: Any, pictures: "Pictures | None") -> Any:
+    if pictures is not None:
+        raise NoPlan(_ONE_BY_ONE)
+    return result
 
 
 def _samples(dataset: Any, indices: list[int]) -> Any:

@@ -158,9 +158,9 @@ def concatenated(parts: list[Ragged]) -> Ragged:
     return Ragged(flat, sizes.sum(1), kind)
 
 
-def span_mask(starts: Lengths | None, lengths: Lengths, width: int) -> NDArray[np.bool_]:
+def span_mask(starts: Lengths | None, lengths: Lengths, width: int) -> Any:
     """Returns rows of `width` that are true for `lengths` places, from `starts` or else from 0."""
-    narrow = np.int16 if width < 1 << 15 else np.int64  # Narrow numbers compare sooner.
+    narrow: Any = np.int16 if width < 1 << 15 else np.int64  # Narrow numbers compare sooner.
     columns = np.arange(width, dtype=narrow)
     if starts is None:
         return columns < lengths.astype(narrow)[:, None]

@@ -87,6 +87,8 @@ def are_copies_exact(rows: Local) -> bool:
 def new_tensor(count: int, samples: Samples, /, *, dtype: Any = None) -> torch.Tensor:
     """`torch.tensor` and `torch.as_tensor`."""
     value = samples.value
+    if dtype is not None and type(dtype) is not torch.dtype:
+        raise refusal(dtype)
     if sequences.kind_of(value) is list:
         rows = rectangle(ragged.as_ragged(value, count))
         inferred = DEFAULT_DTYPE.get() if rows.dtype.kind == "f" else None
@@ -96,11 +98,10 @@ def new_tensor(count: int, samples: Samples, /, *, dtype: Any = None) -> torch.T
     if type(value) is Objects and sequences.kind_of(value) is torch.Tensor:
         value = conversions.stacked(value)
     if type(value) is Tensors and value.stack.ndim == 1:  # torch reads each with `item()`.
-        return torch.tensor(
-            value.stack.tolist(), dtype=value.stack.dtype if dtype is None else dtype
-        )
-    if dtype is not None and type(dtype) is not torch.dtype:
-        raise refusal(dtype)
+        dtype = value.stack.dtype if dtype is None else dtype
+        if value.stack.is_floating_point() and not dtype.is_floating_point:
+            raise refusal(value, dtype)
+        return torch.tensor(value.stack.tolist(), dtype=dtype)
     return torch.tensor(atoms(value, count), dtype=dtype)
 
 
@@ -111,16 +112,12 @@ def rectangle(whole: Ragged) -> np.typing.NDArray[Any]:
     return whole.flat.reshape(len(whole.lengths), -1, *whole.flat.shape[1:]).copy()
 
 
-def _typed_tensor(dtype: torch.dtype | None) -> Operation:
-    def make(count: int, samples: Samples, /) -> torch.Tensor:
-        value = samples.value
-        if (value.kind if type(value) is Ints else sequences.kind_of(value)) not in (
-            int,
-            float,
-            list,
-        ):
-            raise refusal(value)
-        return new_tensor(count, samples, dtype=dtype or DEFAULT_DTYPE.get())
+def _typed_tensor(name: str) -> Operation:
+    def make(count: int, samples: Samples, /) -> Any:
+        if sequences.kind_of(samples.value) is not list:
+            return getattr(torch, name)(samples.kind(atoms(samples.value, count)))
+        dtype = conversions.TYPED_TENSORS[name] or DEFAULT_DTYPE.get()
+        return new_tensor(count, samples, dtype=dtype)
 
     return make
 
@@ -134,6 +131,8 @@ def stack(count: int, samples: Samples, /, dim: Any = 0) -> torch.Tensor:
         return torch.stack(value.items, dim)
     if type(value := conversions.stacked(value)) is not Tensors or value.stack.ndim > 4:
         raise refusal(value)
+    if dim and not value.dense and value.stack.ndim > 3:
+        raise NoPlan("torch may keep the memory format of the result")
     return value.stack.movedim(0, dim).clone(memory_format=torch.contiguous_format)
 
 
@@ -166,7 +165,7 @@ def new_array(count: int, samples: Samples, /, dtype: Any = None) -> Any:
 def stack_arrays(count: int, samples: Samples, /) -> Any:
     """`np.stack`."""
     value = conversions.stacked(samples.value)
-    if type(value) is not Arrays or not value.dense:
+    if type(value) is not Arrays or not (value.dense or value.stack.ndim < 3):
         raise refusal(value)
     return value.stack.copy("C")
 
@@ -236,7 +235,7 @@ _ARRAYS = (torch.Tensor, np.ndarray, np.memmap)
 FUNCTIONS_AT: dict[Attribute, Operation] = {
     (torch, "tensor"): new_tensor,
     (torch, "as_tensor"): new_tensor,
-    **{(torch, name): _typed_tensor(dtype) for name, dtype in conversions.TYPED_TENSORS.items()},
+    **{(torch, name): _typed_tensor(name) for name in conversions.TYPED_TENSORS},
     (torch, "stack"): stack,
     (torch, "cat"): _cat,
     (np, "array"): new_array,

@@ -28,6 +28,9 @@ class Tail:
         nodes = [each for statement in self._statements for each in ast.walk(statement)]
         #: The variables and globals that it mentions.
         self.names = {each.id for each in nodes if type(each) is ast.Name}
+        stored = {n.id for n in nodes if type(n) is ast.Name and type(n.ctx) is not ast.Load}
+        #: The function's variables that it reads, and never sets.
+        self.inputs = (self.names - stored) & {*code.co_varnames, *code.co_cellvars}
         self._head = _function(
             node, [*node.body[:place], ast.Return(ast.Constant(self.REACHED))], ()
         )

@@ -133,7 +133,8 @@ class Ragged(Varying):
 
     @property
     def starts(self) -> Lengths:
-        return self.lengths.cumsum() - self.lengths
+        ends: Lengths = self.lengths.cumsum()
+        return ends - self.lengths
 
     def rows(self) -> list[NDArray[Any]]:
         """Returns a view of each sample's numbers."""

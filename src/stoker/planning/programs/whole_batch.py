@@ -14,7 +14,7 @@ import torch
 
 from stoker.fetching.stacking import TORCH_DTYPES, is_plain
 from stoker.planning.patches import Attribute, is_original_at, library_code
-from stoker.planning.programs import arithmetic, conversions, indexing, ragged, sequences
+from stoker.planning.programs import arithmetic, conversions, fillings, indexing, ragged, sequences
 from stoker.planning.programs.expressions import COMPARISONS
 from stoker.planning.programs.values import (
     ATOMS,
@@ -27,20 +27,13 @@ from stoker.planning.programs.values import (
 )
 from stoker.planning.source import NoPlan
 
-_CREATORS = ("zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "arange")
-_SHARED = (*_CREATORS, "where", "stack", "tril", "triu", "cumsum", "roll", "flip", "max", "sum")
-_TORCH = (
-    *_SHARED,
-    *conversions.TYPED_TENSORS,
-    "tensor",
-    "as_tensor",
-    "from_numpy",
-    "cat",
-    "ne",
-    "eq",
+_SHARED = (
+    *("zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "arange", "where", "stack"),
+    *("tril", "triu", "cumsum", "roll", "flip", "max", "sum"),
 )
-FUNCTIONS_AT: list[Attribute] = [
-    *((torch, name) for name in _TORCH),
+_TORCH = ("tensor", "as_tensor", "from_numpy", "cat", "ne", "eq", *conversions.TYPED_TENSORS)
+_FUNCTIONS_AT: list[Attribute] = [
+    *((torch, name) for name in (*_SHARED, *_TORCH)),
     *((np, name) for name in (*_SHARED, "array", "asarray", "concatenate")),
     (torch.nn.functional, "pad"),
 ]
@@ -48,41 +41,24 @@ FUNCTIONS_AT: list[Attribute] = [
 FUNCTIONS = {
     id(function): function
     for function in (
-        *(getattr(*at) for at in FUNCTIONS_AT if is_original_at(*at)),
+        *(getattr(*at) for at in _FUNCTIONS_AT if is_original_at(*at)),
         *(len, max, min, sum, int, float, any, all),
     )
 }
-METHODS = frozenset(
-    {"long", "int", "float", "double", "bool", "to", "type", "astype", "clone", "copy", "detach"}
-    | {
-        "contiguous",
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "t",
-    }
-    | {"expand", "expand_as", "repeat", "flip", "roll", "tril", "triu", "masked_fill", "clamp"}
-    | {
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "logical_not",
-        "sum",
-        "cumsum",
-        "max",
-        "min",
-        "any",
-        "all",
-    }
-    | {"size", "dim", "numel", "item", "tolist", "new_zeros", "new_ones", "new_full"}
+#: The methods that write to their tensor, which the function must have made.
+IN_PLACE = ("fill_", "zero_", "masked_fill_")
+#: The functions and methods whose result is never a view.
+ALLOCATING = (
+    *("clone", "copy", "zeros_like", "ones_like", "full_like"),
+    *("new_zeros", "new_ones", "new_full"),
 )
+METHODS = {
+    *("long", "int", "float", "double", "bool", "to", "type", "astype", "detach", "contiguous"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "t"),
+    *("expand", "expand_as", "repeat", "flip", "roll", "tril", "triu", "masked_fill", "clamp"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "logical_not", "sum", "cumsum", "max", "min", "any"),
+    *("all", "size", "dim", "numel", "item", "tolist", *IN_PLACE, *ALLOCATING),
+}
 ATTRIBUTES = ("shape", "dtype", "ndim")
 OPERATORS: dict[type, Callable[..., Any]] = {
     **arithmetic.OPERATORS,
@@ -93,22 +69,15 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
 }
 _KEYWORDS = {
-    "dtype",
-    "dim",
-    "axis",
-    "keepdim",
-    "min",
-    "max",
-    "value",
-    "fill_value",
-    "size",
-    "shape",
+    *("dtype", "dim", "dims", "axis", "keepdim", "min", "max", "value", "fill_value", "size"),
+    *("shape", "diagonal", "shifts", "pad"),
 }
-_KEYWORDS |= {"diagonal", "dims", "shifts", "pad"}
 # NumPy's functions of these names take `out` by position.
 _TAKE_OUT = ("stack", "concatenate", "sum", "cumsum", "max", "amax", "min", "any", "all")
-_SPECIAL = ("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "neg")
-_SPECIAL += ("add", "sub", "mul", "truediv", "floordiv", "mod", "radd", "rsub", "rmul", "len")
+_SPECIAL = (
+    *("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "neg"),
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "radd", "rsub", "rmul", "len"),
+)
 _OPERATOR_METHODS = tuple((torch.Tensor, f"__{name}__") for name in _SPECIAL)
 _CONSTANTS = {*ATOMS, torch.dtype, torch.Size, types.EllipsisType}
 
@@ -155,7 +124,7 @@ def check_call(function: Any, arguments: list[Any], keywords: dict[str, Any]) ->
 
 
 def method(owner: Any, name: str, arguments: list[Any]) -> Callable[..., Any]:
-    """Returns a tensor's or an array's method. Raises `NoPlan` if this call could have an effect."""
+    """Returns a tensor's or an array's method. Raises `NoPlan` if it could have an effect."""
     if name in ("to", "type") and any(type(each) is not torch.dtype for each in arguments):
         raise NoPlan(f".{name}() is compiled for a dtype")
     if type(owner) is torch.Tensor:
@@ -184,4 +153,4 @@ def fill_rows(target: Any, key: Any, value: Any, count: int, *, by_column: bool)
     starts, sizes = ragged.clipped(*ends, np.full(count, width))
     form = Ragged(rows[0], sizes, type(target))
     mask = ragged.span_mask(starts if starts.any() else None, sizes, width)
-    rows[mask] = sequences.stored(value, sizes, form)
+    rows[mask] = fillings.stored(value, sizes, form)

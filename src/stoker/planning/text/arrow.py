@@ -19,11 +19,13 @@ from stoker.planning.text import libraries
 
 _KINDS: dict[str | None, type] = {None: list, "torch": torch.Tensor, "numpy": np.ndarray}
 _METHODS = ("__getitem__", "__getitems__", "_getitem")
-_FORMATTER_METHODS = ("format_row", "format_batch", "recursive_tensorize", "_recursive_tensorize")
-_FORMATTER_METHODS += ("_tensorize", "_consolidate")
-_MODULES = ("datasets.arrow_dataset", "datasets.features.features", "datasets.formatting")
-_MODULES += tuple(
-    f"datasets.formatting.{n}" for n in ("formatting", "torch_formatter", "np_formatter")
+_FORMATTER_METHODS = (
+    *("format_row", "format_batch", "recursive_tensorize", "_recursive_tensorize"),
+    *("_tensorize", "_consolidate"),
+)
+_MODULES = (
+    *("datasets.arrow_dataset", "datasets.features.features", "datasets.formatting"),
+    *(f"datasets.formatting.{name}" for name in ("formatting", "torch_formatter", "np_formatter")),
 )
 # The views of a chunk take a few hundred bytes, and a column may have millions of chunks.
 _MAX_VIEWS = 1 << 14
@@ -40,7 +42,8 @@ def rows(dataset: Any, places: Lengths, *, together: bool) -> Local:
     if replaced := vars(dataset).keys() & _METHODS:
         raise NoPlan(f"Dataset.{replaced.pop()} has been replaced")
     formatter = sys.modules["datasets.formatting"]._FORMAT_TYPES[name]
-    libraries.check_code(_bypassed(type(dataset), formatter), _MODULES)
+    kind: Any = type(dataset)
+    libraries.check_code(_bypassed(kind, formatter), _MODULES)
     table = _reader(dataset._data)
     key = name, together, dataset._format_columns is None, dataset._output_all_columns
     made = _read(dataset, table, places, together)

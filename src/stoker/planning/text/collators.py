@@ -31,13 +31,10 @@ _PAD = "pad_without_fast_tokenizer_warning"
 _FUNCTIONS = (_PAD, "default_data_collator", "torch_default_data_collator")
 _METHODS = ("__call__", "torch_call", "torch_mask_tokens")
 # A collator with any other attribute is of a release that the rules do not know, or is patched.
-_OPTIONS = {"tokenizer", "padding", "max_length", "pad_to_multiple_of", "return_tensors", "model"}
-_OPTIONS |= {"label_pad_token_id", "mlm", "mlm_probability", "whole_word_mask", "seed", "generator"}
-_OPTIONS |= {
-    "mask_replace_prob",
-    "random_replace_prob",
-    "tf_experimental_compile",
-    "_generator_pid",
+_OPTIONS = {
+    *("tokenizer", "padding", "max_length", "pad_to_multiple_of", "return_tensors", "model"),
+    *("label_pad_token_id", "mlm", "mlm_probability", "whole_word_mask", "seed", "generator"),
+    *("mask_replace_prob", "random_replace_prob", "tf_experimental_compile", "_generator_pid"),
 }
 
 Rule = Callable[[Any, Columns, int], Any]
@@ -55,7 +52,7 @@ def rule_for(collator: Any) -> Operation | None:
 
 
 def _call(collator: Any, count: int, batch: Any, /) -> Any:
-    kind = type(collator)
+    kind: Any = type(collator)
     libraries.check_code(_bypassed(kind), (MODULE,))
     if others := vars(collator).keys() - _OPTIONS:
         raise NoPlan(f"its attribute {others.pop()} is not known")
@@ -91,18 +88,17 @@ def _default(collator: Any, columns: Columns, count: int) -> dict[str, Any]:
     if "label_ids" in columns:
         raise NoPlan("label_ids are not compiled")
     if "label" in columns:
-        labels = padding.as_python(label := columns.pop("label"), count)
-        if type(label) is Arrays or (type(label) is Tensors and label.stack.ndim > 1):
+        label = columns.pop("label")
+        if sequences.has_shape(label) and (type(label) is Arrays or sequences.is_sequence(label)):
             raise NoPlan("its labels are compiled if they are Python's, or tensors of one number")
-        if sequences.has_shape(label) and sequences.is_sequence(labels):
-            raise NoPlan("its labels are compiled if they are Python's, or tensors of one number")
+        labels = padding.as_python(label, count)
         is_whole = sequences.kind_of(labels) is not list and isinstance(each(labels, count)[0], int)
         batch["labels"] = padding.python_tensor(
             labels, count, torch.long if is_whole else torch.float
         )
     for name, value in columns.items():
         kind = sequences.kind_of(value)
-        if kind is Tensors or (kind is torch.Tensor):
+        if kind in (Tensors, torch.Tensor):
             batch[name] = samples.stack(count, Samples(value))
         elif sequences.is_sequence(value) and kind is not list:
             batch[name] = torch.from_numpy(samples.stack_arrays(count, Samples(value)))

@@ -39,8 +39,8 @@ def check_code(roots: tuple[Attribute, ...], modules: tuple[str, ...]) -> None:
     _checked[roots] = LibraryCode(roots, [])
 
 
-def check_tokenizer(tokenizer: Any, names: tuple[str, ...]) -> None:
-    """Raises `NoPlan` unless a tokenizer has the usual methods of these names."""
+def check_tokenizer(tokenizer: Any, names: tuple[str, ...], others: tuple[str, ...] = ()) -> None:
+    """Raises `NoPlan` unless these methods of a tokenizer are the usual ones, or from `others`."""
     kind = type(tokenizer)
     base = sys.modules.get(_TOKENIZER_MODULES[0])
     if base is None or not issubclass(kind, base.PreTrainedTokenizerBase):
@@ -49,17 +49,20 @@ def check_tokenizer(tokenizer: Any, names: tuple[str, ...]) -> None:
         raise NoPlan(f"{kind.__name__} is not one of transformers' own tokenizers")
     if replaced := vars(tokenizer).keys() & names:
         raise NoPlan(f"the tokenizer's {replaced.pop()} has been replaced")
-    check_code(tuple((kind, name) for name in names), _TOKENIZER_MODULES)
+    check_code(tuple((kind, name) for name in names), _TOKENIZER_MODULES + others)
 
 
 def has_token(tokenizer: Any, name: str) -> bool:
     """Returns whether `name` is a special token or its id, and reading it runs only usual code."""
-    check_tokenizer(tokenizer, _TOKEN_METHODS)
+    try:
+        check_tokenizer(tokenizer, _TOKEN_METHODS)
+    except NoPlan:
+        return False
     is_plain = class_attribute(type(tokenizer), name) is MISSING
     return is_plain and name.removesuffix("_id") in tokenizer.SPECIAL_TOKENS_ATTRIBUTES
 
 
-def check_rule(key: Hashable, what: str, results: Callable[[], tuple[Any, Any]]) -> None:
+def check_rule(key: Any, what: str, results: Callable[[], tuple[Any, Any]]) -> None:
     """Raises `NoPlan` unless a rule's result for an example was the library's, at its first use."""
     if key not in _verdicts:
         _verdicts[key] = agrees(what, *results())

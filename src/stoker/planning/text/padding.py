@@ -22,8 +22,10 @@ from stoker.planning.text import libraries
 #: Each key of the samples, with their values.
 Columns = dict[str, Any]
 
-_METHODS = ("pad", "_pad", "_get_padding_truncation_strategies", "pad_token_type_id")
-_METHODS += ("__getattr__", "convert_tokens_to_ids")
+_METHODS = (
+    *("pad", "_pad", "_get_padding_truncation_strategies", "pad_token_type_id"),
+    *("__getattr__", "convert_tokens_to_ids"),
+)
 _BASE = "transformers.tokenization_utils_base"
 _ENCODING_METHODS = ("__init__", "convert_to_tensors")
 

@@ -15,11 +15,19 @@ from stoker.planning.programs.values import Local, Objects, Ragged, Samples, Var
 from stoker.planning.source import NoPlan
 from stoker.planning.text import libraries, padding
 
-_METHODS = ("__call__", "encode", "encode_plus", "_call_one", "_encode_plus", "_batch_encode_plus")
-_METHODS += ("_convert_encoding", "set_truncation_and_padding")
-_OPTIONS = {"add_special_tokens", "padding", "truncation", "max_length", "pad_to_multiple_of"}
-_OPTIONS |= {"padding_side", "return_tensors", "return_token_type_ids", "return_attention_mask"}
-_OPTIONS |= {"return_special_tokens_mask", "verbose"}
+_METHODS = (
+    *("__call__", "encode", "encode_plus", "_call_one", "_encode_plus", "_batch_encode_plus"),
+    *("_convert_encoding", "set_truncation_and_padding"),
+)
+_OPTIONS = {
+    *("add_special_tokens", "padding", "truncation", "max_length", "pad_to_multiple_of"),
+    *("padding_side", "return_tensors", "return_token_type_ids", "return_attention_mask"),
+    *("return_special_tokens_mask", "verbose"),
+}
+# In version 4, these override methods only to check an option that is not compiled.
+_CHECKING_MODULES = tuple(
+    f"transformers.models.{name}.tokenization_{name}_fast" for name in ("gpt2", "roberta", "bart")
+)
 #: For each key of a result, the attribute of the backend's encoding.
 _FIELDS = {
     "input_ids": "ids",
@@ -35,7 +43,7 @@ _PARALLELISM = "TOKENIZERS_PARALLELISM"
 def encode(
     tokenizer: Any, method: str, count: int, /, text: Any, text_pair: Any = None, **options: Any
 ) -> Any:
-    """`tokenizer(text)`, `encode` or `encode_plus`, for each sample's text or for a list of them."""
+    """`tokenizer(text)`, `encode` or `encode_plus`, of each sample's text or of a list of all."""
     backend = _backend_of(tokenizer)
     if others := options.keys() - _OPTIONS:
         raise NoPlan(f"the keyword {others.pop()} is not compiled")
@@ -109,7 +117,7 @@ def _encoded(backend: Any, inputs: list[Any], add_special_tokens: Any) -> list[A
 
 def _backend_of(tokenizer: Any) -> Any:
     """Returns the tokenizer of the library `tokenizers`, if it gives the same for the same text."""
-    libraries.check_tokenizer(tokenizer, _METHODS)
+    libraries.check_tokenizer(tokenizer, _METHODS, _CHECKING_MODULES)
     backend = vars(tokenizer).get("_tokenizer")
     if "tokenizers" not in sys.modules or type(backend) is not sys.modules["tokenizers"].Tokenizer:
         raise NoPlan(f"{type(tokenizer).__name__} is not a fast tokenizer")
