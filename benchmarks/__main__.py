@@ -12,7 +12,17 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import automatic, on_ray, own_classes, remote, scaling, seeded, sequences, startup
+from benchmarks import (
+    automatic,
+    on_ray,
+    own_classes,
+    remote,
+    scaling,
+    seeded,
+    sequences,
+    startup,
+    text,
+)
 from benchmarks.contenders import CONTENDERS
 from benchmarks.race import race
 from benchmarks.workloads import WORKLOADS, Workload
@@ -73,6 +83,7 @@ def main() -> None:
         "recipes": lambda: _recipes(options),
         "step": lambda: _training_step(options),
         "sequences": lambda: sequences.measure(options.data, options.rounds),
+        "text": lambda: text.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),
         "ray": lambda: on_ray.measure(

@@ -16,6 +16,7 @@ from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
 from stoker.planning.parts import too_many_parts
 from stoker.planning.programs.plan import ProgramPlan
+from stoker.planning.programs.race import LOST, Race
 from stoker.planning.protocol import BatchPlan, Plan
 from stoker.planning.recognisers import is_gathered
 from stoker.planning.source import NoPlan
@@ -37,6 +38,7 @@ class Planner:
 
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, bool] = {}
+        self._races: dict[Hashable, Race] = {}
         self._refusal: _Refusal | None = None
 
     def plan(self, spec: FetchSpec, cache: Cache | None) -> Plan | str:
@@ -72,13 +74,19 @@ class Planner:
             return reason
         base: BatchPlan | str
         around: BatchPlan | str
+        pair = id(spec.dataset), id(spec.collate_fn)
         try:
+            if pair in self._races and self._races[pair].is_lost:
+                raise NoPlan(LOST)
             base = _batch_plan(spec, cache)
             if (key := base.key()) not in self._verdicts:
                 self._verdicts[key] = _check(base)
             if not self._verdicts[key]:
                 return "its plan gave other values"
-            collate = base.collation if isinstance(base, ProgramPlan) else None
+            collate = None
+            if isinstance(base, ProgramPlan):
+                collate = base.collation
+                base.race = base.race and self._races.setdefault(pair, base.race)
             if base.level == "full" or (collate and not collate.reason):
                 return base
             # What a `collate_fn` does as written, such as opening images, may gain more from rules.

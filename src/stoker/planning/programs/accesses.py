@@ -69,6 +69,7 @@ class AccessEvaluator(ExpressionEvaluator):
                 return hdf5.subscript(container, key)
             if extensions.is_table(container):
                 self.fits_snapshot = False
+                self.uses_extensions = True
                 return extensions.rows_of(container, indexing.positions(key), together=False)
             if method := _special_method(container, "__getitem__"):
                 return self._inline(method, [container, key], {})
@@ -130,6 +131,8 @@ class AccessEvaluator(ExpressionEvaluator):
         elif operation in _QUESTIONS and isinstance(arguments[0], Varying):
             self.fits_snapshot = False  # Another batch may have another answer.
         result = operation(self._count, *arguments, **keywords)
+        self.uses_sequences |= type(result) is Ragged
+        self.uses_extensions |= type(operation) is extensions.Rule
         if type(result) is pictures.Pictures:
             self._check_unconditional()
             self.pictures.append((node, result))

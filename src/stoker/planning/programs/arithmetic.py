@@ -69,11 +69,13 @@ def clamp(choose: Callable[..., Any], arguments: list[Any], count: int) -> Any:
 def as_ints(value: Any, count: int) -> Ints:
     if type(value) is Ints:
         return value
-    items = [value] if type(value) is int else atoms(value, count)
+    if type(value) is int:
+        return Ints(np.full(count, value, np.int64), abs(value))
+    items = atoms(value, count)
     if not {int, np.int64, np.int32}.issuperset(map(type, items)):
         raise NoPlan("it needs integers")
     bound = max(abs(int(item)) for item in items)
-    return Ints(np.resize(np.array(items, np.int64), count), bound)
+    return Ints(np.array(items, np.int64), bound)
 
 
 def _integers(apply: Operator, left: Any, right: Any) -> Ints:

@@ -42,7 +42,7 @@ TYPED_TENSORS = {
 def stacked(value: Any) -> Any:
     """Items that are tensors or arrays of one form, as one stack. Anything else as it is."""
     if type(value) is Ragged and value.kind is not list:
-        if (value.lengths != value.lengths[0]).any():
+        if value.lengths.min() != value.lengths.max():
             raise NoPlan(_UNEVEN)
         sizes = (len(value.lengths), *[1] * value.is_row, value.lengths[0], *value.flat.shape[1:])
         stack = value.flat.reshape(sizes)

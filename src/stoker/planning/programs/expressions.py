@@ -35,6 +35,7 @@ from stoker.planning.programs.values import (
     Ints,
     Local,
     Objects,
+    Ragged,
     Tensors,
     Varying,
     Window,
@@ -92,6 +93,9 @@ class ExpressionEvaluator(abc.ABC):
         #: Each image that was opened or transformed, in order, by the call that gave it.
         self.pictures: list[tuple[ast.Call, pictures.Pictures]] = []
         self.uses_pandas = False
+        #: Whether it has worked on `Ragged` values, and whether a rule for Hugging Face has run.
+        self.uses_sequences = False
+        self.uses_extensions = False
         #: The dataset's attributes that were read.
         self.read: set[str] = set()
         #: Whether any sample could use only what `Program.snapshot` keeps: one method, with its
@@ -189,7 +193,7 @@ class ExpressionEvaluator(abc.ABC):
     def _negated(self, symbol: ast.unaryop, value: Any) -> Any:
         if not isinstance(symbol, ast.USub):
             raise NoPlan("its operator is not compiled")
-        if type(value) is Ints:
+        if type(value) is Ints or sequences.kind_of(value) is int:
             return arithmetic.combine(operator.sub, 0, value, self._count)
         if type(value) not in (int, float):
             raise NoPlan("it is compiled for a fixed number")
@@ -242,7 +246,9 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("its operator is not compiled")
         if type(left) is str and type(right) is Local and type(symbol) is ast.Mod:
             return text.interpolate(self._count, left, right)
-        return sequences.combine(arithmetic.OPERATORS[type(symbol)], left, right, self._count)
+        result = sequences.combine(arithmetic.OPERATORS[type(symbol)], left, right, self._count)
+        self.uses_sequences |= type(result) is Ragged
+        return result
 
     def _spread(self, nodes: list[ast.expr]) -> list[Any]:
         """The values of some expressions, with each `*iterable` among them opened."""

@@ -30,6 +30,8 @@ class Lookup(Program):
         self.name = type(dataset).__name__
         self.code = _look_up.__code__
         self.fits_snapshot = False
+        self.uses_sequences = False
+        self.uses_extensions = extensions.is_table(dataset)
         self._uses_pandas = False
 
     def run(self, indices: Block, kind: type, pool: Pool) -> tuple[Any, None]:
@@ -39,8 +41,7 @@ class Lookup(Program):
         return extensions.rows_of(self.dataset, indices.astype(np.int64), together=True), None
 
     def step(self) -> Step:
-        is_table = extensions.is_table(self.dataset)
-        return Step(self.name, "read from Arrow's columns" if is_table else "indexed")
+        return Step(self.name, "read from Arrow's columns" if self.uses_extensions else "indexed")
 
     def needs_fork(self) -> None:
         return None

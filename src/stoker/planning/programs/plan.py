@@ -25,6 +25,7 @@ from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.collate_program import Collated, CollateProgram
 from stoker.planning.programs.lookups import Lookup, is_looked_up
 from stoker.planning.programs.program import Program
+from stoker.planning.programs.race import Race
 from stoker.planning.recognisers import check_methods
 from stoker.planning.shared_memory import Keep
 from stoker.planning.source import CHANGED, GiveWay, NoPlan, as_block, fallback_reason
@@ -94,9 +95,13 @@ class ProgramPlan:
                 self._program.one_sample(self._maker)  # Raises if it cannot be rewritten.
             elif self._maker.calls_user_code:
                 raise NoPlan("its transform calls code that could change what it reads")
-        # Hugging Face's libraries take longer for one sample than a plan does for a batch.
-        is_slow = extensions.is_table(dataset) or (self.collation and self.collation.is_librarys)
-        self.min_batch_size = _MIN_BATCH if self._maker is None and not is_slow else 1
+        self.min_batch_size = _MIN_BATCH if self._maker is None else 1
+        #: Set if only timing can show whether the plan gains.
+        self.race: Race | None = None
+        if extensions.is_table(dataset) or (self.collation and self.collation.is_librarys):
+            self.min_batch_size = 1
+        if self._maker is None and (self.collation or self._program.uses_sequences):
+            self.race = Race()
         self.can_be_bound = (
             self._program.fits_snapshot and self.level == "full" and not self.collation
         )
@@ -245,7 +250,7 @@ class ProgramPlan:
             batch = replaced(assembly.batch, assembly.pictures[0], images)
             return rows.finished(batch) if images is rows.batch else batch
 
-        return fetch
+        return fetch if self.race is None else self.race.between(fetch, own_code, sample_loop)
 
     def _in_turn(
         self, maker: "ImageMaker", pool: Pool, sample_loop: SampleLoop, plain: Fetcher

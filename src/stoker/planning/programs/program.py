@@ -61,6 +61,9 @@ class Program:
         self._uses_pandas = False
         #: Whether `snapshot` would keep all that it read.
         self.fits_snapshot = True
+        #: As for the evaluator.
+        self.uses_sequences = False
+        self.uses_extensions = False
 
     def run(self, indices: Block, kind: type, pool: Pool) -> tuple[Any, Pictures | None]:
         """The result, and the images in it that are still to be made."""
@@ -77,6 +80,8 @@ class Program:
             raise NoPlan("it reads more than it did when the epoch began")
         self._read = evaluator.read
         self.fits_snapshot = evaluator.fits_snapshot
+        self.uses_sequences = evaluator.uses_sequences
+        self.uses_extensions = evaluator.uses_extensions
         if evaluator.uses_pandas and not self._uses_pandas:
             libraries.of_pandas()  # Raises if any of it has been replaced.
             self._uses_pandas = True

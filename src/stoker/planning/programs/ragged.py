@@ -1,5 +1,6 @@
 """Making, joining, slicing and padding `Ragged` values, the sequences of different lengths."""
 
+import functools
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -47,8 +48,14 @@ def as_ragged(value: Any, count: int) -> Ragged:
         flat = stack.reshape(-1, *stack.shape[2:])
         lengths = np.full(count, stack.shape[1], np.int64)
         return Ragged(flat, lengths, np.ndarray if kind is Arrays else torch.Tensor)
-    if kind in (Objects, Local, list, torch.Tensor, np.ndarray):
-        return _joined(each(value, count))
+    if kind is Objects:
+        return _joined(value)
+    members = value.members if kind is Local else value
+    if type(members) is list and LIST_DTYPES.keys() >= set(map(type, members)):
+        lengths = np.full(count, len(members), np.int64)
+        return Ragged(_other_numbers([members])[None].repeat(count, 0).ravel(), lengths, list)
+    if kind in (Local, torch.Tensor, np.ndarray):
+        return _joined(Objects(each(value, count)))
     raise refusal(value)
 
 
@@ -59,14 +66,25 @@ def array_of(contiguous: torch.Tensor) -> NDArray[Any]:
     return memory_of(contiguous).view(NUMPY_DTYPES[contiguous.dtype]).reshape(contiguous.shape)
 
 
-def lengths_of(items: list[Any]) -> Lengths:
+def lengths_of(value: Objects) -> Lengths:
     """Returns `len` of each item."""
+    if value.lengths is None:
+        value.lengths = _lengths(value.items)
+    return value.lengths
+
+
+def _lengths(items: list[Any]) -> Lengths:
     kinds = set(map(type, items))
     if kinds == {torch.Tensor}:  # A tensor's `__len__` is written in Python.
         return np.array([shape[0] for shape in map(_shape, items)], np.int64)
     if strangers := kinds - {list, tuple, dict, str, bytes, np.ndarray, np.memmap}:
         raise NoPlan(f"it meets a {strangers.pop().__name__}")
     return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def is_even(lengths: Lengths) -> bool:
+    """Returns whether all the lengths are equal."""
+    return bool(lengths[lengths.argmin()] == lengths[lengths.argmax()])
 
 
 def is_uneven(value: Any) -> bool:
@@ -76,13 +94,13 @@ def is_uneven(value: Any) -> bool:
     first = value.items[0]
     if type(first) is not list and not (type(first) in (torch.Tensor, np.ndarray) and first.ndim):
         return False
-    lengths = lengths_of(value.items)
-    return bool((lengths != lengths[0]).any())
+    return not is_even(lengths_of(value))
 
 
-def _joined(items: list[Any]) -> Ragged:
+def _joined(value: Objects) -> Ragged:
+    items = value.items
     kinds = set(map(type, items))
-    lengths = lengths_of(items)
+    lengths = lengths_of(value)
     if kinds == {list}:
         numbers = read_numbers(items)
         return Ragged(_other_numbers(items) if numbers is None else numbers, lengths, list)
@@ -149,13 +167,18 @@ def concatenated(parts: list[Ragged]) -> Ragged:
     forms = {(part.flat.dtype, part.flat.shape[1:]) for part in typed}
     if len(forms) > 1 or any(part.kind is not kind for part in parts):
         raise NoPlan("the sequences that it joins differ in type")
-    sizes = np.array([part.lengths for part in typed]).T
-    owners = np.tile(np.arange(len(typed), dtype=np.uint8), len(sizes)).repeat(sizes.ravel())
-    ((dtype, inner),) = forms
-    flat = np.empty((len(owners), *inner), dtype)
-    for place, part in enumerate(typed):
-        flat[owners == place] = part.flat
-    return Ragged(flat, sizes.sum(1), kind)
+    return functools.reduce(_followed_by, typed[1:], Ragged(typed[0].flat, typed[0].lengths, kind))
+
+
+def _followed_by(first: Ragged, second: Ragged) -> Ragged:
+    runs = np.empty(2 * len(first.lengths), np.int64)
+    runs[::2] = first.lengths
+    runs[1::2] = second.lengths
+    is_first = np.frombuffer(b"\1\0" * len(first.lengths), bool).repeat(runs)
+    flat = np.empty((len(is_first), *first.flat.shape[1:]), first.flat.dtype)
+    flat[is_first] = first.flat
+    flat[~is_first] = second.flat
+    return Ragged(flat, first.lengths + second.lengths, first.kind)
 
 
 def span_mask(starts: Lengths | None, lengths: Lengths, width: int) -> Any:
@@ -172,9 +195,10 @@ def padded(sequences: Ragged, width: int, value: Any, *, left: bool = False) -> 
     """Returns a new array with a row of `width` for each sequence, filled up with `value`."""
     flat = sequences.flat
     lengths = sequences.lengths
-    if lengths.max() > width:
+    if lengths[lengths.argmax()] > width:
         raise NoPlan("a sequence is longer than the length that it is padded to")
-    rows = np.full((len(lengths), width, *flat.shape[1:]), number_as(value, flat.dtype), flat.dtype)
+    rows = np.empty((len(lengths), width, *flat.shape[1:]), flat.dtype)
+    rows.fill(number_as(value, flat.dtype))
     rows[span_mask(width - lengths if left else None, lengths, width)] = flat
     return rows
 
@@ -185,6 +209,8 @@ def number_as(value: Any, dtype: np.dtype[Any]) -> Any:
         raise refusal(value)
     if type(value) is float and dtype.kind != "f" and value.is_integer():
         value = int(value)
+    if dtype == np.int64 and type(value) is int:
+        return np.int64(value)
     return numbers_as(np.array([value], LIST_DTYPES[type(value)]), dtype)[0]
 
 

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from stoker.fetching import collation
 from stoker.fetching.padding import PadCollate, Path
-from stoker.fetching.stacking import is_plain
+from stoker.fetching.stacking import copy_to_tensor, is_plain
 from stoker.planning.patches import Attribute
 from stoker.planning.programs import conversions, ragged, sequences
 from stoker.planning.programs.assembly import Assembly
@@ -102,12 +102,15 @@ def new_tensor(count: int, samples: Samples, /, *, dtype: Any = None) -> torch.T
         if value.stack.is_floating_point() and not dtype.is_floating_point:
             raise refusal(value, dtype)
         return torch.tensor(value.stack.tolist(), dtype=dtype)
+    if dtype in (None, torch.int64) and (type(value) is Ints or sequences.kind_of(value) is int):
+        numbers = value.array if type(value) is Ints else np.array(each(value, count), np.int64)
+        return copy_to_tensor(numbers, torch.int64)
     return torch.tensor(atoms(value, count), dtype=dtype)
 
 
 def rectangle(whole: Ragged) -> np.typing.NDArray[Any]:
     """Returns a new array with a row for each sequence, if they all have one length."""
-    if not whole.lengths[0] or (whole.lengths != whole.lengths[0]).any():
+    if not whole.lengths[0] or not ragged.is_even(whole.lengths):
         raise NoPlan("its rows differ in length, or are empty")
     return whole.flat.reshape(len(whole.lengths), -1, *whole.flat.shape[1:]).copy()
 

@@ -28,7 +28,7 @@ _NUMBERS = (int, float)
 def lengths(value: Any, count: int) -> Ints:
     """`len` of each sample's value."""
     if type(value) is Objects:
-        sizes = ragged.lengths_of(value.items)
+        sizes = ragged.lengths_of(value)
     else:
         sizes = np.ones(count, np.int64) if value.is_row else value.lengths
     return Ints(sizes, 1 << 40)

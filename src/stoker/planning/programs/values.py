@@ -114,6 +114,8 @@ class Objects(Varying):
     """The very objects that the samples would have, of any types."""
 
     items: list[Any]
+    #: `len` of each, once that has been needed.
+    lengths: Lengths | None = None
 
 
 @dataclass(slots=True, eq=False)
