@@ -1,4 +1,4 @@
-"""Text pipelines as they are usually written, on torch's loader and on Stoker's, with no workers."""
+"""Text pipelines as they are usually written, on torch's loader and Stoker's, with no workers."""
 
 import statistics
 import tempfile

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import textwrap
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 import stoker
+from stoker.planning.programs import race
 from tests.helpers import assert_parity, assert_same, seed_everything
 from tests.planning.programs import collates
 from tests.planning.programs.collates import COMPILED, PARTLY_COMPILED, pairs, records, token_lists
@@ -206,3 +208,23 @@ def test_generated_slices_and_joins_equal_torch(seed):
         "return torch.tensor([row + [0] * (width - len(row)) for row in rows])"
     )
     assert_parity(loading(pairs(), collate_with(body)), (None,), compiled=True)
+
+
+def test_an_empty_first_sample_does_not_stop_the_plan():
+    samples = [([], 0), *pairs(count=39)]
+    assert_parity(loading(samples, collates.padded_lists), level="full", compiled=True)
+
+
+@pytest.mark.parametrize(("own_seconds", "compiled"), [(1, 20), (3, 36)])
+def test_the_quicker_way_is_kept(own_seconds, compiled, monkeypatch):
+    """The clock makes each timed batch of the plan take 2 seconds."""
+    steps = itertools.cycle([0, 2, 0, own_seconds])
+    monkeypatch.setattr(race, "perf_counter", itertools.accumulate(steps).__next__)
+    arguments = loading(pairs(count=320), collates.padded_lists)
+    assert_parity(arguments)
+    loader = stoker.DataLoader(**arguments())
+    assert "the quicker way is kept" in str(loader.explain())
+    list(loader)
+    assert loader.stats().compiled_batches == compiled
+    assert loader.explain().level == ("full" if own_seconds > 2 else "none")
+    assert (race.LOST in str(loader.explain())) == (own_seconds < 2)

@@ -85,7 +85,7 @@ def _integers(apply: Operator, left: Any, right: Any) -> Ints:
         (side.array, side.bound) if type(side) is Ints else (side, abs(side))
         for side in (left, right)
     )
-    if apply in (operator.floordiv, operator.mod) and not np.all(b):
+    if apply in (operator.floordiv, operator.mod) and not (b if type(b) is int else b.all()):
         raise NoPlan("it divides by zero")
     bound = bound_a * bound_b if apply is operator.mul else bound_a + bound_b
     is_numpy = np.int64 in (getattr(left, "kind", int), getattr(right, "kind", int))

@@ -11,7 +11,6 @@ import torch
 from stoker.fetching.padding import PadCollate
 from stoker.planning.patches import is_original_at
 from stoker.planning.programs import calls, extensions, samples, sequences, whole_batch
-from stoker.planning.programs.accesses import python_function
 from stoker.planning.programs.evaluator import Evaluator
 from stoker.planning.programs.values import Local, Objects, Operation, Samples, Varying
 from stoker.planning.programs.whole_batch import NotWhole, is_array
@@ -25,7 +24,7 @@ _ON_SAMPLES = {
     )
 }
 DEPENDENT = "one sample's turn of the loop may depend on another's"
-_REDUCTIONS = (max, min, sum, any, all)
+_REDUCTIONS = set(map(id, (max, min, sum, any, all)))
 _PAD_METHODS = dict(vars(PadCollate))
 
 
@@ -64,11 +63,8 @@ class BatchCallEvaluator(Evaluator):
         #: A library's collation whose last step is still to be run.
         self.unfinished: extensions.Unfinished | None = None
 
-    def call(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        """Returns the result of a function that has a rule for `Samples`, or that is read."""
-        if (rule := rule_for(function)) is None:
-            function, bound = python_function(function)
-            return self._inline(function, bound + arguments, keywords)
+    def run_rule(self, rule: Operation, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Returns the result of an operation whose first argument is `Samples`."""
         result = rule(self._count, *arguments, **keywords)
         if type(result) is extensions.Unfinished:
             self._check_unconditional()
@@ -83,11 +79,11 @@ class BatchCallEvaluator(Evaluator):
         is_pure = id(function) in whole_batch.FUNCTIONS
         if rule is None and not is_pure:
             return super()._call(node, function)
-        is_reduction = len(node.args) == 1 and any(function is each for each in _REDUCTIONS)
+        is_reduction = len(node.args) == 1 and id(function) in _REDUCTIONS
         arguments = [self._iterable(node.args[0])] if is_reduction else self._spread(node.args)
         keywords = self._keywords(node)
         if rule is not None and arguments and type(arguments[0]) is Samples:
-            return self.call(function, arguments, keywords)
+            return self.run_rule(rule, arguments, keywords)
         operation = calls.operation_for(function)
         if is_pure and (not self._is_per_sample or operation is None or is_reduction):
             try:

@@ -36,6 +36,9 @@ from stoker.planning.programs.values import (
 from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.transport.pool import Pool
 
+#: Returns the value of a few samples, and their number.
+Trial = Callable[[], tuple[Any, int]]
+
 # The rules bypass these, or call them, whatever the function itself calls.
 _JOINING = ((torch, "stack"), (torch, "cat"), (torch, "tensor"), (np, "stack"))
 _COPIED = (dict, list, tuple, torch.Tensor, np.ndarray)
@@ -58,8 +61,8 @@ class Collated:
 class CollateProgram:
     """Evaluates the longest beginning of a `collate_fn` that it can. The rest runs as written."""
 
-    def __init__(self, collate_fn: Any, source: Program, first: Callable[[], Any]) -> None:
-        """`first` reads the first sample anew. Raises `NoPlan` if nothing would be gained."""
+    def __init__(self, collate_fn: Any, source: Program, first: Trial) -> None:
+        """`first` reads some samples anew. Raises `NoPlan` if nothing would be gained."""
         self._collate_fn = collate_fn
         self._name = collation.describe(collate_fn).what
         #: The function's last statements, if they are run as written.
@@ -72,14 +75,15 @@ class CollateProgram:
         is_table = extensions.is_table(source.dataset)
         self.is_librarys = extensions.rule_for(_unwrapped(collate_fn)[0]) is not None
         # Nothing is gained by only handing on the very objects that the dataset holds.
-        fields = _fields(first())
+        value, count = first()
+        fields = _fields(value)
         self._needs_gain = not is_table and {Objects}.issuperset(map(type, fields))
         #: The bytes of one sample's tensors and arrays.
-        self.sample_bytes = sum(each.stack.nbytes for each in fields if isinstance(each, Stacked))
+        self.sample_bytes = sum(f.stack.nbytes for f in fields if isinstance(f, Stacked)) // count
         try:
             self._choose(first)
         except NoPlan as refused:
-            if not (is_table and samples.are_copies_exact(first())):
+            if not (is_table and samples.are_copies_exact(value)):
                 raise
             self.reason = str(refused)
             self._is_opaque = True
@@ -116,16 +120,16 @@ class CollateProgram:
             raise GiveWay(CHANGED)
         return Collated(batch)
 
-    def _choose(self, first: Callable[[], Any]) -> None:
+    def _choose(self, first: Trial) -> None:
         """Finds the longest beginning of the function that can be evaluated."""
         try:
-            batch, evaluator = self._evaluate(first(), 1, Pool(), None)
+            batch, evaluator = self._evaluate(*first(), Pool(), None)
             self._last_step = batch.what if type(batch) is Unfinished else None
         except NoPlan as refused:
             function = _unwrapped(self._collate_fn)[0]
             for tail in Tail.all_of(python_function(function)[0]) if _is_read(function) else ():
                 try:
-                    _, evaluator = self._evaluate(first(), 1, Pool(), tail)
+                    _, evaluator = self._evaluate(*first(), Pool(), tail)
                 except NoPlan:
                     continue
                 if evaluator.saves_work:
@@ -142,10 +146,10 @@ class CollateProgram:
         function, arguments, keywords = _unwrapped(self._collate_fn)
         arguments.append(Samples(value))
         library_code(_JOINING)
-        if rule_for(function) is not None:
+        if (rule := rule_for(function)) is not None:
             evaluator = CollateEvaluator(object(), None, {}, count, pool)
             try:
-                return evaluator.call(function, arguments, keywords), evaluator
+                return evaluator.run_rule(rule, arguments, keywords), evaluator
             except Exception as error:
                 raise NoPlan(f"{self._name}: {fallback_reason(error)}") from error
         if not _is_read(function):

@@ -88,7 +88,9 @@ def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
     if numbers is not None:
         made = to_torch(numbers)
         wanted = dtype or inferred or TORCH_DTYPES[numbers.dtype]
-        if made.dtype == wanted or (made.dtype in _PLAIN_FLOATS and wanted in _PLAIN_FLOATS):
+        if made.dtype == wanted:
+            return Tensors(made)
+        if made.dtype in _PLAIN_FLOATS and wanted in _PLAIN_FLOATS:
             return Tensors(made.to(wanted))
     items = each(data, count)
     flat = items

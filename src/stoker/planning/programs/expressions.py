@@ -168,7 +168,9 @@ class ExpressionEvaluator(abc.ABC):
         return self._on_ListComp(node) if type(node) is ast.GeneratorExp else self.visit(node)
 
     def _on_Slice(self, node: ast.Slice) -> Any:
-        ends = [part and self.visit(part) for part in (node.lower, node.upper, node.step)]
+        ends: list[Any] = [
+            part and self.visit(part) for part in (node.lower, node.upper, node.step)
+        ]
         if torch.Tensor in map(type, ends):
             ends = [operator.index(end) if is_plain(end) else end for end in ends]
         if type(ends[0]) is Ints and type(ends[1]) is Ints and ends[2] is None:

@@ -42,7 +42,9 @@ if TYPE_CHECKING:
 
 # For fewer samples than this, the dataset's own code is as quick.
 _MIN_BATCH = 8
-_TOO_SMALL = f"with fewer than {_MIN_BATCH} samples, the dataset's own code is as quick"
+_MIN_TABLE_BATCH = 2
+_MIN_COLLATOR_BATCH = 4
+_TOO_SMALL = "with fewer than {} samples, the dataset's own code is as quick"
 _ONE_BY_ONE = "collate_fn or default_collate_fn_map takes the samples one by one"
 # After this many batches in a row have fallen back, only one in each interval is tried.
 _MAX_MISSES = 4
@@ -71,23 +73,14 @@ class ProgramPlan:
         self._state: WorkerState | None = None
         # Before the first run, so that a replaced function is named, and is not called.
         self._program.bypassed(in_subset=bool(self._subsets))
-        # One sample says whether it is worth trying. Every batch is checked for itself.
         try:
             with extensions.trial():
-                if not collation.is_default(spec.collate_fn):
-                    self.collation = CollateProgram(spec.collate_fn, self._program, self._first)
-                first = (
-                    Collated(None)
-                    if self.collation
-                    else self._evaluate([0], Pool(), default_collate)
-                )
+                size, pictures = self._try_out()
         except NoPlan:
             raise
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
-        if self.collation is None and collation.has_additions():
-            raise NoPlan(_ONE_BY_ONE)
-        self._maker = self._maker_for(first.pictures[0]) if first.pictures else None
+        self._maker = self._maker_for(pictures[0]) if pictures else None
         self._code = self._program.bypassed(in_subset=bool(self._subsets))
         if self._maker is not None:
             self._code = combined(self._code, self._maker.code)
@@ -95,20 +88,14 @@ class ProgramPlan:
                 self._program.one_sample(self._maker)  # Raises if it cannot be rewritten.
             elif self._maker.calls_user_code:
                 raise NoPlan("its transform calls code that could change what it reads")
-        self.min_batch_size = _MIN_BATCH if self._maker is None else 1
+        self.min_batch_size = self._min_batch_size()
         #: Set if only timing can show whether the plan gains.
-        self.race: Race | None = None
-        if extensions.is_table(dataset) or (self.collation and self.collation.is_librarys):
-            self.min_batch_size = 1
-        if self._maker is None and (self.collation or self._program.uses_sequences):
-            self.race = Race()
-        self.can_be_bound = (
-            self._program.fits_snapshot and self.level == "full" and not self.collation
-        )
-        size = self.collation.sample_bytes if self.collation else _bytes(first.batch)
+        self.race = Race() if self._is_gain_in_doubt() else None
+        is_whole = self.level == "full" and self.collation is None
+        self.can_be_bound = self._program.fits_snapshot and is_whole
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
         self.sample_bytes = size // 8 if self._maker is None else 1 << 20
-        if self.min_batch_size > 1 and size > _MAX_SAMPLE_BYTES:
+        if self.min_batch_size == _MIN_BATCH and size > _MAX_SAMPLE_BYTES:
             raise NoPlan("samples this large are made as quickly one by one")
 
     @property
@@ -163,7 +150,8 @@ class ProgramPlan:
             return [method, *self._maker.steps(), Step("collate", "into pooled memory")]
         steps = [self._program.step()]
         steps += [] if self._maker is None else self._maker.steps()
-        return steps + (self.collation.steps() if self.collation else [Step("collate", "fused")])
+        steps += self.collation.steps() if self.collation else [Step("collate", "fused")]
+        return steps + (self.race.steps() if self.race else [])
 
     def unknown_transforms(self) -> list[Any]:
         return [] if self._maker is None else self._maker.unknown_transforms()
@@ -206,6 +194,7 @@ class ProgramPlan:
         default = collation.Collator(pool, as_worker=self._spec.as_worker)
         table = _torch.collate_fn_map.copy()
         state = self._state
+        too_small = _TOO_SMALL.format(self.min_batch_size)
         misses = 0
 
         def start(indices: Any, collate: collation.Collate) -> Assembly | Collated:
@@ -217,7 +206,7 @@ class ProgramPlan:
             is_paused = misses >= _MAX_MISSES and misses % _RETRY_INTERVAL
             # The dataset's own code would see a setting that was changed after binding.
             if (is_small or is_paused) and (state is None or state.is_current()):
-                raise GiveWay(_TOO_SMALL if is_small else _PAUSED)
+                raise GiveWay(too_small if is_small else _PAUSED)
             assembly = self._evaluate(indices, pool, collate)
             if not self._suits(assembly.pictures, live=state is None):
                 raise GiveWay(CHANGED)
@@ -232,7 +221,7 @@ class ProgramPlan:
                 assembly = None
                 sample_loop.fallback = fallback_reason(error)
             if assembly is None:
-                misses += sample_loop.fallback != _TOO_SMALL
+                misses += sample_loop.fallback != too_small
                 return own_code(indices)
             misses = 0
             if isinstance(assembly, Collated):
@@ -305,8 +294,36 @@ class ProgramPlan:
             raise NoPlan("images are compiled if the transformed one is returned, once")
         return assembly
 
-    def _first(self) -> Any:
-        return _without_images(*self._run([0], Pool())[:2])
+    def _try_out(self) -> "tuple[int, list[Pictures]]":
+        """Shows whether a plan is worth trying, and returns a sample's bytes and its images."""
+        if not collation.is_default(self._spec.collate_fn):
+            self.collation = CollateProgram(self._spec.collate_fn, self._program, self._first_few)
+            return self.collation.sample_bytes, []
+        first = self._evaluate([0], Pool(), default_collate)
+        if collation.has_additions():
+            raise NoPlan(_ONE_BY_ONE)
+        return _bytes(first.batch), first.pictures
+
+    def _min_batch_size(self) -> int:
+        if self._maker is not None:
+            return 1
+        if extensions.is_table(self._program.dataset):
+            return _MIN_TABLE_BATCH
+        return _MIN_COLLATOR_BATCH if self.collation and self.collation.is_librarys else _MIN_BATCH
+
+    def _is_gain_in_doubt(self) -> bool:
+        program = self._program
+        if self.collation is not None:
+            return not (self.collation.is_librarys and program.uses_extensions)
+        return self._maker is None and program.uses_sequences and not program.uses_extensions
+
+    def _first_few(self) -> tuple[Any, int]:
+        """Some samples, and their number. The first alone is often an empty line."""
+        try:
+            result, pictures, count = self._run(range(_MIN_BATCH - 1), Pool())
+        except Exception:
+            result, pictures, count = self._run([0], Pool())
+        return _without_images(result, pictures), count
 
     def _run(self, indices: Any, pool: Pool) -> "tuple[Any, Pictures | None, int]":
         """The samples, the images in them that are still to be made, and their number."""

@@ -3,6 +3,7 @@
 from time import perf_counter
 from typing import Any
 
+from stoker.diagnostics.explanation import Step
 from stoker.fetching.fetchers import Fetcher
 from stoker.fetching.sample_loop import SampleLoop
 
@@ -27,6 +28,11 @@ class Race:
         self._seconds: tuple[list[float], list[float]] = ([], [])
         #: None until it is decided.
         self.is_lost: bool | None = None
+
+    def steps(self) -> list[Step]:
+        """Returns its line for `explain()`, until it is decided."""
+        how = "some batches are made as written, and the quicker way is kept"
+        return [Step("timing", how)] if self.is_lost is None else []
 
     def between(self, planned: Fetcher, own_code: Fetcher, sample_loop: SampleLoop) -> Fetcher:
         """Returns the fetcher that runs the race, and then keeps to its winner."""

@@ -11,7 +11,7 @@ from torch.utils import data
 
 from stoker.fetching import collation
 from stoker.fetching.padding import PadCollate, Path
-from stoker.fetching.stacking import copy_to_tensor, is_plain
+from stoker.fetching.stacking import copy_to_tensor
 from stoker.planning.patches import Attribute
 from stoker.planning.programs import conversions, ragged, sequences
 from stoker.planning.programs.assembly import Assembly
@@ -130,13 +130,14 @@ def stack(count: int, samples: Samples, /, dim: Any = 0) -> torch.Tensor:
     value = samples.value
     if type(dim) is not int:
         raise refusal(dim)
-    if type(value) is Objects and all(map(is_plain, value.items)):
+    if type(value) is Objects and sequences.kind_of(value) is torch.Tensor:
         return torch.stack(value.items, dim)
     if type(value := conversions.stacked(value)) is not Tensors or value.stack.ndim > 4:
         raise refusal(value)
     if dim and not value.dense and value.stack.ndim > 3:
         raise NoPlan("torch may keep the memory format of the result")
-    return value.stack.movedim(0, dim).clone(memory_format=torch.contiguous_format)
+    moved: torch.Tensor = value.stack.movedim(0, dim) if dim else value.stack
+    return moved.clone(memory_format=torch.contiguous_format)
 
 
 def _cat(count: int, samples: Samples, /, dim: Any = 0) -> torch.Tensor:
@@ -187,7 +188,8 @@ def _pad_sequence(
     whole = ragged.as_ragged(samples.value, count)
     if whole.kind is not torch.Tensor or type(padding_value) not in (int, float):
         raise refusal(samples.value, padding_value)
-    rows = ragged.padded(whole, int(whole.lengths.max()), float(padding_value), left=side == "left")
+    longest = int(whole.lengths[whole.lengths.argmax()])
+    rows = ragged.padded(whole, longest, float(padding_value), left=side == "left")
     return conversions.to_torch(rows if batch_first else rows.swapaxes(0, 1).copy("C"))
 
 

@@ -1,5 +1,6 @@
 """The operations on each sample's sequence of numbers, whose length may differ between samples."""
 
+import functools
 import operator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from stoker.planning.programs import arithmetic, conversions, ragged
 from stoker.planning.programs.values import (
+    DEFAULT_DTYPE,
     OPEN_END,
     Arrays,
     Ints,
@@ -23,6 +25,7 @@ from stoker.planning.programs.values import (
 from stoker.planning.source import NoPlan
 
 _NUMBERS = (int, float)
+_PYTHON_TYPES: dict[str, type] = {"i": int, "u": int, "f": float, "b": bool}
 
 
 def lengths(value: Any, count: int) -> Ints:
@@ -82,25 +85,28 @@ def over_numbers(operation: Operation, *, has_dtype: bool = False) -> Operation:
     `has_dtype` says that what it makes of an empty list does not depend on its arguments.
     """
 
+    @functools.lru_cache(maxsize=64)
+    def form(number: type, default: torch.dtype, *arguments: Any, **keywords: Any) -> Ragged:
+        """What the operation makes of a list of one number."""
+        return ragged.as_ragged(operation(1, Objects([[number()]]), *arguments, **keywords), 1)
+
     def apply(count: int, value: Any, *arguments: Any, **keywords: Any) -> Any:
         if not ragged.is_uneven(value):
             return operation(count, value, *arguments, **keywords)
         whole = value if type(value) is Ragged else ragged.as_ragged(value, count)
         flat = whole.flat
-        one: Any
-        if whole.kind is list:  # One number shows the dtype.
-            is_given = has_dtype or any(
-                dtype is not None for dtype in [*arguments, *keywords.values()]
-            )
-            if not (is_given or whole.lengths.all()):
-                raise NoPlan("an empty list gives another dtype")
-            one = Objects([[flat.dtype.type(0).item()]])
-        else:  # All the numbers pass for one sample's.
+        if whole.kind is not list:  # All the numbers pass for one sample's.
             is_torch = whole.kind is torch.Tensor
             one = Tensors(torch.from_numpy(flat[None])) if is_torch else Arrays(flat[None])
-        made = ragged.as_ragged(operation(1, one, *arguments, **keywords), 1)
-        flat = ragged.numbers_as(flat, made.flat.dtype) if whole.kind is list else made.flat
-        return Ragged(flat, whole.lengths, made.kind, whole.is_row)
+            made = ragged.as_ragged(operation(1, one, *arguments, **keywords), 1)
+            return Ragged(made.flat, whole.lengths, made.kind, whole.is_row)
+        dtypes = [dtype for dtype in (*arguments, *keywords.values()) if dtype is not None]
+        if not {torch.dtype, type, str}.issuperset(map(type, dtypes)):
+            raise refusal(*dtypes)
+        if not (has_dtype or dtypes or np.count_nonzero(whole.lengths) == count):
+            raise NoPlan("an empty list gives another dtype")
+        made = form(_PYTHON_TYPES[flat.dtype.kind], DEFAULT_DTYPE.get(), *arguments, **keywords)
+        return Ragged(ragged.numbers_as(flat, made.flat.dtype), whole.lengths, made.kind)
 
     return apply
 
@@ -144,7 +150,7 @@ def copied_list(value: Any, count: int) -> Ragged:
 
 def as_lists(whole: Ragged) -> Ragged:
     """Returns the sequences as lists of Python's numbers."""
-    kind = {"i": int, "u": int, "f": float, "b": bool}[whole.flat.dtype.kind]
+    kind = _PYTHON_TYPES[whole.flat.dtype.kind]
     return Ragged(whole.flat.astype(ragged.LIST_DTYPES[kind], copy=False), whole.lengths, list)
 
 

@@ -131,9 +131,10 @@ def _backend_of(tokenizer: Any) -> Any:
             except Exception:
                 raise NoPlan("the tokenizer has a step that is written in Python") from None
         undo.callback(_set_up, backend, backend.padding, backend.truncation)
-        # Once its threads have run, the library warns in every forked process.
-        undo.callback(_set_parallelism, os.environ.get(_PARALLELISM))
-        _set_parallelism("false")
+        # Once its threads have run, the library warns or hangs in a forked process.
+        if (setting := os.environ.get(_PARALLELISM)) != "false":
+            undo.callback(_set_parallelism, setting)
+            _set_parallelism("false")
     return backend
 
 
