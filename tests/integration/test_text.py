@@ -77,7 +77,7 @@ FORMS = ["list", "python", "torch", "numpy"]
     "view",
     [
         lambda table: table,
-        lambda table: table.shuffle(seed=1).select([3, 3, *range(5, 20)]),
+        lambda table: table.shuffle(seed=1).select([3, 3, *range(5, 21)]),
         lambda table: Subset(Subset(table, range(2, 22)), [7, *range(15)]),
         lambda table: table.with_format(table.format["type"], ["label", "ids"]),
         lambda table: table.with_format(table.format["type"], ["x"], output_all_columns=True),

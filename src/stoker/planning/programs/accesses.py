@@ -22,6 +22,7 @@ from stoker.planning.programs import (
 from stoker.planning.programs.expressions import ExpressionEvaluator
 from stoker.planning.programs.values import (
     ATOMS,
+    DictView,
     Local,
     Objects,
     Operation,
@@ -103,7 +104,7 @@ class AccessEvaluator(ExpressionEvaluator):
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.visit(keyword.value)
-            given = {keyword.arg: value} if keyword.arg else calls.members_of_dict(value)
+            given = {keyword.arg: value} if keyword.arg else self._spread_dict(value)
             if not keywords.keys().isdisjoint(given):
                 raise NoPlan("it is given a keyword twice")
             keywords |= given
@@ -132,6 +133,8 @@ class AccessEvaluator(ExpressionEvaluator):
             self.fits_snapshot = False  # Another batch may have another answer.
         result = operation(self._count, *arguments, **keywords)
         self.uses_sequences |= type(result) is Ragged
+        if type(result) in (DictView, Local) and Objects in map(type, arguments):
+            self.fits_snapshot = False  # Another batch's dicts may have other keys.
         self.uses_extensions |= type(operation) is extensions.Rule
         if type(result) is pictures.Pictures:
             self._check_unconditional()

@@ -146,7 +146,7 @@ class ExpressionEvaluator(abc.ABC):
         members: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
-                members |= calls.members_of_dict(self.visit(value))
+                members |= self._spread_dict(self.visit(value))
             else:
                 name = self._key(key)
                 members[name] = self.visit(value)
@@ -261,6 +261,11 @@ class ExpressionEvaluator(abc.ABC):
             else:
                 values.append(self.visit(node))
         return values
+
+    def _spread_dict(self, value: Any) -> dict[Any, Any]:
+        """The items of `**value`."""
+        self.fits_snapshot &= type(value) is not Objects  # Another batch may have other keys.
+        return calls.members_of_dict(value)
 
     def _items(self, source: Any) -> list[Any]:
         """What a loop over `source` gives, if every sample's loop is as long."""

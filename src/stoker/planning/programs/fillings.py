@@ -89,7 +89,8 @@ def pad(count: int, data: Any, /, pad: Any, mode: Any = "constant", value: Any =
     before, after = (arithmetic.as_ints(n, count).array for n in pad.members)
     if min(before.min(), after.min()) < 0:
         raise NoPlan("padding by a negative amount is not compiled")
-    ends = [_constant(0 if value is None else value, times, dtype) for times in (before, after)]
+    number = float(value or 0) if value is None or type(value) is int else value  # As torch has it.
+    ends = [_constant(number, times, dtype) for times in (before, after)]
     return ragged.concatenated([ends[0], whole, ends[1]])
 
 

@@ -93,6 +93,8 @@ def _padded(
     if tokens.kind is not list:  # Then every value is made Python's.
         columns = {name: as_python(value, count) for name, value in columns.items()}
         tokens = columns[main]
+    if tokens.flat.dtype != np.int64:
+        raise NoPlan(f"its {main} are not ints")
     strategy, max_length = strategy_for(tokenizer, padding, max_length)
     fillings = {}
     if strategy != "do_not_pad":
