@@ -1,7 +1,6 @@
 """Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers] [--auto]"""
 
 import argparse
-import json
 import os
 import platform
 import subprocess
@@ -27,7 +26,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--rounds", type=int, default=5, help="timings of each loader")
     parser.add_argument("--no-peers", action="store_true", help="leave other libraries out")
     parser.add_argument("--auto", action="store_true", help="time num_workers='auto' instead")
-    parser.add_argument("--record", type=Path, help="add the ratios to this file, for the chart")
+    parser.add_argument("--record", type=Path, help="write the recipes' ratios, for the chart")
     options = parser.parse_args()
     if options.data and not options.data.is_dir():
         parser.error(f"--data {options.data} is not a folder")
@@ -42,25 +41,26 @@ def run(workload: Workload, options: argparse.Namespace) -> None:
     wanted = [c for c in everyone if c.package == "torch" or not options.no_peers]
     for absent in (contender for contender in wanted if not contender.installed):
         console.print(f"{absent.package} is not installed, and is left out")
-    table, verdict, ratios = race(workload, [c for c in wanted if c.installed], options.rounds)
+    table, verdict = race(workload, [c for c in wanted if c.installed], options.rounds)
     console.print(table, verdict, "", sep="\n")
-    if options.record:
-        with options.record.open("a") as record:
-            print(
-                json.dumps({"title": workload.title, "name": workload.name, **ratios}), file=record
-            )
 
 
 def _recipes(options: argparse.Namespace) -> Table:
     from benchmarks import recipes  # It imports torchvision.
 
-    return recipes.measure(options.data, options.rounds)
+    return recipes.measure(options.data, options.rounds, options.record)
 
 
 def _training_step(options: argparse.Namespace) -> Table:
     from benchmarks import training_step  # It imports torchvision.
 
     return training_step.measure(options.data, options.rounds)
+
+
+def _training_epoch(options: argparse.Namespace) -> Table:
+    from benchmarks import training_epoch  # It imports torchvision.
+
+    return training_epoch.measure(options.data, options.rounds)
 
 
 def main() -> None:
@@ -71,6 +71,7 @@ def main() -> None:
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
         "recipes": lambda: _recipes(options),
+        "epoch": lambda: _training_epoch(options),
         "step": lambda: _training_step(options),
         "sequences": lambda: sequences.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),

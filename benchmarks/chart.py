@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.chart RECORD IMAGE, where RECORD is from `--record`."""
+"""Usage: python -m benchmarks.chart RECORD IMAGE, where RECORD is from `recipes --record`."""
 
 import json
 import sys
@@ -6,29 +6,24 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.contenders import WORKERS, stoker_loader
-
-SHOWN = {
-    "cifar": "CIFAR-10, augmented",
-    "table": "TensorDataset",
-    "arrays": "Own class, arrays",
-    "cached": "Photos, with cache=",
-    "images": "Large float tensors",
-    "photos": "Photos, augmented",
-    "records": "Dicts of small arrays",
-    "tokens": "Token lists, own collate",
-    "python": "Pure Python work",
-}
+# A smaller gain from the cache is within the noise.
+_CACHE_SHOWN_FROM = 1.25
 
 
 def main(record: str, image: str) -> None:
-    rows = {row["name"]: row for row in map(json.loads, Path(record).read_text().splitlines())}
-    figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
-    ratios = {title: rows[name][stoker_loader(WORKERS).name] for name, title in SHOWN.items()}
-    for place, title in enumerate(sorted(ratios, key=ratios.get, reverse=True)):
-        axes.barh(title, (ratio := ratios[title]) - 1, left=1, color="#d9622b")
-        axes.text(1.03 * max(ratio, 1), place, f"{ratio:.1f}×", va="center")
-    axes.set(xscale="log", xlim=(1, 100), xlabel="Stoker's speed over torch's, on two cores")
+    rows = sorted(json.loads(Path(record).read_text()).items(), key=lambda row: -row[1][0])
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for place, (title, (plain, _, cached)) in enumerate(rows):
+        text = f"{plain:.1f}×"
+        end = max(plain, 1)
+        if cached > _CACHE_SHOWN_FROM * plain:
+            with_cache = axes.barh(title, cached - 1, left=1, color="#f2b999")
+            text += f", {cached:.1f}×"
+            end = cached
+        alone = axes.barh(title, plain - 1, left=1, color="#d9622b")
+        axes.text(1.03 * end, place, text, va="center")
+    axes.legend([alone, with_cache], ["one import changed", "and cache="], frameon=False, loc=4)
+    axes.set(xscale="log", xlim=(0.9, 60), xlabel="Stoker's speed over torch's, on one core")
     axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}×" for tick in ticks])
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

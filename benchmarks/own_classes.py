@@ -94,14 +94,9 @@ WORKLOADS = [
         "own class: torch.tensor(self.x[i]), self.y[i]",
         Arrays,
         _ARGUMENTS,
-        25,
         extras=_HAND,
     ),
-    Workload(
-        "frame", "own class: a DataFrame's row through iloc", Frame, _ARGUMENTS, 40, extras=_HAND
-    ),
-    Workload(
-        "windows", "own class: next-token windows of 128", Windows, _ARGUMENTS, 25, extras=_HAND
-    ),
-    Workload("encoded", "own class: a dict of lists of 128 tokens", Encoded, _ARGUMENTS, 4),
+    Workload("frame", "own class: a DataFrame's row through iloc", Frame, _ARGUMENTS, extras=_HAND),
+    Workload("windows", "own class: next-token windows of 128", Windows, _ARGUMENTS, extras=_HAND),
+    Workload("encoded", "own class: a dict of lists of 128 tokens", Encoded, _ARGUMENTS),
 ]

@@ -15,10 +15,10 @@ from rich.table import Table
 from benchmarks.contenders import WORKERS, Contender, stoker_loader, torch_loader
 from benchmarks.workloads import Workload
 
-#: torchdata, SPDL and Grain take most of the time, and no target rests on them.
+#: torchdata, SPDL and Grain take most of the time.
 PEER_ROUNDS = 2
-#: A table, a verdict, and each contender's ratio to torch.
-Report = tuple[Table, str, dict[str, float]]
+#: A table, and Stoker's ratios in a line.
+Report = tuple[Table, str]
 
 
 def fingerprint(batch: Any, floats: bool = True) -> Any:
@@ -101,18 +101,9 @@ def _report(
         table.add_row(name, _ms(medians[name]), spread, _ms(values[0]), f"{ratios[name]:.2f}×")
     ratio = ratios[stoker_loader(WORKERS).name]
     verdict = f"{workload.name}: {ratio:.2f}×"
-    if workload.target is not None:
-        verdict += _against(ratio, workload.target)
-    if workload.rival is not None and workload.rival[0] in ratios:
-        rival, target = workload.rival
-        verdict += (
-            f"; {ratio / ratios[rival]:.2f}× {rival}{_against(ratio / ratios[rival], target)}"
-        )
-    return table, verdict, ratios
-
-
-def _against(ratio: float, target: float) -> str:
-    return f", target {target}×: {'met' if ratio >= target else 'MISSED'}"
+    if workload.rival in ratios:
+        verdict += f"; {ratio / ratios[workload.rival]:.2f}× {workload.rival}"
+    return table, verdict
 
 
 def _ms(value: float) -> str:

@@ -3,9 +3,11 @@
 Both loaders run with no workers and one thread, so the ratio is that of the work for a sample.
 """
 
+import json
 import random
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -168,21 +170,31 @@ def _first_epoch(loader: Any) -> list[Any]:
     return [fingerprint(batch) for batch in loader]
 
 
-def measure(folder: Path | None, rounds: int) -> Table:
+def measure(folder: Path | None, rounds: int, record: Path | None) -> Table:
+    """`record` gets a line of ratios for each recipe, for the chart."""
     torch.set_num_threads(1)
-    headings = "Recipe", "Compiled", "torch, µs a sample", "Stoker", "Ratio"
+    warnings.filterwarnings("ignore", r"(?s).*\[cache-unused\]")
+    headings = "Recipe", "Compiled", "torch, µs a sample", "Stoker", "Filling a cache", "From it"
     table = Table(*headings, box=box.MARKDOWN)
-    ratios = []
+    rows = {}
     for name, make in _recipes(folder).items():
         dataset, arguments = make()
         arguments = {"batch_size": 32, "shuffle": True} | arguments
-        loaders = data.DataLoader(dataset, **arguments), stoker.DataLoader(dataset, **arguments)
-        if _first_epoch(loaders[0]) != _first_epoch(loaders[1]):
+        theirs = data.DataLoader(dataset, **arguments)
+        ours, cached = (stoker.DataLoader(dataset, **arguments, cache=size) for size in (0, "4GB"))
+        expected = _first_epoch(theirs)
+        if any(_first_epoch(loader) != expected for loader in (ours, cached, cached)):
             raise SystemExit(f"{name}: Stoker differs from torch")
-        turns = [[seconds(loader) for loader in loaders] for _ in range(rounds)]
-        theirs, ours = (statistics.median(t) / len(dataset) * 1e6 for t in zip(*turns, strict=True))
-        ratios.append(theirs / ours)
-        level = loaders[1].explain().level
-        table.add_row(name, level, f"{theirs:,.1f}", f"{ours:,.1f}", f"{ratios[-1]:.2f}×")
-    table.add_row("geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}×")
+        turns = []
+        for _ in range(rounds):
+            new = stoker.DataLoader(dataset, **arguments, cache="4GB")
+            turns.append([seconds(loader) for loader in (theirs, ours, new, cached)])
+        stock, *times = map(statistics.median, zip(*turns, strict=True))
+        rows[name] = [stock / each for each in times]
+        cells = (f"{ratio:.2f}×" for ratio in rows[name])
+        table.add_row(name, ours.explain().level, f"{stock / len(dataset) * 1e6:,.1f}", *cells)
+    means = map(statistics.geometric_mean, zip(*rows.values(), strict=True))
+    table.add_row("geometric mean", "", "", *(f"{mean:.2f}×" for mean in means))
+    if record is not None:
+        record.write_text(json.dumps(rows))
     return table

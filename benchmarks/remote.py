@@ -123,7 +123,7 @@ def measure(rounds: int, *, peers: bool) -> Table:
         expected = []
         stock = data.DataLoader(dataset, BATCH, num_workers=WORKERS)
         baseline = seconds(Epochs(lambda: (expected.append(fingerprint(b)) for b in stock)))
-        title = f"HTTP with {DELAY * 1e3:.0f} ms of delay, {SAMPLES:,} samples (target: {TARGET}×)"
+        title = f"HTTP with {DELAY * 1e3:.0f} ms of delay, {SAMPLES:,} samples"
         table = Table("Loader", "Median ms", "Against torch", title=title, box=box.MARKDOWN)
         table.add_row(f"torch, {WORKERS} workers", f"{baseline * 1e3:,.0f}", "1.0×")
         for name, loader in loaders.items():

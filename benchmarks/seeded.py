@@ -58,7 +58,7 @@ def _slow_samples(rounds: int) -> Table:
 
 
 def _seeding(rounds: int) -> Table:
-    table = _table("seeding a sample, with no workers (target: under 10)", "Batches of", "µs")
+    table = _table("seeding a sample, with no workers", "Batches of", "µs")
     for size in (1, 8, 64):
         loaders = [stoker.DataLoader(range(20_000), size, seed=seed) for seed in (None, 0)]
         plain, seeded = _medians(loaders, rounds)
@@ -69,9 +69,7 @@ def _seeding(rounds: int) -> Table:
 def _plans(data: Path | None, rounds: int) -> Table:
     from benchmarks import vision
 
-    table = _table(
-        "plans with 2 workers, ms (target: half the speed)", "Name", "Default", "seed=", "Speed"
-    )
+    table = _table("plans with 2 workers, ms", "Name", "Default", "seed=", "Speed")
     for workload in (*workloads.WORKLOADS, *own_classes.WORKLOADS, *vision.workloads(data)):
         if workload.name in ("table", "arrays", "cifar", "jitter", "photos"):
             dataset, options = workload.dataset(), workload.arguments | {"num_workers": 2}
@@ -85,7 +83,7 @@ def _plans(data: Path | None, rounds: int) -> Table:
 
 
 def _states() -> Table:
-    table = _table("state_dict() in mid-epoch (target: under 1,000)", "Workers", "seed", "µs")
+    table = _table("state_dict() in mid-epoch", "Workers", "seed", "µs")
     for workers, seed in ((0, None), (2, None), (16, None), (16, 0)):
         with stoker.DataLoader(range(10**6), 256, True, num_workers=workers, seed=seed) as loader:
             times = []

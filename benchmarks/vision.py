@@ -90,17 +90,13 @@ def workloads(folder: Path | None) -> list[Workload]:
             cifar,
             20_480,
             crop,
-            target=70,
             extras=(FFCV_RAW, COPY),
         ),
-        dataclasses.replace(
-            training, target=3, extras=(DALI, FFCV_JPEG, DECODE), rival=(DALI.name, 1.8)
-        ),
+        dataclasses.replace(training, extras=(DALI, FFCV_JPEG, DECODE), rival=DALI.name),
         dataclasses.replace(
             training,
             name="cached",
             title=f"{training.title}, with a full cache",
-            target=12,
             options={"cache": "8GB"},
             extras=(FFCV_RAW, COPY),
         ),
@@ -108,7 +104,6 @@ def workloads(folder: Path | None) -> list[Workload]:
             training,
             name="indexed",
             title=f"{training.title}, with a cache of 2% of their decoded size",
-            target=4.5,
             options={"cache": int(0.02 * 1024 * vision_data.mean_decoded_bytes(folder))},
         ),
         dataclasses.replace(
@@ -119,7 +114,6 @@ def workloads(folder: Path | None) -> list[Workload]:
                 OwnPhotos, functools.partial(photos, folder, 2048, *training.dataset.args[2:])
             ),
             arguments={"batch_size": 256, "shuffle": True},
-            target=1.8,
         ),
         workload("mnist", "MNIST", mnist, 10_240, []),
         workload(

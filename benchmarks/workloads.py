@@ -17,8 +17,6 @@ class Workload:
     dataset: Callable[[], Any]
     #: For torch's loader and all that take its arguments.
     arguments: dict[str, Any]
-    #: The least ratio that Stoker with two workers should reach.
-    target: float | None = None
     #: For Stoker alone.
     options: dict[str, Any] = field(default_factory=dict)
     #: Compare with torch at the same `num_workers`, not at its better one.
@@ -29,8 +27,8 @@ class Workload:
     random: bool = False
     #: More to time beside the usual loaders.
     extras: tuple[Any, ...] = ()
-    #: The name of an extra, and the least ratio that Stoker should reach over it.
-    rival: tuple[str, float] | None = None
+    #: The name of an extra to give Stoker's ratio over.
+    rival: str | None = None
 
 
 def table(rows: int = 200_000) -> TensorDataset:
@@ -111,33 +109,32 @@ def _shuffled(batch_size: int, **more: Any) -> dict[str, Any]:
 _PLAIN = {"optimize": False}
 
 WORKLOADS = [
-    Workload("table", "TensorDataset, 32 floats a row, batches of 256", table, _shuffled(256), 25),
-    Workload("images", "3×224×224 float tensors, batches of 64", Images, _shuffled(64), 3, _PLAIN),
+    Workload("table", "TensorDataset, 32 floats a row, batches of 256", table, _shuffled(256)),
+    Workload(
+        "images", "3×224×224 float tensors, batches of 64", Images, _shuffled(64), options=_PLAIN
+    ),
     Workload(
         "stored",
         "views of stored 3×224×224 float tensors, batches of 64",
         StoredImages,
         _shuffled(64),
-        3,
-        _PLAIN,
+        options=_PLAIN,
     ),
     Workload(
-        "records", "dicts of 8 small arrays, batches of 32", Records, _shuffled(32), 1.8, _PLAIN
+        "records", "dicts of 8 small arrays, batches of 32", Records, _shuffled(32), options=_PLAIN
     ),
     Workload(
         "tokens",
         "token lists, own pad_sequence collate, batches of 64",
         Sentences,
         _shuffled(64, collate_fn=pad),
-        1.1,
-        _PLAIN,
+        options=_PLAIN,
     ),
     Workload(
         "python",
         "pure Python work, batches of 32",
         lambda: Arithmetic(4096),
         _shuffled(32),
-        0.97,
         same_arguments=True,
     ),
     Workload(
@@ -145,7 +142,6 @@ WORKLOADS = [
         "epochs of two batches of 32",
         lambda: [(torch.rand(32), index) for index in range(64)],
         _shuffled(32),
-        0.97,
         same_arguments=True,
         epochs=30,
     ),

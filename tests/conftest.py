@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from stoker import _linux
+from stoker.planning.caching import recorder
 from stoker.transport import segments
 from tests import start_method
 
@@ -68,3 +69,10 @@ def any_transport(request, monkeypatch):
     elif not segments.has_memfd():
         pytest.skip("needs Linux")
     return request.param
+
+
+@pytest.fixture
+def everything_pays(monkeypatch):
+    """Makes the latest repeatable boundary the best one, whatever the machine's speed."""
+    monkeypatch.setattr(recorder, "_HIT_SECONDS", -1)
+    monkeypatch.setattr(recorder.Saving, "is_better", lambda self, other: True)

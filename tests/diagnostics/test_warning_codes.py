@@ -17,7 +17,7 @@ def iterate_with_two_unused_options():
         def __getitems__(self, indices):
             return indices
 
-    list(stoker.DataLoader(WholeBatches(range(4)), cache="1MB", concurrency=2))
+    list(stoker.DataLoader(WholeBatches(range(4)), optimize=False, cache="1MB", concurrency=2))
 
 
 def test_a_warning_has_its_code_and_points_at_the_users_line():

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.planning.caching import generated as cached
 from tests.planning.calls import generated
 
 pytestmark = [
@@ -16,5 +17,15 @@ def test_a_thousand_programs_equal_torch(first):
     for seed in range(first, first + 1000):
         try:
             generated.check(seed, workers=int(seed % 50 == 0))
+        except AssertionError as error:
+            raise AssertionError(f"the program of seed {seed} differs") from error
+
+
+@pytest.mark.usefixtures("everything_pays")
+@pytest.mark.parametrize("first", range(0, 20_000, 1000))
+def test_a_thousand_cached_programs_equal_torch(first):
+    for seed in range(first, first + 1000):
+        try:
+            cached.check(seed)
         except AssertionError as error:
             raise AssertionError(f"the program of seed {seed} differs") from error

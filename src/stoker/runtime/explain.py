@@ -18,9 +18,7 @@ from stoker.runtime.execution_plan import (
     too_small_for,
 )
 
-NOTHING_TO_CACHE = (
-    "there is nothing to cache: no repeatable work takes longer than a copy of its result"
-)
+NOTHING_TO_CACHE = "there is nothing to cache: no slow work is known to be repeatable"
 
 # A sixteenth of a budget may go to the table of keys.
 _WITH_TABLE = 16 / 15

@@ -23,7 +23,7 @@ from stoker.runtime.explain import NOTHING_TO_CACHE
 from stoker.transport.pool import Pool
 from stoker.transport.receiver import SpareSegments
 
-# If an epoch of this many samples has found nothing to store, later ones do not look.
+# If an epoch of this many samples has found next to nothing to store, later ones do not look.
 _SAMPLES_TO_JUDGE = 1024
 
 
@@ -60,14 +60,17 @@ class LoaderResources:
     def plan_epoch(self, config: LoaderConfig) -> ExecutionPlan:
         """Returns how an epoch is to run, and warns of options that it cannot use."""
         cache = self._cache
-        if cache is not None and not cache.declared and not len(cache.store):
+        if cache is not None and not cache.declared:
+            last = self._last_stats
+            is_rare = 20 * (last.cache_hits + last.cache_misses) < last.samples
             enough = min(cache.samples or math.inf, _SAMPLES_TO_JUDGE)
-            self._is_cache_unused = self._last_stats.samples >= enough
+            self._is_cache_unused = is_rare and last.samples >= enough
         if self.epochs.progress is not None:
             self._last_stats = self.epochs.progress.stats
         execution = self.plan(config)
         if parse_size(config.cache) and not execution.uses_cache:
-            message = f"cache= is unused, as {NOTHING_TO_CACHE}. Leave it out, or see explain()."
+            cure = "Declare any with @stoker.cached, or see explain()."
+            message = f"cache= is unused, as {NOTHING_TO_CACHE}. {cure}"
             self.warner.warn("cache-unused", message)
         if not execution.concurrency and config.concurrency > 1:
             self.warner.warn(

@@ -2,6 +2,8 @@ import asyncio
 import multiprocessing
 import multiprocessing.dummy
 import random
+import shutil
+import subprocess
 import threading
 
 import numpy as np
@@ -191,6 +193,34 @@ def test_other_misuse_is_named():
     for wrong in (hidden_draw, asyncio.sleep, Spectra, "8GB"):
         with pytest.raises(TypeError, match="is for a function that returns a value"):
             stoker.cached(wrong)
+
+
+def test_a_changed_slice_and_a_changed_argument():
+    rows = [[1, 2, 3]]
+    total = stoker.cached(lambda values: sum(values))
+
+    @stoker.cached
+    def padded(index):
+        row = rows[0][:2]
+        row[0] = index
+        row.append(0)
+        return row
+
+    def sample(index):
+        values = [1] * 50_000
+        return padded(index), total(values), values.append(index) or total(values)
+
+    assert_parity(lambda: dict(dataset=Computed(4, sample), batch_size=2), cache="1MB")
+
+
+def test_a_path_in_a_command_line(tmp_path):
+    (path := tmp_path / "text").write_text("old")
+    command = [shutil.which("cat") or pytest.skip("needs cat"), str(path)]
+    dataset = Computed(1, stoker.cached(lambda index: subprocess.check_output(command)))
+    loader = stoker.DataLoader(dataset, None, cache="1MB")
+    assert list(loader) == [b"old"]
+    path.write_text("new")
+    assert list(loader) == [b"new"]
 
 
 def test_an_error_is_not_stored():

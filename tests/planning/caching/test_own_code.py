@@ -1,5 +1,6 @@
 """`cache=` on a dataset's own code, with no declaration."""
 
+import collections
 import json
 import os
 import pickle
@@ -13,6 +14,7 @@ import torch
 import stoker
 from stoker.planning.caching.recorder import Saving
 from tests.helpers import assert_parity
+from tests.planning.caching import generated
 from tests.planning.programs.notebook import SIZE, WORKERS, define
 
 pytestmark = [
@@ -77,6 +79,12 @@ CACHED = {
     "random.shuffle(x)\nreturn np.array(x)",
     "the dataset's own objects": "n, items = self.records[i]\nrow = self.table[i]\nx = np.sort(self.load(n))\n"
     "draw = random.random()\nitems.append(draw)\nrow += draw\nreturn x, len(self.records[i][1]), self.table[i].copy()",
+    "a changed slice": "ids = self.records[i][1][:4]\nids.append(9)\nother = self.records[i][1][:4]\nx = np.sort(self.load(i))\n"
+    "other.append(random.random())\nreturn x, ids, other",
+    "two slices": "a, x = None, np.sort(self.load(i))\na = self.records[i][1][:]\nb = self.records[i][1][:]\nrandom.shuffle(x)\na += [1]\nreturn x, a, b",
+    "NaN": "x = np.sort(self.load(i))\nmissing = [np.nan][0]\nrandom.random()\nreturn x, missing is np.nan",
+    "lookups": "from numpy import sort\nx = sort(self.load(i)) * getattr(self, 'gain', 2) + self.options.get('shift', 1)\n"
+    "return x, hasattr(self, 'log'), 'scale' in self.options",
     "views": "x = self.load(i)\ny = x[1:]\ny[0] = random.random()\nreturn x",
     "a closure": "x = self.load(i)\nshift = lambda y: y + self.SHIFT\nx = shift(x)\nshift = None\nreturn x * random.random()",
 }
@@ -96,6 +104,15 @@ def test_a_file_that_is_read_after_a_draw(dataset_for):
         list(loader)
     assert (loader.stats().cache_hits >= 3 * SIZE, loader.stats().cache_misses) == (True, 0)
     check(lambda: dataset_for(body), hits=None)
+
+
+NOISE = random.Random()
+
+
+class Noisy:
+    @property
+    def level(self):
+        return NOISE.random()
 
 
 EFFECTS = [
@@ -119,16 +136,28 @@ EFFECTS = [
     "with open(f'{self.paths[i]}.log', 'a') as file:\n    file.write('.')\n    x = file.tell() > 0\n"
     "os.remove(f'{self.paths[i]}.log')",
     "x = 1 // (i % 5)",
+    "row = self.table[i][None]\nrow.shape = 2, 3\nrandom.random()\nx = row",
+    "present = set(range(99)) - set(range(8, 90)) - {i}\nx = random.choice(list(present))",
+    "x = np.loadtxt(['1'], converters={0: lambda text: self.generator.random()})",
+    "x = pickle.loads(self.pickled).level",
+    "x = np.sort(self.odd)[0]['a']",
 ]
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_an_effect_or_a_draw_happens_every_time(dataset_for, effect):
     def make():
+        NOISE.seed(0)
+        more = dict(pickled=pickle.dumps(Noisy()), odd=np.zeros(2, [("a", "i4"), ("b", "O")]))
         body = f"y = np.sort(self.load(i))\n{effect}\nreturn x, y"
-        return dataset_for(body, counter=iter(range(999)), generator=random.Random(0))
+        return dataset_for(body, counter=iter(range(999)), generator=random.Random(0), **more)
 
     check(make, hits=None)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_generated_programs_equal_torch(seed):
+    generated.check(seed)
 
 
 def rewrite(dataset):
@@ -154,6 +183,9 @@ CHANGES = {
     "default": lambda dataset: setattr(type(dataset).load, "__defaults__", (8,)),
     "property": lambda dataset: setattr(type(dataset), "scale", 0.5),
     "alias": lambda dataset: setattr(dataset, "second", np.zeros((SIZE, 6))),
+    "new attribute": lambda dataset: setattr(dataset, "extra", 1),
+    "new item": lambda dataset: dataset.options.update(extra=1),
+    "new key": lambda dataset: dataset.options.update({3: 0}),
     "length": lambda dataset: dataset.log.append(0),
 }
 
@@ -162,6 +194,7 @@ CHANGES = {
 def test_a_change_is_noticed(dataset_for, change):
     body = (
         "x = np.sort(self.load(i)) + self.table[i] * GAIN - self.second[i] + self.SHIFT\n"
+        "x = x + getattr(self, 'extra', 0) + self.options.get('extra', 0) + (3 in self.options)\n"
         "x = x * 2 if self.log else x\nreturn x * random.random()"
     )
 
@@ -171,6 +204,17 @@ def test_a_change_is_noticed(dataset_for, change):
         return dataset
 
     check(make, CHANGES[change], hits=SIZE)
+
+
+@pytest.mark.linux
+def test_a_file_that_is_written_through_a_memory_map(dataset_for):
+    def make():
+        dataset = dataset_for("return np.sort(self.load(i))")
+        dataset.labels = np.load(dataset.paths[3], mmap_mode="r+")
+        dataset.labels[0] = 1
+        return dataset
+
+    check(make, lambda dataset: dataset.labels.fill(7), hits=None)
 
 
 def test_the_room_of_outdated_results_is_reused(dataset_for):
@@ -231,6 +275,19 @@ def test_explain_says_what_is_kept_and_changes_nothing(dataset_for):
         assert SIZE * 24_000 < explanation._cache_bytes < SIZE * 28_000
     list(loader)
     assert loader.stats().cache_saved_seconds > 0
+
+
+def test_explain_leaves_the_members_of_records_alone(dataset_for):
+    records = [collections.namedtuple("Record", "n box")(0, np.ones(2))] * SIZE
+    dataset = dataset_for("n, box = self.records[i]\nbox *= 2\nreturn box", records=records)
+    stoker.DataLoader(dataset, 4, cache="1MB").explain()
+    assert records[0].box.tolist() == [1, 1]
+
+
+def test_pandas_can_read_the_callers_variables(dataset_for):
+    frame = pytest.importorskip("pandas").DataFrame({"n": range(SIZE)})
+    body = "x = np.sort(self.load(i))\ni = i // 2\nreturn x, self.frame.query('n == @i').n.item()"
+    check(lambda: dataset_for(body, frame=frame), hits=None)
 
 
 def test_with_nothing_to_keep_it_says_so_and_stops_looking(dataset_for):

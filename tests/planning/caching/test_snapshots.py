@@ -44,7 +44,7 @@ def test_values_that_shared_memory_still_do():
     assert (whole[1, 0, 0], tensor[0, 0, 0], apart[1, 0, 0]) == (-1, -1, 30)
 
 
-@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA", "I;16", "F"])
+@pytest.mark.parametrize("mode", ["1", "L", "RGB", "RGBA", "I;16", "F", "P"])
 def test_an_image_keeps_its_pixels_and_info(mode):
     pillow = pytest.importorskip("PIL.Image")
     image = pillow.fromarray(array()[0].astype("u1")).convert(mode).copy()

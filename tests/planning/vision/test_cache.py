@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -202,3 +203,43 @@ def test_a_class_of_the_users_keeps_its_resized_images(tmp_path, workers, everyt
             assert loader.stats().cache_hits > 8
 
     assert_parity(arguments, (None,) * 4, between, cache="1MB")
+
+
+class Unconverted:
+    def __init__(self, paths):
+        self.paths = paths
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index])
+        if random.random() < 0.3 and index == 0:
+            image.draft("L", (40, 40))
+        return np.array(image.convert("RGBA")), state_of(image)
+
+
+def state_of(image):
+    seen = {name: repr(value) for name, value in vars(image).items() if "0x" not in repr(value)}
+    return repr([sorted(seen.items()), image.getpalette(), getattr(image, "text", 0)])
+
+
+def test_an_image_that_is_decoded_later_is_left_as_pillow_leaves_it(tmp_path):
+    photo = picture(80, 90)
+    files = {
+        "a.jpg": photo,
+        "b.png": photo,
+        "c.png": photo.convert("P"),
+        "d.png": photo.convert("1"),
+    }
+    for name, image in files.items():
+        image.save(tmp_path / name, **({"transparency": 3} if image.mode == "P" else {}))
+    hits = []
+
+    def between(loader, epoch, step):
+        if step == 4 and isinstance(loader, stoker.DataLoader):
+            hits.append(loader.stats().cache_hits)
+
+    dataset = Unconverted([tmp_path / name for name in files])
+    assert_parity(lambda: dict(dataset=dataset), (None,) * 6, between, cache="1MB")
+    assert min(hits[1:]) >= 3

@@ -3,7 +3,7 @@
 `store` is the shared memory, and `sharing` finds the other ranks' store. `cache` is one loader's
 use of it. Image plans put pixels there themselves. For any other code:
 
-    first call   `instrumenting` recompiles a function so that `recording` sees what it reads and
+    first call   `instrumenting` recompiles a function so that `hook` sees what it reads and
                  calls. While every call is one that `effects` lists, a `Recorder` takes `snapshots`
                  of the live variables. `memoizer` stores the best one with its `trace` of reads.
     later call   the trace is read again from the live objects and files. If their `summaries` are

@@ -12,9 +12,10 @@ from stoker.fetching.call_pool import reads_whole_batches
 from stoker.fetching.config import FetchSpec
 from stoker.objects.datasets import locate_innermost
 from stoker.planning.caching.cache import Cache, Inventory
+from stoker.planning.caching.hook import Hook
 from stoker.planning.caching.memoizer import Memoizer
 from stoker.planning.caching.recorder import Recorder, Stop
-from stoker.planning.caching.recording import RECORDERS, Hook
+from stoker.planning.caching.recording import RECORDERS
 from stoker.planning.caching.trace import Split
 from stoker.planning.calls import dispatch
 from stoker.randomness.generators import Generators, global_generators

@@ -52,7 +52,7 @@ DECLARED: dict[Effect, dict[str, str]] = {
         "scipy.io": "loadmat",
         "scipy.io.wavfile": "read",
         "h5py": "File",
-        "soundfile": "read SoundFile",
+        "soundfile": "info read SoundFile",
         "torchaudio": "load",
         "librosa": "load",
         "imageio": "imread",
@@ -131,6 +131,7 @@ DECLARED: dict[Effect, dict[str, str]] = {
         "torchaudio.functional": "resample",
         "torchvision": "get_image_backend",
         "torchvision.io": "decode_jpeg decode_png",
+        "torchvision.transforms": "CenterCrop Compose Grayscale Normalize Resize ToTensor",
         "torchvision.transforms.functional": """center_crop convert_image_dtype crop hflip normalize
             pad pil_to_tensor resize rgb_to_grayscale to_grayscale to_pil_image to_tensor vflip""",
         "torchvision.transforms.v2.functional": """center_crop crop normalize pad pil_to_tensor
@@ -138,6 +139,10 @@ DECLARED: dict[Effect, dict[str, str]] = {
     },
 }
 
+#: These may give objects of any class.
+UNPICKLING = frozenset(
+    {"numpy.load", "pandas.read_pickle", "pickle.load", "pickle.loads", "torch.load"}
+)
 #: torchvision's transforms that draw nothing, and that leave an image as bytes.
 KEEP_BYTES = frozenset({"CenterCrop", "Grayscale", "Pad", "RGB", "Resize", "ToPILImage"})
 _PURE_TRANSFORMS = KEEP_BYTES | {
@@ -154,8 +159,13 @@ _PURE_MODULES = (
     *("PIL.", "h5py._hl.", "numpy.lib.", "soundfile", "wave", "gzip", "xml.etree."),
     "stoker.planning.calls.opening",
 )
-_IMPURE_METHODS = re.compile(r"backward|cuda|dump|register_.*|save|share_memory_|show|tofile")
-_PANDAS_METHODS = re.compile(r"astype|copy|drop|dropna|fillna|get|items|to_(dict|numpy)|to_?list")
+_IMPURE_METHODS = re.compile(
+    r"backward|cuda|dump|register_.*|save|share_memory_|show|tofile|write.*"
+)
+_PANDAS_METHODS = re.compile(
+    r"abs|astype|clip|copy|diff|drop|dropna|ffill|fillna|get|interpolate|items|max|mean|median|min"
+    r"|reset_index|sort_values|std|sum|to_(dict|numpy)|to_?list"
+)
 _PATH_METHODS = {
     **dict.fromkeys(("open", "read_bytes", "read_text"), Effect.READS),
     **dict.fromkeys(("exists", "is_dir", "is_file"), Effect.LOOKS),

@@ -28,7 +28,11 @@ from stoker.planning.calls.single_use import only_converted
 from stoker.planning.reading import FunctionNode, is_read
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_FRAME_READERS = {"locals", "vars", "globals", "dir", "eval", "exec", "_getframe", "currentframe"}
+# These can read their caller's variables, as pandas' `query("id == @index")` does.
+_FRAME_READERS = {
+    *("locals", "vars", "globals", "dir", "eval", "exec", "_getframe", "currentframe"),
+    *("query", "evaluate"),
+}
 # Calls that are pure for any value that a recording can hold, and are common in long loops.
 _PURE_BUILTINS = {"abs", "bool", "enumerate", "float", "int", "ord", "range", "round", "str", "zip"}
 _PURE_METHODS = {"append", "endswith", "extend", "lower", "split", "startswith", "strip"}
@@ -46,14 +50,17 @@ class Instrumented:
         self._shadowed = vars(builtins).keys() & function.__globals__.keys()
         self.boundaries: list[Boundary] = []
         self.recording = self._compile(self._record)
-        self._resuming: dict[int, types.CodeType] = {}
+        self._resuming: dict[tuple[int, bool], types.CodeType] = {}
         self.inner_codes = set(nested_code(code)) | set(nested_code(self.recording))
 
-    def resuming(self, number: int) -> types.CodeType:
-        """Returns code that takes the live variables from the hook, and goes on from a boundary."""
-        if number not in self._resuming:
-            self._resuming[number] = self._compile(functools.partial(self._resume, number))
-        return self._resuming[number]
+    def resuming(self, number: int, *, dispatches: bool) -> types.CodeType:
+        """Returns code that takes the live variables from the hook, and goes on from a boundary.
+
+        With `dispatches`, it hands its calls to the hook, as any rewritten function does.
+        """
+        if (key := (number, dispatches)) not in self._resuming:
+            self._resuming[key] = self._compile(functools.partial(self._resume, *key))
+        return self._resuming[key]
 
     def _compile(self, change: Any) -> types.CodeType:
         code = self._definition and rewriting.recompiled(self._definition, change, self._hook)
@@ -73,7 +80,7 @@ class Instrumented:
         else:
             node.body = instrumenter.block(node.body)
 
-    def _resume(self, number: int, node: ast.FunctionDef) -> None:
+    def _resume(self, number: int, dispatches: bool, node: ast.FunctionDef) -> None:
         openings = only_converted(node, self._code)
         prologue: list[ast.stmt] = []
         for name in sorted(self.boundaries[number].live):
@@ -81,7 +88,8 @@ class Instrumented:
             assignment = ast.Assign([ast.Name(name, ast.Store())], value)
             prologue.append(ast.If(hook_call("has_restored", ast.Constant(name)), [assignment], []))
         Boundaries(node, self._code).cut_at(number)
-        rewriting.hand_calls_to_hook(node, openings)
+        if dispatches:
+            rewriting.hand_calls_to_hook(node, openings)
         node.body[:0] = prologue
 
     def _can_resume(self, node: ast.FunctionDef) -> bool:
@@ -213,6 +221,12 @@ class _Instrumenter(ast.NodeTransformer):
             case ast.Compare(ops=[ast.Is() | ast.IsNot()], comparators=[ast.Constant()]):
                 node.left = self.followed(node.left)
                 return node
+            case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[other]) if self._is_chain(
+                other
+            ):
+                node.left = self.visit(node.left)
+                node.comparators = [self._through("members", self.followed(other))]
+                return node
         return self.generic_visit(node)
 
     def visit_If(self, node: ast.If | ast.IfExp) -> ast.AST:
@@ -227,7 +241,8 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_Pass(self, node: ast.Pass) -> ast.AST:
         if self._marks is not None and node in self._marks.numbers:
             number = ast.Constant(self._marks.numbers[node])
-            return ast.copy_location(ast.Expr(hook_call("boundary", number)), node)
+            rest = ast.Return(ast.Call(hook_call("rest"), [], []))
+            return ast.copy_location(ast.If(hook_call("boundary", number), [rest], []), node)
         if self._marks is not None and node in self._marks.splits:
             names = CALLEE, ARGUMENT
             target = ast.Tuple([ast.Name(name, ast.Store()) for name in names], ast.Store())
@@ -244,20 +259,27 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         # An inner function is instrumented when it is called.
         has_effects = node.decorator_list or _has_defaults(node)
-        return self.visit_Import(node) if has_effects else node
+        return self._unknown(node) if has_effects else node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         return self._through("unknown", node) if _has_defaults(node) else node
 
-    def visit_Import(self, node: ast.stmt) -> list[ast.stmt]:
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        modules = [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            modules = ["." * node.level + (node.module or "")]
+        check = hook_call("imports", *map(ast.Constant, modules))
+        return [ast.copy_location(ast.Expr(check), node), node]
+
+    def _unknown(self, node: ast.stmt) -> list[ast.stmt]:
         return [ast.copy_location(ast.Expr(hook_call("unknown")), node), node]
 
     visit_ImportFrom = visit_Import
-    visit_Global = visit_Import
-    visit_Nonlocal = visit_Import
-    visit_ClassDef = visit_Import
-    visit_AsyncFunctionDef = visit_Import
-    visit_Match = visit_Import
+    visit_Global = _unknown
+    visit_Nonlocal = _unknown
+    visit_ClassDef = _unknown
+    visit_AsyncFunctionDef = _unknown
+    visit_Match = _unknown
 
     def _condition(self, node: ast.expr) -> ast.expr:
         match node:

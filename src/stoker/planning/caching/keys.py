@@ -79,7 +79,9 @@ class Keys:
         ordinal = self._inventory.ordinals.get(id(value))
         if ordinal is None or type(value) in DATA:
             try:
-                summary = self._summariser.deep(value, limits if ordinal is None else _SMALL)
+                summary = self._summariser.deep(
+                    value, limits if ordinal is None else _SMALL, is_held=False
+                )
                 if not summary.is_partial:
                     return [summary.content]
             except Unreadable:

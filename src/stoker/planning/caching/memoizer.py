@@ -5,6 +5,7 @@ import functools
 import pathlib
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -17,11 +18,13 @@ import torch
 from stoker.planning.caching import recording, snapshots
 from stoker.planning.caching.cache import Cache, Inventory
 from stoker.planning.caching.effects import Effect, declaration_of, is_draw
+from stoker.planning.caching.hook import RESTORED, Hook, perform
 from stoker.planning.caching.instrumenting import instrumented
 from stoker.planning.caching.keys import Keys
+from stoker.planning.caching.library_calls import Draws
 from stoker.planning.caching.opening import open_later
 from stoker.planning.caching.recorder import LIMITS, RETURN, Candidate, Recorder, Saved, Saving
-from stoker.planning.caching.recording import RECORDERS, RESTORED, Arguments, Hook, Keywords
+from stoker.planning.caching.recording import RECORDERS, Arguments, Keywords
 from stoker.planning.caching.store import Entry
 from stoker.planning.caching.summaries import Summariser, digest
 from stoker.planning.caching.trace import CONTENT, SAME, Reader, Replay, Split, Trace
@@ -51,6 +54,8 @@ class _Site:
     wanted: set[int] = field(default_factory=set)
     failures: int = 0
     paused_until: float = 0.0
+    #: How many more continuations hand their calls to the dispatcher, unless one reaches a rule.
+    tries: int = 4
     #: The size and the description of its latest entry.
     size: int = 0
     what: str = ""
@@ -142,8 +147,11 @@ class Memoizer:
         problem = "draws a random number"
         try:
             result = _record(recorder, function, arguments, keywords)
-            has_drawn = recorder.has_drawn()
-        except recording.Draws as draw:
+            moved = recorder.drawn_from()
+            # Libraries draw from `random` on their threads. A traced call of it has raised by now.
+            is_unsure = moved == {"random"} and threading.active_count() > 1
+            has_drawn = bool(moved) and not (is_unsure and instrumented(function, Hook))
+        except Draws as draw:
             problem += f" through {draw}()"
             has_drawn = True
         except snapshots.Unstorable as error:
@@ -158,7 +166,12 @@ class Memoizer:
             )
         best = recorder.best
         self._cache.count_miss(what, best.size if best else 0)
-        if key is not None and best is not None and (key.is_identified or not recorder.is_partial):
+        if (
+            key is not None
+            and best is not None
+            and not moved
+            and (key.is_identified or not recorder.is_partial)
+        ):
             self._store.put(key.data, best.header, *best.body)
         return result
 
@@ -173,18 +186,14 @@ class Memoizer:
             dispatch.count_hit()
             if hit.boundary == RETURN:
                 return hit.values
-            code = instrumented(function, Hook)
-            assert code is not None
-            resumed = dispatch.twin_of(function, code.resuming(hit.boundary))
-            RESTORED.set(hit.values)
-            return resumed(*arguments, **keywords)
+            return _continuation(site, function, arguments, keywords, *hit)()
         elif site.trials < _TRIALS or not site.wanted or self._store.has_room(site.size):
             return self._call_recorded(site, key, function, arguments, keywords)
         else:
             self._cache.count_miss(site.what, site.size)
             dispatch.count_hit()
         if recording.open_recorders():
-            return recording.perform(function, arguments, keywords)
+            return perform(function, arguments, keywords)
         return dispatch.unmemoized(function)(*arguments, **keywords)
 
     def _call_recorded(
@@ -198,7 +207,11 @@ class Memoizer:
             global_generators(),
             _circumstances,
             wanted=None if is_trial else site.wanted,
+            is_first=not site.trials,
             is_dry_run=self._is_dry_run,
+        )
+        recorder.continuation = functools.partial(
+            _continuation, site, function, arguments, keywords
         )
         try:
             return _record(recorder, function, arguments, keywords)
@@ -281,6 +294,31 @@ class Memoizer:
             site.paused_until = now + _PAUSE * max(now - start, 1e-4)
 
 
+def _continuation(
+    site: _Site,
+    function: Any,
+    arguments: Arguments,
+    keywords: Keywords,
+    boundary: int,
+    live: dict[str, Any],
+) -> Callable[[], Any]:
+    """Returns what runs a call from a boundary on."""
+    code = instrumented(function, Hook)
+    assert code is not None
+    dispatcher = dispatch.ACTIVE.get()
+    assert dispatcher is not None
+    resumed = dispatch.twin_of(function, code.resuming(boundary, dispatches=site.tries > 0))
+
+    def go_on() -> Any:
+        hits = dispatcher.hits
+        RESTORED.set(live)
+        result = resumed(*arguments, **keywords)
+        site.tries = site.tries - 1 if dispatcher.hits == hits else 256
+        return result
+
+    return go_on
+
+
 def _record(recorder: Recorder, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
     """Makes a call with one more recorder, and offers that the result."""
     outer = RECORDERS.get()
@@ -290,7 +328,7 @@ def _record(recorder: Recorder, function: Any, arguments: Arguments, keywords: K
         recorder.wanted = {RETURN}
     try:
         RECORDERS.set((*outer, recorder))
-        result = recording.perform(function, arguments, keywords)
+        result = perform(function, arguments, keywords)
         if recorder.is_open and (recorder.wanted is None or RETURN in recorder.wanted):
             before = recorder.overhead
             recorder.offer(RETURN, result)

@@ -5,7 +5,9 @@ the code which goes on has the very object, as it would have had.
 """
 
 import collections
+import copyreg
 import io
+import math
 import pickle
 import sys
 import types
@@ -16,6 +18,7 @@ import numpy as np
 import torch
 
 from stoker.fetching.stacking import is_plain
+from stoker.planning.attributes import module_of
 from stoker.planning.caching.summaries import SIMPLE, is_atom
 from stoker.transport.segments import Bytes, View
 
@@ -23,6 +26,13 @@ from stoker.transport.segments import Bytes, View
 _ALIGNMENT = 64
 _CONTAINERS = {list, tuple, dict, set, frozenset}
 _PICKLED = (collections.OrderedDict, slice, torch.Size, types.BuiltinFunctionType)
+_PICKLED_NAMES = {
+    ("PIL", "ImagePalette"),
+    ("transformers", "BatchEncoding"),
+    ("tokenizers", "Encoding"),
+}
+# Code tells these from other NaNs with `is`.
+_NANS = {id(math.nan): "math", id(np.nan): "numpy"}
 # Unpickling a byte takes about as long as copying this many.
 _BYTES_A_PICKLED_BYTE = 4
 
@@ -36,6 +46,9 @@ class _Block(NamedTuple):
 
     address: int
     size: int
+
+    def overlaps(self, other: "_Block") -> bool:
+        return self.address < sum(other) and other.address < sum(self)
 
 
 class _Array(NamedTuple):
@@ -91,7 +104,7 @@ class Snapshot:
 
     def _check_unshared(self, held: list[_Block]) -> None:
         for ours in self._blocks:
-            if any(a < ours.address + ours.size and ours.address < a + size for a, size in held):
+            if any(map(ours.overlaps, held)):
                 raise Unstorable("it is a view of the dataset's memory")
         # `fromarray` gives a read-only image over the array's memory.
         if (held or self._blocks) and any(image.readonly for image in self._images):
@@ -121,9 +134,15 @@ def load(description: Any, body: memoryview, resolve: Callable[[Any], Any]) -> A
             match key:
                 case "array", place:
                     return by_place[place]
-                case "image", place, info:
+                case "image", place, info, palette:
+                    if palette is not None:
+                        pictures[place].putpalette(*palette[1:])
+                        pictures[place].load()
+                        pictures[place].palette = palette[0]
                     pictures[place].info = info
                     return pictures[place]
+                case "nan", module:
+                    return sys.modules[module].nan
             return resolve(key[1])
 
     return Unpickler(io.BytesIO(stream)).load()
@@ -144,20 +163,23 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in SIMPLE:
-            return None
+            return ("nan", _NANS[id(value)]) if id(value) in _NANS else None
         if id(value) in self._references:
             return "held", self._references[id(value)]
+        if kind in (set, frozenset) and len(value) > 1 and not self._any_object:
+            raise TypeError("a set would come back in another order")
         if kind in _CONTAINERS:
             return None
         if kind is not np.memmap and _is_array(value):
             return "array", _place(self.arrays, value)
         if _is_plain_image(value):
-            return "image", _place(self.images, value), value.info
+            return "image", _place(self.images, value), value.info, _palette_of(value)
         return None
 
     def reducer_override(self, value: Any) -> Any:
         is_known = is_atom(value) or type(value) in _PICKLED or isinstance(value, type)
-        if not (is_known or self._any_object):
+        is_known |= (module_of(value).partition(".")[0], type(value).__name__) in _PICKLED_NAMES
+        if not (is_known or self._any_object or value is copyreg.__newobj__):  # type: ignore[attr-defined]
             raise TypeError(f"a {type(value).__name__} is not stored")
         return NotImplemented
 
@@ -181,7 +203,22 @@ def _is_plain_image(value: Any) -> bool:
     if pillow is None or type(value) is not pillow.Image:
         return False
     fields = {name for name, field in vars(value).items() if field is not None}
-    return fields <= {"_im", "_mode", "_size", "info", "readonly", "_readonly"}
+    if "palette" in fields and (value.mode != "P" or value.palette.dirty):
+        return False
+    return fields <= {"_im", "_mode", "_size", "info", "palette", "readonly", "_readonly"}
+
+
+def _palette_of(image: Any) -> tuple[Any, bytes, str] | None:
+    """Returns an image's palette as Python has it, and as Pillow's core has it, with its mode."""
+    if image.palette is None:
+        return None
+    mode = image.im.getpalettemode()
+    return image.palette, bytes(image.getpalette(mode)), mode
+
+
+def overlap(first: Any, second: Any) -> bool:
+    """Returns whether two values are arrays over the same memory."""
+    return _is_array(first) and _is_array(second) and _span(first).overlaps(_span(second))
 
 
 def _start(array: Any) -> int:

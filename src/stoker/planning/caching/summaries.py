@@ -101,7 +101,7 @@ class Summariser:
         """Returns an atom's value, the name of code, and of anything else only its type."""
         kind: Any = type(value)
         if kind in SIMPLE:
-            return value
+            return value if value is not np.nan else ["numpy.nan"]
         if kind in DATA:
             return [kind.__name__]
         if kind is types.FunctionType:
@@ -116,19 +116,21 @@ class Summariser:
             return [value.dtype.str, value.tobytes()]
         return [_name_of(kind), [value.pattern, value.flags] if kind is re.Pattern else repr(value)]
 
-    def deep(self, value: Any, limits: Limits) -> Summary:
-        """Returns the summary of a value and all that it holds. Raises `Unreadable`."""
-        if limits.any_object and id(value) in self._slow:
+    def deep(self, value: Any, limits: Limits, *, is_held: bool = True) -> Summary:
+        """Returns the summary of a value and all that it holds. Raises `Unreadable`.
+
+        `is_held` says that it may be one of the dataset's own objects, and not a sample's.
+        """
+        is_held &= limits.any_object
+        if is_held and id(value) in self._slow:
             return self._slow[id(value)][1]
         start = perf_counter()
         walk = _Walk(self, limits)
         try:
             summary = Summary(digest(walk.tree(value)), walk.members, walk.is_partial)
-        except RecursionError as error:
+        except Exception as error:
             raise Unreadable from error
-        # An array or a list that is made for one sample is never met again.
-        is_held = type(value) not in (np.ndarray, np.memmap, torch.Tensor, tuple, bytes)
-        if limits.any_object and is_held and perf_counter() - start > _SLOW_SECONDS:
+        if is_held and not _is_view(value) and perf_counter() - start > _SLOW_SECONDS:
             if len(self._slow) == 64:
                 self._slow.pop(next(iter(self._slow)), None)
             self._slow[id(value)] = value, summary
@@ -168,17 +170,21 @@ class _Walk:
 
     def _content(self, value: Any) -> Any:
         kind = type(value)
-        if kind in (list, tuple, torch.Size) or _is_named_tuple(value):
+        if kind in (list, tuple, set, frozenset, torch.Size) or _is_named_tuple(value):
             return self._all(value)
         if kind in (dict, collections.OrderedDict):
             return [self._all(value), self._all(value.values())]
-        if kind in (set, frozenset):
-            return sorted(map(digest, self._all(value)))
         if kind is slice:
             return self._all((value.start, value.stop, value.step))
         if kind in (np.ndarray, np.memmap):
-            content = self._all(value.ravel()) if value.dtype == object else self._bytes(value)
-            return [value.dtype.descr, value.shape, value.strides, content]
+            has_objects = value.dtype.hasobject
+            content = self._all(value.ravel().tolist()) if has_objects else self._bytes(value)
+            return [
+                value.dtype.str if value.dtype.isbuiltin else str(value.dtype),
+                value.shape,
+                value.strides,
+                content,
+            ]
         if kind is torch.Tensor and is_plain(value):
             self._check_size(value.nbytes)
             content = self._bytes(memory_of(value.contiguous()))
@@ -270,7 +276,7 @@ def outline(fields: list[dict[str, Any]]) -> bytes:
         if type(value) is str or issubclass(type(value), pathlib.PurePath):
             parts.append(str(value))
         elif type(value) in DATA:
-            with contextlib.suppress(Unreadable, LookupError, TypeError):
+            with contextlib.suppress(Exception):
                 parts.append(len(value))
                 parts.append(summariser.deep((value[0], value[-1]), Limits(256, 1 << 22)).content)
     return digest(parts)
@@ -284,6 +290,29 @@ def _is_installed(value: Any) -> bool:
         return value.__self__ is None or issubclass(type(value.__self__), _NAMED)
     is_code = issubclass(type(value), _NAMED) or type(value) in (types.FunctionType, type(np.sum))
     return is_code and is_library_code(value)
+
+
+def _is_view(value: Any) -> bool:
+    """Returns whether a value is a part of an array, which is a new object at each reading."""
+    if type(value) is torch.Tensor:
+        return value.nbytes < value.untyped_storage().nbytes()
+    return isinstance(value, np.ndarray) and value.nbytes < getattr(value.base, "nbytes", 0)
+
+
+def holds_users_objects(value: Any) -> bool:
+    """Returns whether an object of one of the user's classes is inside some containers."""
+    waiting = [value]
+    seen = {}
+    while waiting:
+        if is_users_module(module_of(item := waiting.pop())):
+            return True
+        if id(item) not in seen and isinstance(item, list | tuple | dict | np.ndarray):
+            seen[id(item)] = item
+            if isinstance(item, np.ndarray):
+                item = item.ravel().tolist() if item.dtype.hasobject else ()
+            members = item.values() if isinstance(item, dict) else item
+            waiting += () if SIMPLE.issuperset(map(type, members)) else members
+    return False
 
 
 def _is_named_tuple(value: Any) -> bool:

@@ -6,6 +6,7 @@ the user's code, or changes anything.
 """
 
 import collections
+import functools
 import sys
 import types
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ import torch
 from stoker.planning.attributes import MISSING, Property, attribute, class_attribute, module_of
 from stoker.planning.caching.effects import KEEP_BYTES
 from stoker.planning.caching.summaries import Limits, Summariser, Summary, Unreadable
-from stoker.planning.caching.versions import FileVersion
+from stoker.planning.caching.versions import FileVersion, mapped_for_writing
 
 # The kinds of step, and what their operands are.
 ATTRIBUTE = 0  # Its name.
@@ -28,6 +29,8 @@ CELL = 5  # Its place in the closure.
 PART = 6  # 0 for the start of a `Compose` that draws nothing, and 1 for the rest.
 SAME = 7  # The number of another value, which is this very object.
 CONTENT = 8
+HAS_ATTRIBUTE = 9  # Its name.
+HAS_ITEM = 10  # Its key.
 
 #: The number of the value that it reads from, its kind, and its operand.
 Step = tuple[int, int, Any]
@@ -71,6 +74,11 @@ class Reader:
         #: By the `id` of the whole.
         self.splits: dict[int, Split] = {}
 
+    @functools.cached_property
+    def changing_inodes(self) -> frozenset[int]:
+        """Those of the files that may change with no new version."""
+        return mapped_for_writing()
+
     def read(self, owner: Any, kind: int, operand: Any) -> Any:
         """Returns one step's value. Raises `Unreadable`, or the error that reading it gives."""
         if kind == ATTRIBUTE:
@@ -83,6 +91,12 @@ class Reader:
             if type(owner) not in _INDEXED and not _is_of_pandas(owner):
                 raise Unreadable
             return owner[operand] if kind == ITEM else len(owner)
+        if kind == HAS_ITEM:
+            if type(owner) not in (dict, collections.OrderedDict, set, frozenset):
+                raise Unreadable
+            return operand in owner
+        if kind == HAS_ATTRIBUTE:
+            return _has_attribute(owner, operand)
         if kind == CELL:
             return owner.__closure__[operand].cell_contents
         if kind == CLASS_ATTRIBUTE:
@@ -148,6 +162,17 @@ def split_all(transforms: list[Any]) -> list[Split]:
                 parts = type(whole)(members[:count]), type(whole)(members[count:])
                 splits.append(Split(whole, members, parts))
     return splits
+
+
+def _has_attribute(owner: Any, name: str) -> bool:
+    if hasattr(type(owner), "__getattr__") or type(owner) is types.ModuleType:
+        raise Unreadable
+    try:
+        if is_computed(attribute(owner, name)):
+            raise Unreadable
+    except AttributeError:
+        return False
+    return True
 
 
 def _is_of_pandas(value: Any) -> bool:

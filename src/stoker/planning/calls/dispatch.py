@@ -27,6 +27,8 @@ Rule = Callable[..., Any]
 # one call has.
 _FIRST_TRIES = 12
 _LATER_TRIES = 256
+# Long loops call their methods, none of which has a rule.
+_BUILTINS = frozenset({str, list, tuple, dict})
 
 #: Set while a batch is made. A thread that the user's code starts has none.
 ACTIVE: "ContextVar[Dispatcher | None]" = ContextVar("dispatcher", default=None)
@@ -44,6 +46,8 @@ class Memoizing(Protocol):
 
 def callee(function: Any) -> Any:
     """Returns what `memoized` or else `unmemoized` returns."""
+    if type(function) is types.BuiltinMethodType and type(function.__self__) in _BUILTINS:
+        return function
     dispatcher = ACTIVE.get()
     return function if dispatcher is None else dispatcher.callee(function)
 
@@ -87,6 +91,8 @@ def followed(function: Any) -> Any:
 
 def indexed(container: Any) -> Any:
     """Returns what to subscript in the place of `container`."""
+    if type(container) in _BUILTINS:
+        return container
     method = class_attribute(type(container), "__getitem__")
     if type(method) is not types.FunctionType or (other := callee(method)) is method:
         return container

@@ -1,6 +1,7 @@
 """The plan that runs a dataset's own code, with rules for the calls that it makes."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -14,11 +15,11 @@ from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, GetitemsResult, MapFetcher, SampleLocations
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.planning.caching import memoizer
+from stoker.planning.caching import memoizer, pixels
 from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.dry_run import dry_run
+from stoker.planning.caching.hook import Hook
 from stoker.planning.caching.instrumenting import instrumented
-from stoker.planning.caching.recording import Hook
 from stoker.planning.caching.trace import split_all
 from stoker.planning.calls import dispatch, npy
 from stoker.planning.calls.survey import Survey
@@ -59,6 +60,10 @@ class CallPlan:
         self.uses_cache = is_recorded or uses_cache(self._base)
         with contextlib.suppress(NoPlan):
             self._add_image_rules(survey)
+        pillow = sys.modules.get("PIL.Image")
+        if self._cache is not None and pillow is not None and is_original_at(pillow, "open"):
+            rule = functools.partial(pixels.open_image, self._cache, pillow.open)
+            self._rules.append((pillow.open, rule))
         if survey.reaches(np.load) and is_original_at(np, "load"):
             self._rules.append((np.load, npy.load))
             self._steps.append(Step("np.load", "compiled for plain .npy files"))
