@@ -98,7 +98,11 @@ def test_json_has_the_findings_and_nothing_else(doctor):
     assert [(s["workers"], s["torch"] > 0, s["stoker"] > 0) for s in findings["speeds"]] == [
         (workers, True, True) for workers in (0, 2)
     ]
-    assert ["own copy of the generator" in trap for trap in findings["traps"]] == [True]
+    (trap,) = findings["traps"]
+    assert "own copy of the generator" in trap
+    assert "Pass seed=0 (or any number) to stoker.DataLoader" in trap
+    current = findings["current"]
+    assert (current["workers"], findings["gain"]) == (0, current["stoker"] / current["torch"])
     assert findings["line"] == (
         "loader = stoker.DataLoader(dataset, batch_size=2, shuffle=True, drop_last=True, "
         f"num_workers={findings['best_workers']}, seed=0)"
@@ -106,14 +110,17 @@ def test_json_has_the_findings_and_nothing_else(doctor):
 
 
 def test_the_report_on_a_dataset_in_a_module(doctor):
-    status, out, _ = doctor("training:table", "--batch-size", "50")
+    status, out, progress = doctor("training:table", "--batch-size", "50")
     assert status == 0
+    assert "[1/8] timing num_workers=2" in progress
     for text in (
         "fully compiled",
         "█",
         "✓  Batches are identical",
         "✓  Resume is exact",
         "No traps",
+        "with the same arguments",
+        "The change that gains most",
     ):
         assert text in out
     assert "stoker.DataLoader(dataset, batch_size=50, shuffle=True, num_workers=" in out
@@ -123,7 +130,7 @@ def test_a_dataset_that_works_only_in_workers(doctor):
     findings = json.loads(doctor("training.py:opens_in_workers", "--json")[1])
     assert [speed["workers"] for speed in findings["speeds"]] == [2]
     assert [step["step"] for step in findings["breakdown"]] == ["read", "collate"]
-    assert findings["line"].endswith("worker_init_fn=worker_init_fn, num_workers=2, timeout=9)")
+    assert "worker_init_fn=worker_init_fn, num_workers=2, timeout=9" in findings["line"]
 
 
 def test_it_says_that_an_executor_is_not_examined(doctor):
@@ -139,7 +146,8 @@ def test_data_that_never_repeats_fails_both_checks(doctor):
 @pytest.mark.parametrize(
     ("target", "text"),
     [
-        ("training.py", "should be FILE.py:NAME"),
+        ("training.py:", "should be FILE.py:NAME"),
+        ("absent.py", "there is no file absent.py"),
         ("absent.py:loader", "there is no file absent.py"),
         ("training.py:make_lodaer", "has no 'make_lodaer'; it has 'make_loader'"),
         ("training.py:number", "is not a loader or a dataset: its type is int"),
@@ -152,5 +160,7 @@ def test_data_that_never_repeats_fails_both_checks(doctor):
 )
 def test_a_wrong_target_gives_one_line(doctor, target, text):
     status, out, error = doctor(target)
-    assert (status > 0, out, error.count("\n")) == (True, "", 1)
-    assert text in error
+    *progress, message = error.splitlines()
+    assert (status > 0, out) == (True, "")
+    assert text in message
+    assert all(line.startswith(("[", "Running")) for line in progress)

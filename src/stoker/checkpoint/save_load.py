@@ -212,7 +212,7 @@ def _adapt_to_this_rank(body: StateBody, rank: int, warner: WarnOnce) -> None:
             "other-rank",
             f"Rank {rank} was given the state of rank {body['loader']['rank']}. It resumes at the "
             f"same position with its own generators, but {reason}. Save and load a state on each "
-            "rank, or pass seed=.",
+            "rank, or pass seed=0 (or any number) to stoker.DataLoader.",
         )
     body["marks"] = list(map(worker_state.for_another_rank, body["marks"]))
     if body["position"] is None:

@@ -1,69 +1,92 @@
-"""Timing each of a dataset's transforms, while the dataset runs as written."""
+"""Where a sample's time goes, while the dataset runs as written."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from time import perf_counter
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from torch.nn import ModuleDict, ModuleList
+import threadpoolctl
+import torch
 
-from stoker._types import UserObject
+from stoker import DataLoader, Stats
+from stoker._types import Batch, Sample
+from stoker.cli.findings import StepTime
+from stoker.cli.timers import timing_steps
+from stoker.cli.trials import Trials
 from stoker.loader.extension import innermost
 
-_ATTRIBUTES = ("transform", "target_transform", "transforms")
-_CHAINS = ("Compose",)
+
+class Breakdown(NamedTuple):
+    """The time of each step, and the share of their sum that needed no CPU."""
+
+    steps: list[StepTime]
+    idle_fraction: float
 
 
-class TimedCall:
-    """Wraps a function, and adds up the time of its calls."""
-
-    def __init__(self, function: Callable[..., UserObject]) -> None:
-        self.function = function
-        self.seconds = 0.0
-
-    def __call__(self, *arguments: UserObject, **keywords: UserObject) -> UserObject:
-        start = perf_counter()
-        try:
-            return self.function(*arguments, **keywords)
-        finally:
-            self.seconds += perf_counter() - start
-
-    def __getattr__(self, name: str) -> UserObject:
-        return getattr(object.__getattribute__(self, "function"), name)
-
-    @property
-    def name(self) -> str:
-        """The name of the function, or of its class."""
-        return getattr(self.function, "__name__", type(self.function).__name__)
+def break_down(trials: Trials) -> Breakdown:
+    """Times the dataset's own code, decoding, each transform and collation."""
+    try:
+        return _time_steps(trials)
+    except Exception:
+        if not trials.workers:
+            raise
+    # The dataset works only in a worker, where its transforms cannot be timed from here.
+    with trials.build(DataLoader, trials.workers, optimize=False) as loader:
+        stats = _run_briefly(loader, trials.seconds)
+    stages = {stage: stats.stage_seconds[stage] for stage in ("read", "collate")}
+    return Breakdown(_per_sample(stages, stats), 0.0)
 
 
-def _is_single(step: UserObject) -> bool:
-    """Returns whether `step` is one transform, not a container that the dataset may loop over."""
-    is_pair = type(step).__name__ == "StandardTransform"
-    return callable(step) and not is_pair and not isinstance(step, ModuleList | ModuleDict)
+def _time_steps(trials: Trials) -> Breakdown:
+    timed_in_collation = 0.0
+
+    def collate(samples: list[Sample]) -> Batch:
+        nonlocal timed_in_collation
+        before = stopwatch.total
+        batch = timed_collate(samples)
+        timed_in_collation += stopwatch.total - before
+        return batch
+
+    as_written = {"optimize": False, "seed": None, "concurrency": 1, "cache": 0}
+    with _one_thread(), timing_steps(trials.dataset) as stopwatch:
+        timed_collate = stopwatch.wrap("collate", trials.loader.collate_fn)
+        with trials.build(DataLoader, 0, collate_fn=collate, **as_written) as loader:
+            cpu_start = time.process_time()
+            queued_start = stopwatch.queued_seconds()
+            stats = _run_briefly(loader, trials.seconds)
+            cpu_seconds = time.process_time() - cpu_start
+            queued = stopwatch.queued_seconds() - queued_start
+    rest = max(stats.stage_seconds["read"] - queued - (stopwatch.total - timed_in_collation), 0)
+    method = "__iter__" if trials.is_stream else "__getitem__"
+    own = f"{type(next(innermost(trials.dataset))).__name__}.{method}"
+    if len(stopwatch.seconds) > 1:
+        own += ", the rest"
+    steps = _per_sample({own: rest, **stopwatch.seconds}, stats)
+    return Breakdown(steps, max(1 - (cpu_seconds + queued) / stats.wall_seconds, 0))
 
 
 @contextlib.contextmanager
-def timing_transforms(dataset: UserObject) -> Iterator[list[TimedCall]]:
-    """Wraps each of the dataset's transforms in a `TimedCall`, for the length of the block."""
-    timed_calls: list[TimedCall] = []
-    with contextlib.ExitStack() as undo:
+def _one_thread() -> Iterator[None]:
+    """Gives torch, BLAS and OpenMP one thread, as they have in a worker."""
+    threads = torch.get_num_threads()
+    try:
+        with threadpoolctl.threadpool_limits(1):
+            torch.set_num_threads(1)
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
-        def replace(holder: UserObject, keys: Iterable[UserObject]) -> None:
-            for key in keys:
-                if type(step := holder[key]) is TimedCall:
-                    continue
-                steps = (
-                    getattr(step, "transforms", None) if type(step).__name__ in _CHAINS else step
-                )
-                if type(steps) is list:
-                    replace(steps, range(len(steps)))
-                elif _is_single(step):
-                    undo.callback(holder.__setitem__, key, step)
-                    timed = TimedCall(step)
-                    holder[key] = timed
-                    timed_calls.append(timed)
 
-        for part in innermost(dataset):
-            fields = getattr(part, "__dict__", {})
-            replace(fields, [name for name in _ATTRIBUTES if name in fields])
-        yield timed_calls
+def _run_briefly(loader: DataLoader[Any], seconds: float) -> Stats:
+    deadline = time.perf_counter() + seconds
+    for _ in loader:
+        if time.perf_counter() > deadline:
+            break
+    return loader.stats()
+
+
+def _per_sample(seconds: dict[str, float], stats: Stats) -> list[StepTime]:
+    return [
+        {"step": step, "microseconds": total / stats.samples * 1e6}
+        for step, total in seconds.items()
+    ]

@@ -3,23 +3,55 @@
 from rich.bar import Bar
 from rich.console import Group, RenderableType
 from rich.padding import Padding
+from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from stoker.cli.doctor import DoctorReport
+from stoker.cli.findings import MIN_SPEEDUP, DoctorReport, ScriptReport
 from stoker.diagnostics.stats import format_duration
 
 _BAR = 32
+_FILES_SHOWN = 5
+
+
+def render_script(script: ScriptReport) -> Group:
+    """Returns the report on each of a script's loaders, and on how far the script ran."""
+    parts: list[RenderableType] = []
+    for number, report in enumerate(script.loaders, 1):
+        title = f"Loader {number} of {len(script.loaders)}, built at {report.location}"
+        failure = Text(f"It could not be examined: {report.error}", "red")
+        parts += [Rule(Text(title, "bold"), align="left"), Text()]
+        parts += [failure if report.error else render(report), Text()]
+    lines = [Text(line) for line in describe_run(script)]
+    return Group(*parts, Rule(Text("The script", "bold"), align="left"), *lines)
+
+
+def describe_run(script: ScriptReport) -> list[str]:
+    """Returns sentences on where the script ended, and on what the doctor left out or held back."""
+    lines = [script.ending]
+    if script.not_reached:
+        lines.append(
+            f"It had not built the DataLoader at {', '.join(script.not_reached)}. For a loader "
+            "that is built later, use --short-epochs, or name its function as FILE.py:NAME."
+        )
+    if script.not_examined:
+        lines.append(f"Other loaders from the same lines were left out: {script.not_examined}.")
+    if files := script.protected_files:
+        more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
+        lines.append(f"It was kept from changing {', '.join(files[:_FILES_SHOWN])}{more}.")
+    return lines
 
 
 def render(report: DoctorReport) -> Group:
-    """Returns the report as something that `rich` can print."""
+    """Returns the report on one loader as something that `rich` can print."""
     sections: dict[str, RenderableType] = {
         "Environment": _environment(report),
         "Plan": Text(report.plan),
-        "Where a sample's time goes, run as written": _breakdown(report),
+        "Where a sample's time goes, run as written on one thread": _breakdown(report),
         "Samples a second": _speeds(report),
         "Checks": _checks(report),
+        "What Stoker gains": _gain(report),
+        "The change that gains most": _changes(report),
     }
     parts: list[RenderableType] = []
     for title, body in sections.items():
@@ -65,6 +97,38 @@ def _speeds(report: DoctorReport) -> Table:
         table.add_row(
             "", "Stoker", Bar(top, 0, ours, width=_BAR, color="green"), f"{ours:,.0f}", ratio
         )
+    return table
+
+
+def _gain(report: DoctorReport) -> Text:
+    current = report.current
+    assert current is not None
+    ours = f"{current['stoker']:,.0f} samples a second"
+    if report.gain is None:
+        return Text(f"torch's loader fails on this dataset. Stoker gives {ours}.")
+    figures = f"{ours} against {current['torch']:,.0f}, with num_workers={current['workers']}."
+    if report.gain < MIN_SPEEDUP:
+        return Text(f"No clear gain with the same arguments ({report.gain:.2f}×): {figures}")
+    return Text.assemble(
+        (f"{report.gain:,.1f}× torch's speed", "green"),
+        f" with the same arguments: {figures}\n",
+        "Training gains only the time that it now waits for data.",
+    )
+
+
+def _changes(report: DoctorReport) -> RenderableType:
+    if not report.changes:
+        text = "No other argument that was tried is clearly faster."
+        if report.level != "full":
+            slowest = max(report.breakdown, key=lambda step: step["microseconds"])
+            text += f" As written, the slowest step is {slowest['step']}."
+        return Text(text)
+    table = _grid("left", "left")
+    for number, change in enumerate(report.changes):
+        text = f"a further {change['speedup']:,.1f}×"
+        text += f" ({change['note']})" if change["note"] else ""
+        argument = f"{change['option']}={change['value']!r}"
+        table.add_row(Text(f"or {argument}") if number else Text(argument, "green"), Text(text))
     return table
 
 

@@ -5,14 +5,15 @@ from typing import Any
 from torch.utils import data
 
 from stoker._types import AnyLoader
+from stoker.cli.findings import Change
 from stoker.loader.extension import DEFAULTS, is_one_pass, own_options
 
 _PLAIN = {"pin_memory": False, "in_order": True}
 _FOR_WORKERS = {"persistent_workers": False, "prefetch_factor": 2, "timeout": 0}
 
 
-def line_for(loader: AnyLoader, workers: int, own: dict[str, Any]) -> str:
-    """Returns code that builds this loader with `workers` and Stoker's `own` options."""
+def line_for(loader: AnyLoader, workers: int, own: dict[str, Any], change: Change | None) -> str:
+    """Returns code that builds this loader with `workers`, Stoker's `own` options and a change."""
     objects = {"generator": loader.generator, "worker_init_fn": workers and loader.worker_init_fn}
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         objects["collate_fn"] = loader.collate_fn
@@ -25,6 +26,8 @@ def line_for(loader: AnyLoader, workers: int, own: dict[str, Any]) -> str:
     values |= {name: value for name, value in own.items() if value != DEFAULTS[name]}
     if own and (device := own_options(loader)["device"]) is not None:
         values["device"] = str(device)
+    if change is not None and (workers or change["option"] not in _FOR_WORKERS):
+        values[change["option"]] = change["value"]
     parts = ["dataset", *_order(loader), *(f"{name}={name}" for name in objects if objects[name])]
     parts += [f"{name}={value!r}" for name, value in values.items()]
     return f"loader = stoker.DataLoader({', '.join(parts)})"

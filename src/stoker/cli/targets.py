@@ -4,7 +4,9 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import os
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Callable
@@ -17,6 +19,11 @@ from stoker._types import AnyLoader, UserObject
 
 class TargetError(Exception):
     """A target cannot be found, or gives no usable loader. The message is one line."""
+
+
+def is_script(target: str) -> bool:
+    """Returns whether the target is a whole script, and not `FILE.py:NAME` or `MODULE:NAME`."""
+    return ":" not in target or target.endswith(".py") or os.path.isfile(target)
 
 
 def find_loader(target: str, batch_size: int) -> AnyLoader:
@@ -49,14 +56,18 @@ def one_line(error: BaseException) -> str:
     """Returns an error's type, text and notes on one line, with the user's line that raised it."""
     notes = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
     text = " ".join(f"{type(error).__name__}: {error} {' '.join(notes)}".split())
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = str(Path(__file__).parents[1])
-    theirs = [
-        f
-        for f in frames
-        if not f.filename.startswith((ours, "<")) and "-packages" not in f.filename
-    ]
+    theirs = users_frames(traceback.extract_tb(error.__traceback__))
     return text + (f" ({Path(theirs[-1].filename).name}:{theirs[-1].lineno})" if theirs else "")
+
+
+def users_frames(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Returns the frames that are not Stoker's, Python's own or an installed package's."""
+    others = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), "<")
+    return [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(others) and "-packages" not in frame.filename
+    ]
 
 
 def _is_dataset(obj: UserObject) -> bool:

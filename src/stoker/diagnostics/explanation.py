@@ -32,6 +32,8 @@ class Explanation:
     _subject: str
     _placement: str
     _steps: tuple[Step, ...]
+    #: With a `cache=`, an estimate of the budget that would hold all of the repeatable work.
+    _cache_bytes: int = 0
 
     __module__ = "stoker"
 

@@ -18,12 +18,13 @@ from stoker.loader.installation import checked_options, engine_of, installed_opt
 from stoker.loader.options import DEFAULTS, own_options, read_config
 from stoker.objects.comparison import batch_signature
 from stoker.objects.datasets import innermost
+from stoker.planning.cache import parse_size
 from stoker.randomness.generators import Generators, GeneratorStates, global_generators
 from stoker.randomness.seeds import SeedDomain, derive
 from stoker.sampling.cursor_factory import is_one_pass
 from stoker.sampling.sampler_info import SamplerInfo
 from stoker.transport.segments import has_memfd
-from stoker.tuning.resources import cores
+from stoker.tuning.resources import cores, free_memory
 
 __all__ = [
     "DEFAULTS",
@@ -31,10 +32,12 @@ __all__ = [
     "Generators",
     "StateDict",
     "batch_signature",
+    "cache_bytes",
     "check_version",
     "checked_options",
     "choose_epoch",
     "cores",
+    "free_memory",
     "generators_of",
     "global_generators",
     "has_memfd",
@@ -49,6 +52,7 @@ __all__ = [
     "on_first_use",
     "order_seed",
     "own_options",
+    "parse_size",
     "read_config",
     "reopen",
     "runs_on_stoker",
@@ -66,6 +70,14 @@ def runs_on_stoker(loader: object) -> bool:
 def on_first_use(callback: Callable[[Explanation], list[StatsAccumulator]]) -> None:
     """Has each loader pass its plan to `callback`, and add its epochs' totals to the result."""
     Engine.on_first_use = callback
+
+
+def cache_bytes(explanation: Explanation) -> int:
+    """Returns the budget that would hold all of a loader's repeatable work, or 0 if it has none.
+
+    It is an estimate, which is made only when a loader that has a `cache=` is explained.
+    """
+    return explanation._cache_bytes
 
 
 def save_state(loader: AnyLoader) -> StateDict:

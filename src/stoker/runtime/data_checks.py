@@ -22,7 +22,8 @@ _DIVERGENCES = {
     "buffer, a seed or a value that the training loop changes. Add that, or remove state_dict() so "
     "that it is replayed from its start.",
     "shared": "It shares a random generator with the training loop, whose draws are not replayed. "
-    "That is harmless only if those draws just augment. Pass seed=, or use workers.",
+    "That is harmless only if those draws just augment. Pass seed=0 (or any number) to "
+    "stoker.DataLoader, or use workers.",
 }
 
 
@@ -81,7 +82,7 @@ class DataChecks:
                 "missing-set-epoch",
                 "DistributedSampler gives the same order as in the last epoch. Call "
                 "loader.set_epoch(epoch) or sampler.set_epoch(epoch) before each one, or pass "
-                "seed=.",
+                "seed=0 (or any number) to stoker.DataLoader.",
             )
         size = len(sampler.dataset)
         batch_sampler = builtin.split(progress.sampler_info.sampler).batch_sampler
@@ -113,8 +114,8 @@ class DataChecks:
             self._warner.warn(
                 "copied-generator",
                 f"Each worker draws from its own copy of the generator {name}, "
-                "so the same numbers repeat in every worker and epoch. Pass seed=, or reseed "
-                "it in worker_init_fn.",
+                "so the same numbers repeat in every worker and epoch. Pass seed=0 (or any "
+                "number) to stoker.DataLoader, or reseed the generator in worker_init_fn.",
             )
         if name := report.get("unseeded_generator"):
             self._warner.warn(

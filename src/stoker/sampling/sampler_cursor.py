@@ -210,7 +210,8 @@ class SamplerCursor(Cursor):
             raise StateError(
                 f"the sampler, a {self._name}, gave other indices in its first {saved['batches']} "
                 "batches than when the state was saved. Construct it as it was then, or give it "
-                "state_dict() and load_state_dict(). If it draws as it goes, pass seed=."
+                "state_dict() and load_state_dict(). If it draws as it goes, pass seed=0 (or any "
+                "number) to stoker.DataLoader."
             )
         return index_batches
 
