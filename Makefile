@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# A command to run Ray and several ranks under, such as one that allows no network but loopback.
+# A command to run Ray and several ranks under, such as .ci/loopback-only.
 ISOLATED ?=
 
-.PHONY: demo test test-integration test-versions test-portable test-gpu soak lint bench bench-gpu
+.PHONY: demo test test-integration test-versions test-portable test-gpu soak lint docs bench bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# mkdocstrings formats signatures with the ruff that it finds on the path.
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 bench: $(VENV)/.dev $(VENV)/.bench
 	$(ISOLATED) $(BIN)/python -m benchmarks $(ARGS)

@@ -26,6 +26,12 @@ jobs:
       - run: python -m pip install --editable ".[dev]"
       - run: python -m pytest -q -n auto --timeout 1800 "-m=${{ matrix.select }}"
 
+  docs:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: make docs
+
   versions:
     runs-on: ubuntu-latest
     steps:

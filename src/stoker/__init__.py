@@ -36,7 +36,7 @@ from stoker.sampling.samplers import (
 )
 from stoker.transport.packed_list import PackedList
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchSampler",

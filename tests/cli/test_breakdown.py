@@ -94,7 +94,7 @@ def test_waiting_for_a_core_is_not_charged_to_a_step(monkeypatch):
     clock = Clock()
     queue = Clock()
     monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(Stopwatch, "queued_seconds", lambda _: queue.now)
+    monkeypatch.setattr(Stopwatch, "_queued_seconds", lambda _: queue.now)
 
     def step():
         clock.now += 10

@@ -112,7 +112,7 @@ def test_json_has_the_findings_and_nothing_else(doctor):
 def test_the_report_on_a_dataset_in_a_module(doctor):
     status, out, progress = doctor("training:table", "--batch-size", "50")
     assert status == 0
-    assert "[1/8] timing num_workers=2" in progress
+    assert "[2/9] timing num_workers=2" in progress
     for text in (
         "fully compiled",
         "█",

@@ -1,15 +1,16 @@
 """Where a sample's time goes, while the dataset runs as written."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import threadpoolctl
 import torch
 
 from stoker import DataLoader, Stats
-from stoker._types import Batch, Sample
+from stoker._types import Batch
 from stoker.cli.findings import StepTime
 from stoker.cli.timers import timing_steps
 from stoker.cli.trials import Trials
@@ -32,37 +33,29 @@ def break_down(trials: Trials) -> Breakdown:
             raise
     # The dataset works only in a worker, where its transforms cannot be timed from here.
     with trials.build(DataLoader, trials.workers, optimize=False) as loader:
-        stats = _run_briefly(loader, trials.seconds)
+        _run_briefly(iter(loader), trials.seconds)
+        stats = loader.stats()
     stages = {stage: stats.stage_seconds[stage] for stage in ("read", "collate")}
     return Breakdown(_per_sample(stages, stats), 0.0)
 
 
 def _time_steps(trials: Trials) -> Breakdown:
-    timed_in_collation = 0.0
-
-    def collate(samples: list[Sample]) -> Batch:
-        nonlocal timed_in_collation
-        before = stopwatch.total
-        batch = timed_collate(samples)
-        timed_in_collation += stopwatch.total - before
-        return batch
-
-    as_written = {"optimize": False, "seed": None, "concurrency": 1, "cache": 0}
-    with _one_thread(), timing_steps(trials.dataset) as stopwatch:
-        timed_collate = stopwatch.wrap("collate", trials.loader.collate_fn)
-        with trials.build(DataLoader, 0, collate_fn=collate, **as_written) as loader:
-            cpu_start = time.process_time()
-            queued_start = stopwatch.queued_seconds()
-            stats = _run_briefly(loader, trials.seconds)
-            cpu_seconds = time.process_time() - cpu_start
-            queued = stopwatch.queued_seconds() - queued_start
-    rest = max(stats.stage_seconds["read"] - queued - (stopwatch.total - timed_in_collation), 0)
     method = "__iter__" if trials.is_stream else "__getitem__"
     own = f"{type(next(innermost(trials.dataset))).__name__}.{method}"
-    if len(stopwatch.seconds) > 1:
-        own += ", the rest"
-    steps = _per_sample({own: rest, **stopwatch.seconds}, stats)
-    return Breakdown(steps, max(1 - (cpu_seconds + queued) / stats.wall_seconds, 0))
+    as_written = {"optimize": False, "seed": None, "concurrency": 1, "cache": 0}
+    with _one_thread(), timing_steps(trials.dataset) as stopwatch:
+        collate = stopwatch.wrap("collate", trials.loader.collate_fn)
+        with trials.build(DataLoader, 0, collate_fn=collate, **as_written) as loader:
+            next_batch = stopwatch.wrap(own, next)
+            cpu_start = time.process_time()
+            _run_briefly(map(next_batch, itertools.repeat(iter(loader))), trials.seconds)
+            cpu_seconds = time.process_time() - cpu_start
+            stats = loader.stats()
+    seconds = stopwatch.seconds
+    if len(seconds) > 2:
+        seconds = {f"{own}, the rest": seconds.pop(own), **seconds}
+    idle = 1 - cpu_seconds / stopwatch.total if stopwatch.total > cpu_seconds else 0.0
+    return Breakdown(_per_sample(seconds, stats), idle)
 
 
 @contextlib.contextmanager
@@ -77,12 +70,11 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _run_briefly(loader: DataLoader[Any], seconds: float) -> Stats:
+def _run_briefly(batches: Iterator[Batch], seconds: float) -> None:
     deadline = time.perf_counter() + seconds
-    for _ in loader:
+    for _ in batches:
         if time.perf_counter() > deadline:
             break
-    return loader.stats()
 
 
 def _per_sample(seconds: dict[str, float], stats: Stats) -> list[StepTime]:

@@ -16,6 +16,9 @@ from stoker.loader import extension
 
 # Fewer workers are preferred unless more are this much quicker.
 _WORTHWHILE = 1.05
+# Workers load during the training step, which the timings cannot show. Dropping them is suggested
+# only if that is this much quicker.
+_WORTH_LOSING_OVERLAP = 2
 # A dataset that uses the CPU for less of its time may gain from `concurrency=`.
 _MOSTLY_IDLE = 0.75
 
@@ -57,6 +60,7 @@ class Doctor:
             for count in sorted({*self._counts, workers}, reverse=True)
         }
         return [
+            ("compiling kernels", lambda: self._trials.warm_up(max(timings))),
             *(step for count, step in timings.items() if count or not workers),
             ("comparing with torch", self._compare),
             ("resuming", self._resume),
@@ -122,10 +126,15 @@ class Doctor:
 
     def _best_workers(self) -> int:
         repeats = "repeated-stream" in self._warning_codes
+
+        def merit(speed: Speed) -> float:
+            loses_overlap = self._trials.workers and not speed["workers"]
+            return speed["stoker"] / (_WORTH_LOSING_OVERLAP if loses_overlap else 1)
+
         best = self._report.speeds[0]
         for speed in self._report.speeds:
             is_allowed = speed["workers"] <= 1 or not repeats
-            if is_allowed and speed["stoker"] > best["stoker"] * _WORTHWHILE:
+            if is_allowed and merit(speed) > merit(best) * _WORTHWHILE:
                 best = speed
         return best["workers"]
 

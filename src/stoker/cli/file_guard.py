@@ -1,6 +1,7 @@
 """`FileGuard`, which keeps a script from overwriting or removing the user's files."""
 
 import builtins
+import contextlib
 import functools
 import io
 import os
@@ -22,7 +23,8 @@ class FileGuard:
     """
 
     def __init__(self) -> None:
-        self.is_active = True
+        self._is_installed = False
+        self._undo = contextlib.ExitStack()
         #: Set once the script's results are no longer those of a real run.
         self.protects_new_files = False
         #: The files that would have been changed, in order.
@@ -30,7 +32,8 @@ class FileGuard:
         self._created: set[str] = set()
 
     def install(self) -> None:
-        """Replaces the functions for the rest of this process."""
+        """Replaces the functions."""
+        self._is_installed = True
         replacements: list[tuple[UserObject, str, Callable[..., UserObject]]] = [
             (builtins, "open", self._open),
             (io, "open", self._open),
@@ -43,20 +46,29 @@ class FileGuard:
             (os, "mkdir", self._make_folder),
             (shutil, "rmtree", self._remove_folder),
         ]
-        for owner, name, replacement in replacements:
-            original = getattr(owner, name)
-            setattr(
-                owner, name, functools.wraps(original)(functools.partial(replacement, original))
-            )
         # Python 3.10's `Path` has its own references to them.
         if accessor := getattr(Path, "_accessor", None):
-            accessor.open = io.open
-            for name in ("unlink", "rename", "replace", "mkdir"):
-                setattr(accessor, name, getattr(os, name))
+            replacements += [
+                (accessor, "open", self._open),
+                (accessor, "unlink", self._remove),
+                (accessor, "rename", self._rename),
+                (accessor, "replace", self._rename),
+                (accessor, "mkdir", self._make_folder),
+            ]
+        for owner, name, replacement in replacements:
+            original = getattr(owner, name)
+            self._undo.callback(setattr, owner, name, original)
+            guarded = functools.partial(replacement, original)
+            setattr(owner, name, functools.update_wrapper(guarded, original))
+
+    def uninstall(self) -> None:
+        """Puts the functions back, so that the planner and the timings see the real ones."""
+        self._is_installed = False
+        self._undo.close()
 
     def _absolute(self, file: UserObject) -> str | None:
         """Returns the path of `file`, or None if the guard leaves it alone."""
-        if not self.is_active or not isinstance(file, str | bytes | os.PathLike):
+        if not self._is_installed or not isinstance(file, str | bytes | os.PathLike):
             return None
         path = os.path.realpath(os.fsdecode(file))
         return None if path.endswith(".lock") or "__pycache__" in path else path

@@ -10,7 +10,7 @@ from rich.text import Text
 from stoker.cli.findings import MIN_SPEEDUP, DoctorReport, ScriptReport
 from stoker.diagnostics.stats import format_duration
 
-_BAR = 32
+_BAR = 24
 _FILES_SHOWN = 5
 
 

@@ -15,9 +15,11 @@ import json
 import multiprocessing.util
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 import types
 from pathlib import Path
@@ -25,12 +27,13 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
-from stoker import uninstall
+from stoker import DataLoader, uninstall
 from stoker.cli.doctor import Doctor
 from stoker.cli.file_guard import FileGuard
 from stoker.cli.findings import DoctorReport, ScriptReport
 from stoker.cli.interception import BuiltLoader, Interceptor, location
 from stoker.cli.targets import TargetError, one_line
+from stoker.loader.extension import DEFAULTS, own_options
 
 _MAX_LOADERS_A_LINE = 3
 _INTERRUPTED = 130
@@ -126,9 +129,8 @@ class _Child:
         if os.getpid() != self._pid:
             os._exit(int(has_failed))
         self._interceptor.is_active = False
-        self._guard.is_active = False
         try:
-            uninstall()  # Otherwise torch's loader would not be torch's.
+            self._take_back_process()
             report = ScriptReport(ending, has_failed, protected_files=list(self._guard.protected))
             self._examine_loaders(report)
             self._result.write_text(json.dumps(dataclasses.asdict(report)))
@@ -138,6 +140,17 @@ class _Child:
             traceback.print_exc()
             self._exit(1)
         self._exit(0)
+
+    def _take_back_process(self) -> None:
+        """Undoes what the script has set up that would distort the runs, or save at a signal."""
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sys.stdout.flush()
+        sys.stdout = sys.__stdout__
+        sys.stderr = sys.__stderr__
+        self._guard.uninstall()
+        uninstall()  # Otherwise torch's loader would not be torch's.
 
     def _examine_loaders(self, report: ScriptReport) -> None:
         built = self._interceptor.built
@@ -160,7 +173,7 @@ class _Child:
     def _exit(self, status: int) -> NoReturn:
         """Ends the process at once, after the clean-up that unwinding would have done."""
         try:
-            self._guard.is_active = False
+            self._guard.uninstall()
             sys.stdout.flush()
             sys.stderr.flush()
             for child in psutil.Process().children(recursive=True):
@@ -178,7 +191,8 @@ class _Child:
 
 def _without_rebuilds(built: list[BuiltLoader]) -> list[BuiltLoader]:
     """Leaves out a loader that repeats an earlier one, as a framework's or each epoch's does."""
-    distinct: dict[object, BuiltLoader] = {}
+    seen: set[object] = set()
+    distinct = []
     for each in built:
         loader = each.loader
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
@@ -186,8 +200,12 @@ def _without_rebuilds(built: list[BuiltLoader]) -> list[BuiltLoader]:
         indices = getattr(loader.sampler, "indices", None)
         collation = getattr(loader.collate_fn, "__code__", type(loader.collate_fn))
         key = (id(loader.dataset), size, collation, loader.num_workers, id(indices))
-        distinct.setdefault(key, each)
-    return list(distinct.values())
+        options = repr(own_options(loader) if isinstance(loader, DataLoader) else DEFAULTS)
+        if (key, options) not in seen:
+            distinct.append(each)
+        # A framework's copy may have lost Stoker's options.
+        seen |= {(key, options), (key, repr(DEFAULTS))}
+    return distinct
 
 
 def _calls_not_reached(path: str, built: list[BuiltLoader]) -> list[str]:

@@ -22,9 +22,9 @@ class Stopwatch:
             with contextlib.suppress(OSError):
                 self._descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
                 weakref.finalize(self, os.close, self._descriptor)
-        self._last_queued = self.queued_seconds()
+        self._last_queued = self._queued_seconds()
 
-    def queued_seconds(self) -> float:
+    def _queued_seconds(self) -> float:
         """Returns how long this thread has waited for a free core, or 0 if that is unknown."""
         if self._descriptor is None:
             return 0.0
@@ -34,7 +34,7 @@ class Stopwatch:
         """Leaves out the waits for a core, which fall mostly on steps that make system calls."""
         while True:
             now = perf_counter()
-            if (queued := self.queued_seconds()) == self._last_queued:
+            if (queued := self._queued_seconds()) == self._last_queued:
                 return now - queued
             self._last_queued = queued
 

@@ -17,6 +17,7 @@ from stoker.loader import extension
 
 Loader = TypeVar("Loader", bound=AnyLoader)
 
+_WARM_UP_BATCHES = 3
 _OPTIONS = ("seed", "optimize", "cache", "skip_errors", "concurrency")
 _WORKER_OPTIONS = ("multiprocessing_context", "prefetch_factor", "persistent_workers", "timeout")
 
@@ -66,6 +67,12 @@ class Trials:
         with contextlib.suppress(Exception):
             return copy.deepcopy(order, {id(self.dataset): self.dataset})
         return order
+
+    def warm_up(self, workers: int) -> None:
+        """Takes a few batches, so that no timing includes the compilation of a kernel."""
+        with self.build(DataLoader, workers) as loader:
+            for _ in itertools.islice(loader, _WARM_UP_BATCHES):
+                pass
 
     def speed(self, workers: int) -> Speed:
         """Times Stoker's loader and torch's."""

@@ -21,7 +21,8 @@ class Explanation:
 
     Attributes:
         level: `"full"` when none of the user's code runs, `"partial"` when some does beside
-            compiled steps, and `"none"` when the dataset is called as torch calls it.
+            compiled steps or in `worker_init_fn`, and `"none"` when the dataset is called as torch
+            calls it. Collation and transport are Stoker's at every level.
 
     Example:
         >>> DataLoader(TensorDataset(torch.zeros(8, 2)), batch_size=4).explain().level

@@ -25,10 +25,13 @@ class PadCollate:
     collated as by `default_collate`. A field is named by its key or its position, or by a tuple of
     these from the top of the sample.
 
+    Mappings come back as plain dicts. A list that is empty in every sample of a batch counts as a
+    list of numbers. Every batch has the same structure, whether or not its lengths differ.
+
     Args:
         padding_value: One value, or a dict of them by field; other fields then get 0.
         multiple_of: Round the padded length up to a multiple of this.
-        side: Where the padding goes.
+        side: Where the padding goes: `"right"` or `"left"`.
         fields: Pad only these. By default, every sequence.
         lengths: Give each padded field as `(padded, lengths)`.
         masks: Give it as `(padded, mask)`, or with `lengths` as `(padded, lengths, mask)`. A mask

@@ -31,6 +31,9 @@ class DataLoader(data.DataLoader[T_co]):
     also be saved in mid-epoch, and replaces a worker that dies. Each argument is an attribute of
     the same name, which is read when an epoch begins.
 
+    A loader can be pickled or copied at any time. The copy has no workers and an empty cache, and
+    begins at the next epoch.
+
     Args:
         dataset: Where the samples come from: anything with `__getitem__`, or an `IterableDataset`.
         batch_size: How many samples a batch has. With `None`, each sample is given on its own.
@@ -269,10 +272,15 @@ class DataLoader(data.DataLoader[T_co]):
         return self._engine.explain(self)
 
     def close(self) -> None:
-        """Stops every worker and frees pooled memory. Delivered batches stay valid.
+        """Stops every worker, and frees pooled memory and the cache. Delivered batches stay valid.
 
         Open iterators raise a `RuntimeError` from then on. The loader itself can be iterated again.
-        A `with` block closes the loader at its end.
+        A `with` block closes the loader at its end. Ray actors end too, unless another loader has
+        workers on them.
+
+        Without `close()`, workers end when their epoch does or their iterator is dropped, and
+        persistent ones when the loader is dropped. A worker gets 5 seconds to finish its batch, and
+        is then killed.
 
         Example:
             >>> with DataLoader(range(4), batch_size=4) as loader:

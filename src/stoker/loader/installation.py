@@ -29,7 +29,8 @@ def install(**options: Any) -> None:
 
     Args:
         **options: Any of `DataLoader`'s keywords that torch lacks, such as `seed` or `cache`, for
-            all of those loaders. A `stoker.DataLoader` keeps its own.
+            all of those loaders. A `stoker.DataLoader` keeps its own. A loader with no workers
+            ignores `executor`, and one over an `IterableDataset` ignores `concurrency`.
 
     Raises:
         TypeError: If an option is unknown, or has the wrong type.

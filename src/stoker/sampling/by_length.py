@@ -19,6 +19,8 @@ class LengthBatchSampler(Sampler[list[int]]):
     """A `batch_sampler` that groups samples of similar length, so that little is padding.
 
     The batches and their order are new in each epoch, and their number is always the same.
+    Lengths within 2% of each other count as equal. Epochs count up by themselves, and
+    `set_epoch(n)` chooses the next. The global generators are not used.
 
     Args:
         lengths: The length of each sample.
@@ -27,7 +29,8 @@ class LengthBatchSampler(Sampler[list[int]]):
         shuffle: With `False`, every epoch has the same batches, shortest first.
         seed: Must be the same on all ranks.
         num_replicas: The number of ranks; by default the process group's, or 1.
-        rank: This process's rank. Every rank gets the same number of batches.
+        rank: This process's rank. Every rank gets the same number of batches: the largest batches
+            are split to even them out. Samples repeat only if every batch has a single sample.
 
     Raises:
         ValueError: If neither limit is given, a sample is longer than `max_tokens`, or `rank` is

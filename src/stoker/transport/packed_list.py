@@ -44,6 +44,7 @@ class PackedList(Sequence[T_co]):
 
     Reading a Python list changes its items' reference counts, so each worker ends up with a copy
     of it. Workers copy nothing of this, however they are started. Each read gives a new object.
+    The list holds one file descriptor. On Windows, each worker gets a copy of the buffer.
 
     Args:
         items: Any iterable of picklable objects. If one is not, pickle's error gets a note that

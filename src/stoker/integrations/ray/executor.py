@@ -28,8 +28,9 @@ _inherited: list[object] = []
 class RayExecutor(RemoteBackend):
     """Runs a loader's workers on Ray: the one that this process has joined, or else `ray.init()`'s.
 
-    The actors start with the first epoch and stay until `close()`. Loaders that are given the same
-    executor share them.
+    The actors start with the first epoch, which takes seconds. They stay until the loader or the
+    executor is closed, the executor's `with` block ends, or the executor is dropped. Loaders that
+    are given the same executor share them.
 
     Args:
         num_cpus: What Ray reserves for each worker. It may be a fraction.
