@@ -59,7 +59,7 @@ def test_the_changes_are_ranked_and_the_best_is_in_the_line(examine):
     assert found.line.endswith("num_workers=1, concurrency=16)")
 
 
-@pytest.mark.parametrize(("factor", "workers"), [(0.6, 1), (0.3, 0)])
+@pytest.mark.parametrize(("factor", "workers"), [(0.6, 1), (0.48, 1), (0.3, 0)])
 def test_workers_are_dropped_only_for_a_large_gain(examine, factor, workers):
     loader = data.DataLoader(range(8), 2, num_workers=1)
     assert examine(loader, (0, 1), num_workers=factor).best_workers == workers

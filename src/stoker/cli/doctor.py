@@ -131,11 +131,16 @@ class Doctor:
             loses_overlap = self._trials.workers and not speed["workers"]
             return speed["stoker"] / (_WORTH_LOSING_OVERLAP if loses_overlap else 1)
 
-        best = self._report.speeds[0]
-        for speed in self._report.speeds:
-            is_allowed = speed["workers"] <= 1 or not repeats
-            if is_allowed and merit(speed) > merit(best) * _WORTHWHILE:
+        speeds = self._report.speeds
+        allowed = [speed for speed in speeds if speed["workers"] <= 1 or not repeats] or speeds[:1]
+        best = allowed[0]
+        for speed in allowed:
+            if merit(speed) > merit(best) * _WORTHWHILE:
                 best = speed
+        # Another number changes the random draws, so it has to be clearly better.
+        current = self._speeds[self._trials.workers]
+        if current in allowed and merit(best) < merit(current) * MIN_SPEEDUP:
+            best = current
         return best["workers"]
 
     def _change_of_workers(self, trials: Trials, current: float) -> Change:
