@@ -12,6 +12,7 @@ nav:
       - Tune a slow loader: tuning.md
       - Save and resume: resuming.md
       - Load images: images.md
+      - Cache repeated work: cache.md
       - Speed up your own Dataset: own-datasets.md
       - Pad and batch sequences: sequences.md
       - Use a framework: frameworks.md

@@ -18,7 +18,7 @@ from stoker.loader.installation import checked_options, engine_of, installed_opt
 from stoker.loader.options import DEFAULTS, own_options, read_config
 from stoker.objects.comparison import batch_signature
 from stoker.objects.datasets import innermost
-from stoker.planning.cache import parse_size
+from stoker.planning.caching.sizes import parse_size
 from stoker.randomness.generators import Generators, GeneratorStates, global_generators
 from stoker.randomness.seeds import SeedDomain, derive
 from stoker.sampling.cursor_factory import is_one_pass
