@@ -9,6 +9,7 @@ import inspect
 import os.path
 from collections.abc import Callable, Iterable, Iterator
 
+from stoker.planning.caching import effects
 from stoker.planning.calls import pillow_rules
 from stoker.planning.programs import calls, text
 from stoker.planning.vision import lookup, presets
@@ -77,6 +78,14 @@ def methods() -> Names:
     for name in calls.METHODS:
         is_for_strings = name in text.STRING_METHODS
         yield "Strings" if is_for_strings else "Tensors, arrays, tables, images, containers", name
+
+
+@section("Functions that the cache keeps")
+def repeatable_functions() -> Names:
+    """With [`cache=`](cache.md), Stoker knows that these depend only on their arguments and files.
+    So do ufuncs, fast tokenizers, and the methods of strings, arrays, tensors and images."""
+    for modules in effects.DECLARED.values():
+        yield from ((f"`{module}`", name) for module in modules for name in modules[module].split())
 
 
 def markdown() -> str:
