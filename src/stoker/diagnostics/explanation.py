@@ -21,7 +21,8 @@ class Explanation:
 
     Attributes:
         level: `"full"` when none of the user's code runs, `"partial"` when some does beside
-            compiled steps, and `"none"` when the dataset is called as torch calls it.
+            compiled steps or in `worker_init_fn`, and `"none"` when the dataset is called as torch
+            calls it. Collation and transport are Stoker's at every level.
 
     Example:
         >>> DataLoader(TensorDataset(torch.zeros(8, 2)), batch_size=4).explain().level
@@ -32,6 +33,7 @@ class Explanation:
     _subject: str
     _placement: str
     _steps: tuple[Step, ...]
+    #: With a `cache=`, an estimate of the budget that would hold all of the repeatable work.
     _cache_bytes: int = 0
 
     __module__ = "stoker"
