@@ -14,6 +14,7 @@ nav:
       - Load images: images.md
       - Cache repeated work: cache.md
       - Speed up your own Dataset: own-datasets.md
+      - Speed up text: text.md
       - Pad and batch sequences: sequences.md
       - Use a framework: frameworks.md
       - Run workers on Ray: ray.md

@@ -86,8 +86,10 @@ FORMS = ["list", "python", "torch", "numpy"]
 def test_a_table_is_read_by_columns(form, view):
     table = table_of(
         NUMBERS | FIXED | ({} if form == "numpy" else {"text": TEXTS}),
-        ids=lambda datasets: datasets.List(datasets.Value("uint16"), 3),
-        x=lambda datasets: datasets.LargeList(datasets.Value("float32")),
+        ids=lambda datasets: datasets.Sequence(datasets.Value("uint16"), 3),
+        x=lambda datasets: getattr(datasets, "LargeList", datasets.Sequence)(
+            datasets.Value("float32")
+        ),
         label=lambda datasets: datasets.ClassLabel(3),
     )
     assert_parity(loading(view(table.with_format(form))), level="full", compiled=True)
@@ -336,6 +338,18 @@ FIXED_LENGTH = "e = self.tok(self.texts[i], return_tensors='pt', **self.options)
 def test_a_tokenizer_is_called_once_for_a_batch(body, collator):
     dataset = with_texts(body)
     assert_parity(loading(dataset, collator and collator(dataset.tok)), compiled=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "tensors"),
+    [
+        ("item = {k: torch.tensor(v[i]) for k, v in self.all.items()}\nreturn item", None),
+        ("return self.all['input_ids'][i], {k: self.all[k][i] for k in self.all.keys()}", "pt"),
+    ],
+)
+def test_a_users_class_reads_a_stored_encoding(body, tensors):
+    dataset = define(body, all=new_tokenizer()(TEXTS, padding=True, return_tensors=tensors))
+    assert_parity(loading(dataset), level="full", compiled=True)
 
 
 @pytest.mark.parametrize("form", ["python", "torch"])

@@ -36,6 +36,7 @@ from stoker.planning.source import NoPlan
 # Modules whose attributes are watched as library code, so that a snapshot need not hold them.
 _MODULES = ("torch", "numpy", "os", "posixpath", "ntpath", "pathlib", "PIL", "PIL.Image")
 _GATHERED = (torch.Tensor, *indexing.ARRAYS)
+_VIEWS = ("items", "keys", "values")
 _QUESTIONS = (calls.length, calls.is_instance, sequences.size)
 
 
@@ -68,6 +69,9 @@ class AccessEvaluator(ExpressionEvaluator):
             if hdf5.handles(container):
                 self.fits_snapshot = False  # A worker would keep the file open.
                 return hdf5.subscript(container, key)
+            if type(key) is str and (items := extensions.as_dict(container)) is not None:
+                self.fits_snapshot = False
+                return items[key]
             if extensions.is_table(container):
                 self.fits_snapshot = False
                 self.uses_extensions = True
@@ -84,6 +88,9 @@ class AccessEvaluator(ExpressionEvaluator):
             function = self.visit(node.func)
         elif calls.has_compiled_methods(owner := self.visit(node.func.value)):
             return self._call_method(node, owner, node.func.attr)
+        elif node.func.attr in _VIEWS and (items := extensions.as_dict(owner)) is not None:
+            self.fits_snapshot = False
+            return self._call_method(node, items, node.func.attr)
         else:
             function = self._attribute(owner, node.func.attr)
         return self._call(node, function)

@@ -53,6 +53,15 @@ def rows_of(table: Any, places: Any, *, together: bool) -> Any:
     return arrow.rows(table, places, together=together)
 
 
+def as_dict(value: Any) -> dict[str, Any] | None:
+    """Returns the dict in a `BatchEncoding`, which has its items, and None for anything else."""
+    if module_of(value) != "transformers.tokenization_utils_base":
+        return None
+    from stoker.planning.text import padding
+
+    return value.data if type(value) is padding.encoding_class() else None
+
+
 def rule_for(function: Any) -> Rule | None:
     """Returns the rule for one of transformers' functions, methods or callable objects."""
     owner: Any = function.__self__ if type(function) is types.MethodType else function

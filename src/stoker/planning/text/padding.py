@@ -27,7 +27,7 @@ _METHODS = (
     *("__getattr__", "convert_tokens_to_ids"),
 )
 _BASE = "transformers.tokenization_utils_base"
-_ENCODING_METHODS = ("__init__", "convert_to_tensors")
+_ENCODING_METHODS = ("__init__", "convert_to_tensors", "__getitem__", "items", "keys", "values")
 
 
 def columns_of(batch: Any) -> Columns:
@@ -43,7 +43,9 @@ def columns_of(batch: Any) -> Columns:
 def encoding_class() -> Any:
     """Returns `BatchEncoding`. Raises `NoPlan` if it has been changed."""
     kind = sys.modules[_BASE].BatchEncoding
-    libraries.check_code(tuple((kind, name) for name in _ENCODING_METHODS), (_BASE,))
+    libraries.check_code(
+        tuple((kind, name) for name in _ENCODING_METHODS), (_BASE, "collections.abc")
+    )
     return kind
 
 
