@@ -16,6 +16,8 @@ from tests import start_method
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 if importlib.util.find_spec("torchvision") is None:
     collect_ignore = ["kernels", "planning/calls", "planning/vision"]
+if not all(map(importlib.util.find_spec, ("pyarrow", "fsspec"))):
+    collect_ignore_glob = ["files/*"]
 
 settings.register_profile(
     "stoker",
@@ -58,6 +60,13 @@ def nothing_outlives_its_loader():
     if leftovers():
         gc.collect()
         assert not leftovers()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def temporary_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=["memfd", "shared_memory"])

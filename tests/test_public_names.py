@@ -16,6 +16,9 @@ METHODS = [name for name in vars(stoker.DataLoader) if not name.startswith("_")]
 
 @pytest.mark.parametrize("name", OURS)
 def test_a_name_is_documented(name):
+    if name in ("PackedDataset", "ShardedDataset"):
+        pytest.importorskip("pyarrow")
+        pytest.importorskip("fsspec")
     assert_documented(getattr(stoker, name))
 
 

@@ -23,6 +23,8 @@ from stoker.diagnostics.explanation import Explanation
 from stoker.diagnostics.stats import Stats
 from stoker.fetching.collation import default_collate, default_convert
 from stoker.fetching.padding import PadCollate
+from stoker.files.packed import PackedDataset
+from stoker.files.sharded import ShardedDataset
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import install, uninstall
 from stoker.sampling.by_length import LengthBatchSampler
@@ -34,6 +36,7 @@ from stoker.sampling.samplers import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from stoker.sampling.shard_sampler import ShardSampler
 from stoker.transport.packed_list import PackedList
 
 __version__ = "0.1.0"
@@ -49,11 +52,14 @@ __all__ = [
     "Explanation",
     "IterableDataset",
     "LengthBatchSampler",
+    "PackedDataset",
     "PackedList",
     "PadCollate",
     "RandomSampler",
     "Sampler",
     "SequentialSampler",
+    "ShardSampler",
+    "ShardedDataset",
     "StackDataset",
     "StateError",
     "Stats",

@@ -228,7 +228,8 @@ def _why_inexact_on_other_rank(body: StateBody) -> str | None:
         return "the dataset's own state is that rank's, and is not loaded"
     if saved["seed"] is not None:
         return None
-    if not saved["sampler"].startswith(("DistributedSampler(", "SequentialSampler", "none")):
+    fixed_orders = "DistributedSampler(", "ShardSampler(", "SequentialSampler", "none"
+    if not saved["sampler"].startswith(fixed_orders):
         return "an order or augmentations that are random will differ from an unbroken run's"
     is_unseen = position is not None and position["delivered"] == 0
     if body["draws"] or is_unseen:

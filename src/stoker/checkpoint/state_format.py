@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 from stoker._types import PlainData, UserDataset
+from stoker.checkpoint.file_contents import describe_files
 from stoker.config import LoaderConfig
 from stoker.diagnostics.errors import StateError
 from stoker.fetching.worker_state import WorkerState
@@ -63,6 +64,8 @@ class LoaderDescription(TypedDict, total=False):
     order: str | None
     #: The checksum of the dataset's split.
     selection: int
+    #: The counts and checksums of the dataset's files. It is absent if there are none.
+    files: str
 
 
 class Position(TypedDict):
@@ -197,7 +200,7 @@ def describe(config: LoaderConfig, sampler_info: SamplerInfo) -> LoaderDescripti
     """Returns the options that must be alike in a loader which goes on from this one."""
     batch_sampler = builtin.split(sampler_info.sampler).batch_sampler
     is_stream = config.is_stream
-    return {
+    description: LoaderDescription = {
         "length": None if is_stream else _length(config.dataset),  # A stream's may be slow.
         "stream": is_stream,
         "seed": config.seed,
@@ -212,6 +215,9 @@ def describe(config: LoaderConfig, sampler_info: SamplerInfo) -> LoaderDescripti
         "drop_last": None if batch_sampler is None else bool(batch_sampler.drop_last),
         "order": None if is_stream else cursor_factory.extent_of(sampler_info),
     }
+    if files := describe_files(config.dataset):
+        description["files"] = files
+    return description
 
 
 def _length(dataset: UserDataset) -> int | None:
@@ -227,11 +233,16 @@ def check_fit(body: StateBody, ours: LoaderDescription, sampler_info: SamplerInf
     is_seeded = ours["seed"] is not None
     is_seekable = is_seeded and not ours["stream"] and cursor_factory.is_seekable(sampler_info)
     is_between = body["position"] is None
-    elastic = "With seed=, a map-style dataset and one of torch's samplers, any number resumes."
+    elastic = "With seed=, a map-style dataset and a built-in sampler, any number resumes."
     splits = "A stream splits itself by worker, so its data depends on their number."
+    changed = (
+        "The files have changed, so samples would repeat or be missed. Give the dataset the files "
+        "that it had then, in the same order, or begin a new epoch without loading this state."
+    )
     # What must be equal, what to call it, and what to do about it.
     rules = [
         ("stream", True, "an IterableDataset", ""),
+        ("files", True, "a dataset of", changed),
         ("length", True, "a dataset of length", "The order of an epoch depends on the length."),
         ("seed", True, "seed", ""),
         ("sampler", True, "the sampler", ""),

@@ -82,6 +82,8 @@ def _slots(kind: type) -> tuple[Any, ...] | None:
     package = str(kind.__module__).partition(".")[0]
     # SciPy's distributions hold a generator.
     is_closed = package in _CLOSED_PACKAGES and not kind.__module__.startswith("scipy.stats.")
+    # Stoker's own datasets hold the user's transforms and datasets.
+    is_closed &= not (package == "stoker" and issubclass(kind, torch.utils.data.Dataset))
     if is_closed or issubclass(kind, type | types.ModuleType):
         return None
     return tuple(

@@ -21,20 +21,27 @@ def selection_checksum(dataset: UserDataset) -> int:
     It is 0 if there are none of these.
     """
     running = 0
-    seen = {id(dataset)}
-    datasets = [dataset]
-    for each in datasets:  # The loop adds to this list.
+    for each in datasets_within(dataset):
         if isinstance(each, Subset):
             running = _with_numbers(running, each.indices)
         elif isinstance(each, ConcatDataset):
             running = _with_numbers(running, each.cumulative_sizes)
         elif (rows := _hugging_face_rows(each)) is not None:
             running = _with_numbers(running, rows)
+    return running
+
+
+def datasets_within(dataset: UserDataset) -> list[UserDataset]:
+    """Returns a dataset, and those inside torch's wrappers and the user's."""
+    seen = {id(dataset)}
+    datasets = [dataset]
+    for each in datasets:  # The loop adds to this list.
+        if _is_hugging_faces(each):
             continue
         inner = list(children(each)) if isinstance(each, WRAPPERS) else _held_datasets(each)
         datasets += [part for part in inner if id(part) not in seen]
         seen.update(map(id, inner))
-    return running
+    return datasets
 
 
 def _held_datasets(wrapper: UserDataset) -> list[UserDataset]:
@@ -50,9 +57,13 @@ def _getitem_of(kind: type) -> object:
     return getattr(kind, "__getitem__", None)
 
 
+def _is_hugging_faces(dataset: UserDataset) -> bool:
+    return getattr(_getitem_of(type(dataset)), "__module__", None) == "datasets.arrow_dataset"
+
+
 def _hugging_face_rows(dataset: UserDataset) -> Indices:
     """Returns the rows that a Hugging Face dataset selects, or None for any other dataset."""
-    if getattr(_getitem_of(type(dataset)), "__module__", None) != "datasets.arrow_dataset":
+    if not _is_hugging_faces(dataset):
         return None
     table = vars(dataset).get("_indices")
     return () if table is None else table.column(0).to_numpy()

@@ -172,9 +172,9 @@ class ArrayCursor(Cursor):
         return (int(block[0]) if batch_sampler is None else IndexArray(block)), size
 
     def _replay(self, saved: CursorState) -> list[IndexBatch]:
-        slicer = self._slicer or self._begin()
+        reached = next((offset for _, offset, _ in saved["pending"]), saved["samples"])
+        slicer = self._seek(reached)
         index_batches = []
-        reached = 0
         for number, offset, size in saved["pending"]:
             slicer.skip(offset - reached)
             index_batches.append(self._index_batch(number, offset, slicer.take(size)))
@@ -182,6 +182,12 @@ class ArrayCursor(Cursor):
         slicer.skip(saved["samples"] - reached)
         self._restore_counts(saved)
         return index_batches
+
+    def _seek(self, offset: int) -> Slicer:
+        """Returns the slicer of a cursor that has just been opened, after `offset` samples."""
+        slicer = self._slicer or self._begin()
+        slicer.skip(offset)
+        return slicer
 
     def _index_batch(self, number: int, offset: int, block: Block) -> IndexBatch:
         indices = int(block[0]) if self._batch_sampler is None else IndexArray(block)

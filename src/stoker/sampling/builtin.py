@@ -9,6 +9,7 @@ from stoker import _torch
 from stoker._types import UserSampler
 from stoker.sampling import orders, samplers
 from stoker.sampling.orders import Block
+from stoker.sampling.shard_sampler import ShardSampler, sharded
 from stoker.sampling.weighted import weighted
 
 Order = Callable[[UserSampler], Iterator[Block]]
@@ -22,6 +23,7 @@ _ORDERS: dict[type, Order] = {
     samplers.WeightedRandomSampler: weighted,
     data.DistributedSampler: orders.distributed,
     samplers.DistributedSampler: orders.distributed,
+    ShardSampler: sharded,
 }
 # Where each class's own `__iter__` was written. A program may have patched another in.
 _HOMES = {

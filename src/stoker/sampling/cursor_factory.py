@@ -18,6 +18,8 @@ from stoker.sampling.orders import Block
 from stoker.sampling.permutation import Permutation
 from stoker.sampling.sampler_cursor import SamplerCursor
 from stoker.sampling.sampler_info import SamplerInfo
+from stoker.sampling.shard_cursor import ShardCursor
+from stoker.sampling.shard_sampler import sharded
 from stoker.sampling.weighted import weighted
 
 
@@ -29,7 +31,7 @@ def generators_of(sampler_info: SamplerInfo, dataset: UserDataset, *, seeded: bo
     if order is None and not builtin.is_subset(sampler):
         found |= DiscoveredGenerators([dataset], sampler=sampler)
         found |= {} if seeded else global_generators()
-    elif not seeded and order not in (orders.sequential, orders.distributed):
+    elif not seeded and order not in (orders.sequential, orders.distributed, sharded):
         if sampler.generator in (None, torch.default_generator):
             found["torch"] = global_generators()["torch"]
         else:
@@ -45,6 +47,8 @@ def torch_cursor(sampler_info: SamplerInfo, dataset: UserDataset, *, batched: bo
     generators = generators_of(sampler_info, dataset, seeded=False)
     if (order := builtin.order_of(sampler)) is None or (batched and batch_sampler is None):
         return SamplerCursor(sampler_info, sampler, generators, batched=batched, seed=None)
+    if order is sharded:
+        return ShardCursor(batch_sampler, sampler, generators)
     if order is orders.shuffled and sampler.generator is not None and not is_one_pass(sampler):
         return StreamingRandomCursor(batch_sampler, sampler, generators)
     weighted_sampler = sampler if order is weighted else None
@@ -71,10 +75,9 @@ def seeded_cursor(
     if order is None or (batched and batch_sampler is None):
         generators = generators_of(sampler_info, dataset, seeded=True)
         return SamplerCursor(sampler_info, sampler, generators, batched=batched, seed=key)
-    if order is orders.distributed:
-        return SeekableCursor(
-            batch_sampler, functools.partial(_rank_share, sampler), sampler.num_replicas
-        )
+    if order in (orders.distributed, sharded):
+        share = functools.partial(sharded if order is sharded else _rank_share, sampler)
+        return SeekableCursor(batch_sampler, share, sampler.num_replicas)
     weighted_sampler = sampler if order is weighted else None
     return SeekableCursor(batch_sampler, _blocks_from(order, sampler, key), 1, weighted_sampler)
 
@@ -85,6 +88,8 @@ def name_of(sampler_info: SamplerInfo) -> str:
     names: tuple[str, ...] = ()
     if (order := builtin.order_of(sampler)) is orders.distributed:
         names = "shuffle", "seed"
+    elif order is sharded:
+        names = "seed", "window"
     elif order in (orders.shuffled, weighted):
         names = "replacement", "num_samples"
     options = ", ".join(f"{name}={getattr(sampler, name)}" for name in names)
@@ -98,6 +103,9 @@ def extent_of(sampler_info: SamplerInfo) -> str | None:
     if order is orders.distributed:
         is_padded = getattr(sampler, "pad", True) and not sampler.drop_last
         return f"{len(sampler.dataset)} samples, drop_last={sampler.drop_last}, pad={is_padded}"
+    if order is sharded:
+        drawn = f"num_samples={sampler.epoch_size}, weights={sampler.weights}"
+        return f"{len(sampler.dataset)} samples, {drawn}"
     if order in (orders.sequential, orders.shuffled):
         return f"{len(sampler.data_source)} samples"
     return None

@@ -153,7 +153,10 @@ class DistributedSampler(data.DistributedSampler[T_co]):
             self.num_samples = len(range(self.rank, self.total_size, self.num_replicas))
 
     def __iter__(self) -> Iterator[T_co]:
-        return orders.flatten(orders.distributed(self))  # type: ignore[return-value]
+        return orders.flatten(self._blocks())  # type: ignore[return-value]
+
+    def _blocks(self) -> Iterator[orders.Block]:
+        return orders.distributed(self)
 
 
 def shuffled_subset(sampler: data.SubsetRandomSampler) -> Iterator[int]:
