@@ -1,6 +1,7 @@
 """Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers] [--auto]"""
 
 import argparse
+import functools
 import json
 import os
 import platform
@@ -63,6 +64,12 @@ def _training_step(options: argparse.Namespace) -> Table:
     return training_step.measure(options.data, options.rounds)
 
 
+def _corpus(part: str, options: argparse.Namespace) -> Table:
+    from benchmarks import corpus  # It imports pyarrow.
+
+    return getattr(corpus, part)(options.data, options.rounds)
+
+
 def main() -> None:
     parser, options = parse()
     workloads = {workload.name: workload for workload in (*WORKLOADS, *own_classes.WORKLOADS)}
@@ -75,6 +82,10 @@ def main() -> None:
         "sequences": lambda: sequences.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),
+        **{
+            f"corpus-{part}": functools.partial(_corpus, part, options)
+            for part in ("tokens", "photos", "reads", "memory", "resume", "http", "shuffle")
+        },
         "ray": lambda: on_ray.measure(
             [workloads[name] for name in on_ray.NAMES], options.rounds, peers=not options.no_peers
         ),

@@ -1,6 +1,7 @@
 """`Documents`, a run of tokenised documents in flat arrays, and making one from users' data."""
 
 import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ class Span(NamedTuple):
     """Some tokens, and the positions among them at which a document begins."""
 
     tokens: Tokens
-    starts: Numbers
+    starts: list[int]
 
 
 class Documents(NamedTuple):
@@ -43,8 +44,9 @@ class Documents(NamedTuple):
         for number, message in self.errors.items():
             if self.edges[number] < stop and start < self.edges[number + 1]:
                 raise ValueError(message)
-        first, last = self.edges.searchsorted((start, stop))
-        return Span(self.tokens[start:stop], self.edges[first:last] - start)
+        edges = self.edges.data  # Searching this takes a fifth of the time that NumPy does.
+        inside = edges[bisect_left(edges, start) : bisect_left(edges, stop)]
+        return Span(self.tokens[start:stop], [edge - start for edge in inside])
 
     def head(self, count: int) -> "Documents":
         """Returns the first `count` tokens, with the documents that begin among them."""

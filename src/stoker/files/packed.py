@@ -1,5 +1,6 @@
 """`PackedDataset`, which cuts concatenated documents into rows of one length."""
 
+import itertools
 import operator
 from typing import TYPE_CHECKING
 
@@ -77,6 +78,7 @@ class PackedDataset(BlockDataset):
         self._tokens = _token_source(dataset, column, self.length, separator)
         self._count = self._count_rows()
         self._tokens.ends.clip(max=self._count, out=self._tokens.ends)
+        self._positions = np.arange(self.length if self._count else 0, dtype=np.int64)
         self._layout = self._tokens
         self._contents = self._tokens.contents
 
@@ -87,21 +89,19 @@ class PackedDataset(BlockDataset):
         length = self.length
         start = in_range(index, self._count) * length
         input_ids = np.empty(length, np.int64)
-        is_start = np.zeros(length + 1, np.bool_)
+        starts = [0]
         filled = 0
-        for span in self._tokens.spans(start, min(start + length, self._tokens.total)):
-            input_ids[filled : filled + len(span.tokens)] = span.tokens
-            is_start[span.starts + filled] = True
-            filled += len(span.tokens)
+        for tokens, inside in self._tokens.spans(start, min(start + length, self._tokens.total)):
+            input_ids[filled : filled + len(tokens)] = tokens
+            starts += [filled + position for position in inside]
+            filled += len(tokens)
         if filled < length:
             raise ValueError("the documents have changed since the PackedDataset was made")
-        is_start[0] = is_start[length] = True
-        edges = is_start.nonzero()[0]
-        starts = edges[:-1]
-        position_ids = np.arange(length, dtype=np.int64)
-        position_ids -= starts.repeat(edges[1:] - starts)
+        position_ids = np.empty(length, np.int64)
         labels = input_ids.copy()
-        labels[starts] = _IGNORED
+        for first, stop in itertools.pairwise([*starts, length]):
+            position_ids[first:stop] = self._positions[: stop - first]
+            labels[first] = _IGNORED
         return {
             "input_ids": torch.from_numpy(input_ids),
             "position_ids": torch.from_numpy(position_ids),

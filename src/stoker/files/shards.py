@@ -119,7 +119,7 @@ class ShardRows:
 
     def read(self, index: int) -> Row:
         """Returns the row with a number that is in range."""
-        block = int(self.ends.searchsorted(index, "right"))
+        block = bisect.bisect_right(self.ends.data, index)
         number = index - self.shards.edges.item(block)
         try:
             row = self._cache.get(block)(number)

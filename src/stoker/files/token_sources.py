@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -109,7 +110,7 @@ class FileTokens:
         self._cache = BlockCache(self._blocks)
 
     def spans(self, start: int, stop: int) -> Iterator[Span]:
-        block = int(self._edges.searchsorted(start, "right")) - 1
+        block = bisect_right(self._edges.data, start) - 1
         first = self._edges.item(block)
         found = self._cache.get(block)
         if len(found.tokens) != self._edges.item(block + 1) - first:
@@ -126,7 +127,7 @@ class FileTokens:
 
     def _head(self, block: int) -> Documents:
         first_blocks = self._blocks.shards.first_blocks
-        number = int(np.searchsorted(first_blocks, block, "right")) - 1
+        number = bisect_right(first_blocks, block) - 1
         stored = self._indexes[number].attachment(block - first_blocks[number])
         options = pa.ipc.IpcReadOptions(use_threads=False)
         table = pa.ipc.open_stream(stored, options=options).read_all()
