@@ -6,6 +6,7 @@ Usage: python -m benchmarks corpus-PART, or python -m benchmarks.corpus IMAGE fo
 import functools
 import io
 import itertools
+import multiprocessing
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -174,20 +176,28 @@ def memory(folder: Path | None, rounds: int) -> Table:
     title = f"Peak MiB that an epoch of packed Parquet adds, with {WORKERS} workers"
     table = _table(title, "Files", "Their size", "Window", "All processes' heaps", "Shared blocks")
     with scratch() as root:
-        paths = write_tokens(root, files=8, groups=8, documents=250)
+        paths = write_tokens(root, files=8, groups=8, documents=125)
         paths += [shutil.copy(paths[n % 8], root / f"{n:04}.parquet") for n in range(8, 80)]
         _packed(paths)
         for count, window in ((8, 32), (80, 32), (80, 8), (80, 128)):
-            dataset = _packed(paths[:count])
-            blocks = dataset._tokens._cache._folder
-            before = _heaps()
-            peak = np.zeros(2)
-            for step, _ in enumerate(_loader(dataset, window=window)):
-                if step % 50 == 0:
-                    peak = np.maximum(peak, (_heaps() - before, _size_of(blocks.glob("*.arrow"))))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                peak = fresh.submit(_peak_memory, paths[:count], window).result()
             size = _size_of(map(Path, paths[:count]))
             table.add_row(str(count), f"{size:.0f}", str(window), *(f"{each:.0f}" for each in peak))
     return table
+
+
+def _peak_memory(paths: list[Path], window: int) -> np.ndarray:
+    multiprocessing.set_start_method("fork", force=True)
+    _packed(paths[:1])  # This imports pyarrow.
+    before = _heaps()
+    dataset = _packed(paths)
+    blocks = dataset._tokens._cache._folder
+    peak = np.zeros(2)
+    for step, _ in enumerate(_loader(dataset, window=window)):
+        if step % 50 == 0:
+            peak = np.maximum(peak, (_heaps() - before, _size_of(blocks.glob("*.arrow"))))
+    return peak
 
 
 def _heaps() -> float:

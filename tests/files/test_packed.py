@@ -126,6 +126,17 @@ def test_a_damaged_shard_fails_one_row(tmp_path):
     assert f"row 0 of {tmp_path}/001.parquet" in loader.stats().skip_reasons[0]
 
 
+def test_a_corpus_of_text_is_refused_before_it_is_all_read(tmp_path, monkeypatch):
+    path = write(tmp_path / "0.parquet", [{"text": str(n)} for n in range(9000)], block=1000)
+    datasets = [ShardedDataset(path), ShardedDataset(path, transform=dict)]
+    read = count_reads(monkeypatch)
+    for dataset in datasets:
+        read.value = 0
+        with pytest.raises(ValueError, match=r"row 0 of .*Tokenise it first.?$"):
+            PackedDataset(dataset, 8, column="text")
+        assert read.value < path.stat().st_size / 3
+
+
 def test_what_cannot_be_packed_says_why(tmp_path):
     texts = ShardedDataset(write(tmp_path / "text.parquet", [{"text": "a", "id": 1}] * 3))
     chosen = ShardedDataset(write(tmp_path / "0.parquet", documents(3)), columns=["id"])

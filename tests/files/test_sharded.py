@@ -228,6 +228,7 @@ def test_what_cannot_be_opened_says_why_and_what_to_do(tmp_path, monkeypatch):
     shutil.copy(tmp_path / "0.jsonl.gz", tmp_path / "0.tar")
     (tmp_path / "wide.jsonl").write_text(lines.read_text(), "utf-16")
     (tmp_path / "0.csv").touch()
+    (tmp_path / "0.json").write_text('[\n{"id": 0}\n]')
     other = write(tmp_path / "other.arrow", [{"text": "a"}])
     for files, columns, kind, words in [
         (f"{tmp_path}/*.pq", None, FileNotFoundError, "no file matches .*Check the pattern"),
@@ -242,6 +243,7 @@ def test_what_cannot_be_opened_says_why_and_what_to_do(tmp_path, monkeypatch):
         (f"{tmp_path}/*.gz", None, ValueError, "cannot be read at an offset. Decompress"),
         (f"{tmp_path}/0.tar", None, ValueError, "cannot be read at an offset. Decompress"),
         (f"{tmp_path}/wide.jsonl", None, ValueError, "UTF-16"),
+        (f"{tmp_path}/0.json", None, ValueError, "one JSON array.*Convert it"),
         (f"{tmp_path}/0.csv", None, ValueError, "format of .*0.csv"),
     ]:
         with pytest.raises(kind, match=words):

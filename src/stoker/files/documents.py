@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stoker._types import Sample
 from stoker.files.columnar import as_array, is_list
-from stoker.files.formats import missing_column
+from stoker.files.formats import NotTokenisedError, missing_column
 from stoker.files.storage import ReadError
 from stoker.sampling.blocks import Numbers
 
@@ -122,7 +122,7 @@ def tokens_of(sample: Sample, column: str) -> Tokens:
     if sample is None:
         return _NO_TOKENS
     if isinstance(sample, str | bytes):
-        raise ValueError(f"{column!r} holds text, and not token ids. Tokenise it first")
+        raise NotTokenisedError(f"{column!r} holds text, and not token ids. Tokenise it first")
     try:
         values = sample.tolist() if hasattr(sample, "tolist") else sample
         return np.frombuffer(array.array("q", values), np.int64)

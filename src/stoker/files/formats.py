@@ -40,6 +40,10 @@ class Shard(NamedTuple):
     contents: Index
 
 
+class NotTokenisedError(ValueError):
+    """A document that is to be packed is text. Its file is sound."""
+
+
 def missing_column(name: str, present: list[str]) -> str:
     """Returns the words for a column that is not among those `present`."""
     return f"has no column {name!r}. It has {', '.join(map(repr, present)) or 'none'}"

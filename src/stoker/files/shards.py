@@ -13,7 +13,15 @@ import pyarrow as pa
 
 from stoker.files import columnar, records
 from stoker.files.block_cache import BlockCache
-from stoker.files.formats import Columns, Format, Row, Rows, Shard, missing_column
+from stoker.files.formats import (
+    Columns,
+    Format,
+    NotTokenisedError,
+    Row,
+    Rows,
+    Shard,
+    missing_column,
+)
 from stoker.files.index import Index, IndexWriter, index_all
 from stoker.files.patterns import Pattern, find_files
 from stoker.files.storage import File, ReadError, reason_of
@@ -74,10 +82,10 @@ class Shards:
         row += int(self.edges[block] - self.edges[block - number])
         if isinstance(error, ReadError):
             return f"{error} (at row {row})"
-        return (
-            f"cannot read row {row} of {shard.file.name}: {reason_of(error).rstrip('.')}. Repair "
-            "or replace the file, or pass skip_errors= to stoker.DataLoader."
-        )
+        message = f"cannot read row {row} of {shard.file.name}: {reason_of(error).rstrip('.')}."
+        if isinstance(error, NotTokenisedError):
+            return message
+        return f"{message} Repair or replace the file, or pass skip_errors= to stoker.DataLoader."
 
     def _locate_sound(self, block: int) -> tuple[Shard, int]:
         shard, number = self.locate(block)
@@ -167,6 +175,11 @@ def _scan(file: File, kind: Format, writer: IndexWriter) -> None:
         return
     if start.startswith(_COMPRESSED_STARTS):
         raise _compressed_error(file)
+    if file.name.lower().endswith(".json") and start.lstrip().startswith(b"["):
+        raise ValueError(
+            f"{file.name} is one JSON array, so it cannot be read at an offset. Convert it to JSON "
+            "Lines, as with jq -c '.[]'."
+        )
     if start.startswith(_UTF_16_STARTS) and isinstance(kind, records.JsonLines):
         raise ValueError(f"{file.name} is in UTF-16, and JSON Lines is UTF-8. Save it as that.")
     try:

@@ -164,7 +164,8 @@ def reason_of(error: BaseException) -> str:
     """Returns an error as one line of text."""
     error = _underlying(error)
     text = " ".join(str(error).split())
-    return text if type(error) is ValueError else f"{type(error).__name__}: {text}".rstrip(": ")
+    is_ours = type(error) is ValueError or type(error).__module__.startswith("stoker.")
+    return text if is_ours else f"{type(error).__name__}: {text}".rstrip(": ")
 
 
 def _underlying(error: BaseException) -> BaseException:

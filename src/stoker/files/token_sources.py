@@ -23,6 +23,8 @@ from stoker.sampling.blocks import EvenLayout, Layout, Numbers, blocks_with, lay
 _MIN_HEAD = 8192
 # How many documents of a dataset without files are measured at once.
 _BATCH = 1000
+# A file that begins with this many rows without token ids is not damaged, but the wrong one.
+_MIN_HOPELESS = 100
 
 
 class TokenSource(Layout, Protocol):
@@ -143,6 +145,8 @@ def _scan(shard: Shard, column: str, head: int, writer: IndexWriter) -> None:
     blocks = _TokenBlocks([shard], column, None)
     for block in range(blocks.shards.first_blocks[-1]):
         found = blocks.read(block)
+        if block == 0 and len(found.errors) == len(found.edges) - 1 >= _MIN_HOPELESS:
+            raise ValueError(found.errors[0])
         writer.add_block(len(found.edges) - 1, len(found.tokens), len(found.errors))
         writer.add_to_checksum(found.tokens.astype("<i8", copy=False).data)
         writer.add_to_checksum(found.edges.astype("<i8", copy=False).data)
@@ -157,7 +161,9 @@ class DatasetTokens:
 
     contents: str | None = None
 
-    def __init__(self, dataset: UserDataset, column: str, length: int, separator: int | None):
+    def __init__(
+        self, dataset: UserDataset, column: str, length: int, separator: int | None
+    ) -> None:
         self._dataset = dataset
         self._column = column
         self._length = length
@@ -170,6 +176,8 @@ class DatasetTokens:
             found = self._read(first, min(first + _BATCH, self.count))
             lengths.append(np.diff(found.edges) + (separator is not None))
             self.damaged += len(found.errors)
+            if self.damaged == first + _BATCH and self._read(self.count - 1, self.count).errors:
+                raise ValueError(found.errors[0])  # Not damage, so the rest would fail too.
         self._edges = edges_of(np.concatenate(lengths))
         self.total = int(self._edges[-1])
         # Documents are packed in the dataset's order, which a `Subset` may not store them in.

@@ -27,7 +27,7 @@ from stoker.sampling.blocks import Layout, Numbers
 from stoker.sampling.mixing import Mixture
 
 # The bases of a position's digits, lowest first. Their product is the number of lanes.
-_BASES = (2, 2, 2, 3, 2, 2, 2, 2, 2, 2, 2, 5)
+_BASES = (2, 2, 2, 3, 2, 2, 2, 2, 2, 2, 2, 2, 2)
 _NONE: Numbers = np.empty(0, np.int64)
 
 

@@ -35,7 +35,7 @@ class ShardSampler(DistributedSampler[int]):
         num_samples: How many samples an epoch has over all ranks. Defaults to the dataset's length.
         seed: The seed of the shuffle, which must be the same on all ranks.
         window: How many blocks of each part are shuffled together, over all ranks. A rank holds its
-            share of them in memory. Keep it at least twice the largest number of ranks.
+            share of them in memory. Keep it at 4 to 8 times the largest number of ranks.
         num_replicas: The number of ranks. Defaults to the world size of `torch.distributed`, or 1.
         rank: This process's rank. Defaults to its rank in `torch.distributed`, or 0.
 
