@@ -67,7 +67,8 @@ def _training_step(options: argparse.Namespace) -> Table:
 def _corpus(part: str, options: argparse.Namespace) -> Table:
     from benchmarks import corpus  # It imports pyarrow.
 
-    return getattr(corpus, part)(options.data, options.rounds)
+    peers = {"peers": not options.no_peers} if part == "tokens" else {}
+    return getattr(corpus, part)(options.data, options.rounds, **peers)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """`ShardedDataset`, `PackedDataset` and `ShardSampler`: speed, bytes read, memory and shuffling.
 
-Usage: python -m benchmarks corpus-PART, or python -m benchmarks.corpus IMAGE for the manual's plot.
+Usage: python -m benchmarks corpus-PART, where PART is the name of a public function here.
 """
 
 import functools
@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -22,22 +21,21 @@ from unittest import mock
 
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from rich import box
 from rich.table import Table
 from torch.utils import data
 
 import stoker
+from benchmarks import corpus_shuffle
 from benchmarks.contenders import WORKERS
 from benchmarks.corpus_data import scratch, serve, write_photos, write_tokens
+from benchmarks.corpus_peers import installed_peers
 from benchmarks.race import fingerprint
 from stoker.files.block_cache import BlockCache
 
 LENGTH = 4096
 BATCH = 8
-BUFFER = 10_000
 SEPARATOR = 0
 
 
@@ -99,21 +97,27 @@ class PackedInPython(data.IterableDataset):
                 del tokens[:LENGTH], positions[:LENGTH]
 
 
-def tokens(folder: Path | None, rounds: int) -> Table:
+def _count_tokens(batch: Any) -> int:
+    return (batch["input_ids"] if isinstance(batch, dict) else batch).numel()
+
+
+def tokens(folder: Path | None, rounds: int, *, peers: bool = True) -> Table:
     with scratch() as root:
         import datasets
 
         files = list(map(str, write_tokens(root, files=8, groups=8, documents=1000)))
         stream = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
-        shuffled = PackedInPython(stream.shuffle(seed=0, buffer_size=BUFFER))
+        shuffled = PackedInPython(stream.shuffle(seed=0, buffer_size=corpus_shuffle.BUFFER))
         loaders = {
             "Hugging Face stream": lambda: data.DataLoader(shuffled, BATCH, num_workers=WORKERS),
             "PackedDataset, torch's loader": lambda: _loader(_packed(files), data),
             "PackedDataset, Stoker's loader": lambda: _loader(_packed(files)),
             "The same, with no workers": lambda: _loader(_packed(files), workers=0),
         }
+        if peers:
+            loaders |= installed_peers(_packed(files), root, BATCH)
         title = f"Tokens of shuffled Parquet, in rows of {LENGTH:,}, {WORKERS} workers"
-        return _race(title, loaders, lambda batch: batch["input_ids"].numel(), rounds)
+        return _race(title, loaders, _count_tokens, rounds)
 
 
 def photos(folder: Path | None, rounds: int) -> Table:
@@ -263,66 +267,8 @@ def http(folder: Path | None, rounds: int) -> Table:
             "Local files": lambda: _loader(_packed(paths)),
         }
         title = f"Tokens of packed Parquet, with 20 ms for each request, {WORKERS} workers"
-        return _race(title, loaders, lambda batch: batch["input_ids"].numel(), min(rounds, 3))
-
-
-def _orders(files: int = 100, rows: int = 10_000) -> dict[str, np.ndarray]:
-    """The orders of a million rows, in 100 files of 10 row groups."""
-    rng = np.random.default_rng(0)
-    buffer: list[int] = []
-    buffered = []
-    stream = (rng.permutation(files)[:, None] * rows + np.arange(rows)).ravel()
-    for row, place in zip(stream.tolist(), rng.integers(BUFFER, size=len(stream)), strict=True):
-        if len(buffer) < BUFFER:
-            buffer.append(row)
-        else:
-            buffered.append(buffer[place])
-            buffer[place] = row
-    orders = {
-        f"Shuffled files, {BUFFER:,}-row buffer": np.append(buffered, rng.permutation(buffer))
-    }
-    with scratch() as root:
-        pq.write_table(pa.table({"id": np.arange(rows)}), root / "0.parquet", row_group_size=1000)
-        dataset = stoker.ShardedDataset([root / "0.parquet"] * files)
-        for window in (10, 32):
-            sampler = stoker.ShardSampler(dataset, window=window)
-            orders[f"ShardSampler, window={window}"] = np.fromiter(sampler, np.int64)
-    return orders | {"A full shuffle": rng.permutation(files * rows)}
-
-
-def _files_in_a_batch(order: np.ndarray) -> tuple[float, float]:
-    """How many files a batch of 256 has rows of, and the share of the commonest."""
-    batches = order[: len(order) // 256 * 256].reshape(-1, 256) // 10_000
-    counts = list(map(np.bincount, batches))
-    return np.mean(list(map(np.count_nonzero, counts))), np.mean(list(map(max, counts))) / 256
+        return _race(title, loaders, _count_tokens, min(rounds, 3))
 
 
 def shuffle(folder: Path | None, rounds: int) -> Table:
-    title = "A batch of 256, from 100 files of 10 row groups of 1,000 rows"
-    table = _table(title, "Order", "Files in it", "Share of the commonest")
-    for name, order in _orders().items():
-        files, share = _files_in_a_batch(order)
-        table.add_row(name, f"{files:.1f}", f"{share:.0%}")
-    return table
-
-
-def plot(image: str) -> None:
-    import matplotlib.pyplot as plt
-
-    orders = _orders()
-    figure, panels = plt.subplots(1, 4, figsize=(11, 3.2), layout="constrained", sharey=True)
-    for axes, (name, order) in zip(panels, orders.items(), strict=True):
-        colour = "#d9622b" if name.startswith("ShardSampler") else "#555555"
-        positions = np.random.default_rng(0).integers(100_000, size=5000)
-        axes.scatter(positions / 1000, order[positions] / 10_000, s=1, c=colour, linewidths=0)
-        axes.set_title(
-            f"{name}\n{_files_in_a_batch(order)[0]:.0f} files in a batch of 256", size=10
-        )
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("The sample's file")
-    figure.supxlabel("Position in the first tenth of an epoch, in thousands of samples", size=10)
-    figure.savefig(image, dpi=110)
-
-
-if __name__ == "__main__":
-    plot(*sys.argv[1:])
+    return corpus_shuffle.measure()
