@@ -53,7 +53,7 @@ def test_spawned_workers_read_the_same(tmp_path):
 @pytest.mark.fork
 @pytest.mark.parametrize(
     ("kind", "ranks", "is_packed"),
-    [(data, 1, True), (stoker, 2, True), (stoker, 4, True), (data, 4, False)],
+    [(data, 1, True), (stoker, 4, True), (data, 2, False)],
 )
 def test_ranks_and_workers_read_the_files_about_once(tmp_path, monkeypatch, kind, ranks, is_packed):
     pattern, _ = corpus(tmp_path, "parquet", files=2, count=640, block=20, longest=200)

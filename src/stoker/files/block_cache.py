@@ -91,6 +91,9 @@ class BlockCache(Generic[T_co]):
         self._folder = self._new_folder()
         self._announced = _Plan([], [], [], 0)
         self._start()
+        if source.is_shared(0):
+            # pyarrow imports pandas, if it can, at first use. Each forked worker would do so again.
+            pa.array([0]).to_numpy()
 
     def _start(self) -> None:
         self._open: dict[int, tuple[T_co, int]] = {}
@@ -204,7 +207,7 @@ def _shared_table(source: BlockSource[Any], block: int, folder: Path, limit: _Li
         return mapped
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            stack.enter_context(FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.002))
+            stack.enter_context(FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.004))
         if (mapped := _map(path)) is not None:
             return mapped
         table = source.read_block(block)
