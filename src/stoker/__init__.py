@@ -27,6 +27,7 @@ from stoker.files.packed import PackedDataset
 from stoker.files.sharded import ShardedDataset
 from stoker.loader.dataloader import DataLoader
 from stoker.loader.installation import install, uninstall
+from stoker.planning.caching.decorator import cached
 from stoker.sampling.by_length import LengthBatchSampler
 from stoker.sampling.samplers import (
     BatchSampler,
@@ -39,7 +40,7 @@ from stoker.sampling.samplers import (
 from stoker.sampling.shard_sampler import ShardSampler
 from stoker.transport.packed_list import PackedList
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchSampler",
@@ -68,6 +69,7 @@ __all__ = [
     "TensorDataset",
     "WeightedRandomSampler",
     "WorkerError",
+    "cached",
     "default_collate",
     "default_convert",
     "get_worker_info",

@@ -15,6 +15,7 @@ import stoker
 from stoker import ConcatDataset, PackedDataset, ShardedDataset, ShardSampler
 from tests.files.corpora import corpus, count_reads, write, write_tar
 from tests.helpers import assert_parity, assert_same, with_fork
+from tests.loader.test_state_fit import Transformed
 
 
 def mixed(folder):
@@ -39,15 +40,6 @@ def test_batches_are_torchs(tmp_path, workers):
         return {"dataset": dataset, "batch_size": 8, "sampler": sampler, "num_workers": workers}
 
     assert_parity(arguments)
-
-
-def test_spawned_workers_read_the_same(tmp_path):
-    dataset = mixed(tmp_path)
-    sampler = ShardSampler(dataset, window=3)
-    loader = stoker.DataLoader(
-        dataset, 8, sampler=sampler, num_workers=1, multiprocessing_context="spawn"
-    )
-    assert_same(list(loader), list(data.DataLoader(dataset, 8, sampler=sampler)))
 
 
 @pytest.mark.fork
@@ -113,19 +105,8 @@ def test_a_transforms_generator_is_saved_without_a_seed(tmp_path):
     assert_same(list(resumed), expected)
 
 
-class Wrapper:
-    def __init__(self, inner):
-        self.inner = inner
-
-    def __len__(self):
-        return len(self.inner)
-
-    def __getitem__(self, index):
-        return self.inner[index]
-
-
 @pytest.mark.parametrize("extension", ["parquet", "jsonl", "arrow"])
-@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Wrapper(PackedDataset(d, 8))])
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: Transformed(PackedDataset(d, 8))])
 def test_a_state_fits_a_copy_of_its_files_and_no_others(tmp_path, extension, wrap):
     def loader(name):
         dataset = wrap(ShardedDataset(f"{tmp_path}/{name}/*"))

@@ -1,12 +1,16 @@
-"""`PackedDataset` and `ShardedDataset` beside Hugging Face's libraries and WebDataset."""
+"""`PackedDataset` and `ShardedDataset` beside other libraries, and in spawned workers."""
 
 import datasets
+import pytest
 import torch
 import transformers
 import webdataset
+from torch.utils import data
 
-from stoker import PackedDataset, ShardedDataset
+import stoker
+from stoker import PackedDataset, ShardedDataset, ShardSampler
 from tests.files.corpora import documents, rows_of
+from tests.files.test_loading import mixed
 from tests.files.test_packed import by_hand
 from tests.helpers import assert_same
 
@@ -43,3 +47,13 @@ def test_a_model_sees_each_document_of_a_row_alone():
     model = transformers.LlamaForCausalLM(config).eval()
     alone = torch.cat([model(torch.tensor([ids])).logits for ids in lists], 1)
     torch.testing.assert_close(model(**batch).logits, alone)
+
+
+@pytest.mark.parametrize("kind", [data, stoker])
+def test_spawned_workers_read_the_same(tmp_path, kind):
+    dataset = mixed(tmp_path)
+    sampler = ShardSampler(dataset, window=3)
+    loader = kind.DataLoader(
+        dataset, 8, sampler=sampler, num_workers=2, multiprocessing_context="spawn"
+    )
+    assert_same(list(loader), list(data.DataLoader(dataset, 8, sampler=sampler)))

@@ -18,7 +18,7 @@ from stoker.loader.autotuner import AutoWorkerCount, initial_count
 from stoker.loader.engine import Engine
 from stoker.loader.iterator import Iterator, StaleIterator
 from stoker.loader.options import check_executor, read_config, whole_number
-from stoker.planning.cache import parse_size
+from stoker.planning.caching.sizes import parse_size
 from stoker.sampling.orders import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
@@ -30,6 +30,9 @@ class DataLoader(data.DataLoader[T_co]):
     It takes all of torch's arguments, with torch's meaning, and adds those from `seed` on. It can
     also be saved in mid-epoch, and replaces a worker that dies. Each argument is an attribute of
     the same name, which is read when an epoch begins.
+
+    A loader can be pickled or copied at any time. The copy has no workers and an empty cache, and
+    begins at the next epoch.
 
     Args:
         dataset: Where the samples come from: anything with `__getitem__`, or an `IterableDataset`.
@@ -59,7 +62,8 @@ class DataLoader(data.DataLoader[T_co]):
             alone: not on the workers, the batch size or the global generators.
         optimize: Whether datasets that Stoker knows are read a batch at a time. With `False`,
             the dataset is called exactly as torch calls it. The batches are the same.
-        cache: Memory in which to keep decoded images between epochs: bytes, or a size like `"8GB"`.
+        cache: Memory in which to keep repeatable work, such as decoded images, between epochs:
+            bytes, or a size like `"8GB"`.
         skip_errors: How many failing samples one epoch may leave out.
         concurrency: How many samples each worker keeps in flight, for data behind a network.
         device: The device to which the batches' tensors are delivered.
@@ -269,10 +273,15 @@ class DataLoader(data.DataLoader[T_co]):
         return self._engine.explain(self)
 
     def close(self) -> None:
-        """Stops every worker and frees pooled memory. Delivered batches stay valid.
+        """Stops every worker, and frees pooled memory and the cache. Delivered batches stay valid.
 
         Open iterators raise a `RuntimeError` from then on. The loader itself can be iterated again.
-        A `with` block closes the loader at its end.
+        A `with` block closes the loader at its end. Ray actors end too, unless another loader has
+        workers on them.
+
+        Without `close()`, workers end when their epoch does or their iterator is dropped, and
+        persistent ones when the loader is dropped. A worker gets 5 seconds to finish its batch, and
+        is then killed.
 
         Example:
             >>> with DataLoader(range(4), batch_size=4) as loader:
