@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 # A command to run Ray and several ranks under, such as .ci/loopback-only.
 ISOLATED ?=
 
-.PHONY: demo test test-integration test-versions test-portable test-gpu soak lint docs bench bench-gpu
+# Many tests start Python, which would compile Stoker each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-integration test-versions test-portable test-gpu soak lint docs bench bench-gpu
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 -m slow $(ARGS)
 
 test-integration: $(VENV)/.dev $(VENV)/.integration
 	$(ISOLATED) $(BIN)/pytest -q -n 2 --dist loadfile tests/integration $(ARGS)

@@ -15,6 +15,7 @@ nav:
       - Cache repeated work: cache.md
       - Speed up your own Dataset: own-datasets.md
       - Pad and batch sequences: sequences.md
+      - Train on a corpus: corpora.md
       - Use a framework: frameworks.md
       - Run workers on Ray: ray.md
   - Troubleshooting: troubleshooting.md

@@ -50,6 +50,13 @@ def forked_where_marked(request):
         multiprocessing.set_start_method(start_method.DEFAULT, force=True)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Spares each collection, also in a forked worker, from walking all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
 def leftovers():
     threads = [t for t in threading.enumerate() if t.name.startswith("stoker")]
     return threads + [p for p in multiprocessing.active_children() if p.name.startswith("stoker")]

@@ -268,3 +268,8 @@ def test_importing_stoker_loads_no_package_of_the_extra(tmp_path):
     """
     expected = "set()\nShardedDataset needs pyarrow. Run: pip install 'stoker[files]'\n"
     assert run_script(tmp_path, source) == expected
+
+
+def test_the_blocks_that_saved_orders_rest_on(monkeypatch):
+    monkeypatch.undo()
+    assert (records._JSON_BLOCK_BYTES, records._TAR_BLOCK_BYTES) == (1 << 20, 4 << 20)

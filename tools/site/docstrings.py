@@ -16,7 +16,7 @@ class ExampleSections(griffe.Extension):
 
 
 class InheritedSignatures(griffe.Extension):
-    """Gives a class the `__init__` that it inherits from torch, whose source Griffe does not read."""
+    """Gives a class the `__init__` that it inherits from torch, which Griffe does not read."""
 
     def on_class_members(self, *, cls: griffe.Class, **keywords: Any) -> None:
         if "__init__" in cls.members or not any(str(b).startswith("data.") for b in cls.bases):
