@@ -31,6 +31,16 @@ settings.load_profile("stoker")
 start_method.install()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A new interpreter takes seconds to import torch, so a test that starts one is slow."""
+    for item in items:
+        function = getattr(item, "function", None)
+        is_script = function is not None and "run_script" in function.__code__.co_names
+        if is_script or "spawn" in item.name or "forkserver" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

@@ -26,7 +26,10 @@ from stoker.transport.receiver import SpareSegments
 from tests.helpers import forked, run_script
 
 # Python reports an interrupt inside a finalizer or an at-fork hook, and goes on.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
 
 _NOT_UNDER_TEST = __file__, contextlib.__file__
 

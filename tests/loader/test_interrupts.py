@@ -115,6 +115,7 @@ def until_interrupted(batches, interrupter):
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.slow
 def test_after_an_interrupt_anywhere_in_next_both_the_iterator_and_a_state_go_on(name):
     events = ("call", "c_return") if name in WITHOUT_WORKERS else ("call",)
     list(make(name))  # What is done only once in a process is left out.
@@ -140,6 +141,7 @@ def test_after_an_interrupt_anywhere_in_next_both_the_iterator_and_a_state_go_on
     ("name", "persistent"),
     [("seeded", False), *itertools.product(["deferred", "threads", "processes"], [False, True])],
 )
+@pytest.mark.slow
 def test_after_an_interrupt_anywhere_in_iter_the_same_epoch_begins(name, persistent):
     def after_one_epoch():
         options = {"seed": 0, "dataset": Noisy(10)} if name == "processes" else {"seed": 0}
@@ -164,6 +166,7 @@ def test_after_an_interrupt_anywhere_in_iter_the_same_epoch_begins(name, persist
     assert threading.active_count() <= threads
 
 
+@pytest.mark.slow
 def test_persistent_workers_give_a_whole_epoch_after_an_interrupt_anywhere_in_next():
     with stoker.DataLoader(
         range(12), 2, num_workers=2, persistent_workers=True, timeout=20

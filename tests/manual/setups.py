@@ -72,6 +72,23 @@ def images():
     }
 
 
+@page("corpora")
+def corpora():
+    pytest.importorskip("pyarrow")
+    pytest.importorskip("fsspec")
+    from tests.files import corpora as files
+
+    pytest.importorskip("torchvision")
+    files.corpus(Path("web"), "parquet", longest=1000)
+    files.corpus(Path("code"), "jsonl", longest=1000)
+    write_images("photos")
+    photo = Path("photos/0/0.jpg").read_bytes()
+    members = [("a.jpg", photo), ("a.cls", b"0"), ("b.jpg", photo), ("b.cls", b"1")]
+    for name in ("0000.tar", "0001.tar"):
+        files.write_tar(Path("photos", name), members)
+    return {}
+
+
 @page("sequences")
 def sequences():
     return {"token_lists": [list(range(1, length)) for length in range(2, 20)]}
