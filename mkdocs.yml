@@ -16,6 +16,7 @@ nav:
       - Speed up your own Dataset: own-datasets.md
       - Speed up text: text.md
       - Pad and batch sequences: sequences.md
+      - Train on a corpus: corpora.md
       - Use a framework: frameworks.md
       - Run workers on Ray: ray.md
   - Troubleshooting: troubleshooting.md

@@ -1,6 +1,7 @@
 """Usage: python -m benchmarks [NAME ...] [--data FOLDER] [--rounds N] [--no-peers] [--auto]"""
 
 import argparse
+import functools
 import os
 import platform
 import subprocess
@@ -67,6 +68,13 @@ def _training_step(options: argparse.Namespace) -> Table:
     return training_step.measure(options.data, options.rounds)
 
 
+def _corpus(part: str, options: argparse.Namespace) -> Table:
+    from benchmarks import corpus  # It imports pyarrow.
+
+    peers = {"peers": not options.no_peers} if part == "tokens" else {}
+    return getattr(corpus, part)(options.data, options.rounds, **peers)
+
+
 def _training_epoch(options: argparse.Namespace) -> Table:
     from benchmarks import training_epoch  # It imports torchvision.
 
@@ -87,6 +95,10 @@ def main() -> None:
         "text": lambda: text.measure(options.data, options.rounds),
         "remote": lambda: remote.measure(options.rounds, peers=not options.no_peers),
         "seeded": lambda: seeded.measure(options.data, options.rounds),
+        **{
+            f"corpus-{part}": functools.partial(_corpus, part, options)
+            for part in ("tokens", "photos", "reads", "memory", "resume", "http", "shuffle")
+        },
         "ray": lambda: on_ray.measure(
             [workloads[name] for name in on_ray.NAMES], options.rounds, peers=not options.no_peers
         ),

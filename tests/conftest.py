@@ -17,6 +17,8 @@ from tests import start_method
 os.environ.setdefault("NUMBA_BOUNDSCHECK", "1")
 if importlib.util.find_spec("torchvision") is None:
     collect_ignore = ["kernels", "planning/calls", "planning/vision"]
+if not all(map(importlib.util.find_spec, ("pyarrow", "fsspec"))):
+    collect_ignore_glob = ["files/*"]
 
 settings.register_profile(
     "stoker",
@@ -27,6 +29,16 @@ settings.register_profile(
 )
 settings.load_profile("stoker")
 start_method.install()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A new interpreter takes seconds to import torch, so a test that starts one is slow."""
+    for item in items:
+        function = getattr(item, "function", None)
+        is_script = function is not None and "run_script" in function.__code__.co_names
+        if is_script or "spawn" in item.name or "forkserver" in item.name:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -48,6 +60,13 @@ def forked_where_marked(request):
         multiprocessing.set_start_method(start_method.DEFAULT, force=True)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Spares each collection, also in a forked worker, from walking all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
 def leftovers():
     threads = [t for t in threading.enumerate() if t.name.startswith("stoker")]
     return threads + [p for p in multiprocessing.active_children() if p.name.startswith("stoker")]
@@ -59,6 +78,13 @@ def nothing_outlives_its_loader():
     if leftovers():
         gc.collect()
         assert not leftovers()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def temporary_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=["memfd", "shared_memory"])
