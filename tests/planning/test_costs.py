@@ -61,7 +61,7 @@ def tensors_in(batch):
 
 def references_after_a_batch(dataset, bound):
     made = [dataset]
-    if not isinstance(plan := Planner().plan(recipe_of(dataset), 0), str):
+    if not isinstance(plan := Planner().plan(recipe_of(dataset), None), str):
         is_bound = bound and plan.level == "full" and plan.can_be_bound
         plan = plan.bound(as_forked) if is_bound else plan
         reader = SampleLoop(dataset)
@@ -101,9 +101,9 @@ def test_planning_does_not_visit_a_great_many_parts(name, tmp_path):
     flat = data.ConcatDataset([part] * 10_000)
     nested = data.ConcatDataset([data.ConcatDataset([part] * 100)] * 100)
     for dataset in (flat, data.Subset(nested, range(9)), data.StackDataset(flat)):
-        Planner().plan(recipe_of(dataset), 0)  # Abstract classes' caches are filled.
-        assert calls_in(lambda: Planner().plan(recipe_of(dataset), 0)) < 200  # noqa: B023
-        assert "over 1,024 parts" in Planner().plan(recipe_of(dataset), 0)
+        Planner().plan(recipe_of(dataset), None)  # Abstract classes' caches are filled.
+        assert calls_in(lambda: Planner().plan(recipe_of(dataset), None)) < 200  # noqa: B023
+        assert "over 1,024 parts" in Planner().plan(recipe_of(dataset), None)
 
 
 @pytest.mark.parametrize(("rows", "level"), [(2, "none"), (256, "full")])

@@ -11,13 +11,16 @@ from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.objects.datasets import innermost
 from stoker.planning.caching.cache import Cache
+from stoker.planning.caching.effects import is_tokenizer
 from stoker.planning.calls.plan import CallPlan
+from stoker.planning.calls.survey import Survey
 from stoker.planning.checks import require_vision
 from stoker.planning.gathering import GatherPlan
 from stoker.planning.parts import too_many_parts
+from stoker.planning.programs import hdf5
 from stoker.planning.programs.plan import ProgramPlan
 from stoker.planning.programs.race import LOST, Race
-from stoker.planning.protocol import BatchPlan, Plan
+from stoker.planning.protocol import BatchPlan, Plan, uses_cache
 from stoker.planning.recognisers import is_gathered
 from stoker.planning.source import NoPlan
 
@@ -79,6 +82,8 @@ class Planner:
             if pair in self._races and self._races[pair].is_lost:
                 raise NoPlan(LOST)
             base = _batch_plan(spec, cache)
+            if cache is not None and not uses_cache(base) and _is_slow_even_batched(spec):
+                raise NoPlan("cache= can keep its results, which is quicker than batching them")
             if (key := base.key()) not in self._verdicts:
                 self._verdicts[key] = _check(base)
             if not self._verdicts[key]:
@@ -125,6 +130,12 @@ def _batch_plan(spec: FetchSpec, cache: Cache | None) -> BatchPlan:
         with contextlib.suppress(NoPlan):  # It may see through a class that holds a `Compose`.
             return ProgramPlan(spec, cache)
         raise
+
+
+def _is_slow_even_batched(spec: FetchSpec) -> bool:
+    """Returns whether the dataset holds a tokenizer, or reads an HDF5 file."""
+    kinds = is_tokenizer, hdf5.handles, hdf5.is_file_class
+    return any(is_kind(each) for each in Survey([spec.dataset]).objects for is_kind in kinds)
 
 
 def _check(plan: BatchPlan) -> bool:

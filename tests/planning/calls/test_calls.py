@@ -337,7 +337,7 @@ def test_stats_say_when_no_call_was_compiled():
     loader = stoker.DataLoader(own("return np.array(image.resize((8, 8), 0))"), 12)
     list(loader)
     assert loader.stats().compiled_batches == 0
-    assert loader.stats().fallbacks == {"none of its calls had a compiled version": 2}
+    assert loader.stats().fallbacks == {"none of its calls was compiled or cached": 2}
 
 
 def test_explain_names_the_line_and_the_fused_steps(root):

@@ -2,9 +2,11 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
+import stoker
 from stoker.planning.programs import hdf5
-from tests.helpers import assert_parity
+from tests.helpers import assert_parity, assert_same
 from tests.planning.programs.notebook import SIZE, WORKERS, assert_compiled, define
 
 h5py = pytest.importorskip("h5py")
@@ -82,3 +84,15 @@ def test_a_row_that_a_record_names(reading):
 
     assert_compiled(with_records("row"))
     assert_parity(lambda: dict(dataset=with_records("next_row"), batch_size=12), level="none")
+
+
+@pytest.mark.usefixtures("everything_pays")
+@pytest.mark.parametrize(
+    "body",
+    ["return self.x[i]", "with h5py.File(self.path, 'r') as file:\n    return file['packed'][i]"],
+)
+def test_a_cache_keeps_the_rows_instead(reading, body):
+    loader = stoker.DataLoader(dataset := reading(body), 12, cache="1MB")
+    for _ in range(2):
+        assert_same(list(loader), list(torch.utils.data.DataLoader(dataset, 12)))
+    assert loader.stats().cache_hits == SIZE
