@@ -73,6 +73,7 @@ except stoker.WorkerError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_is_told_so_after_one_attempt(tmp_path):
     (script := tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)

@@ -73,6 +73,7 @@ def test_each_transport_is_really_used_and_leaves_no_name(method, any_transport)
     assert not {name for name in os.listdir("/dev/shm") if name.startswith("psm_")} - before
 
 
+@pytest.mark.slow
 def test_a_dataset_of_more_tensors_than_a_fork_server_passes():
     dataset = [torch.tensor([index]) for index in range(600)]
     loader = stoker.DataLoader(dataset, 600, num_workers=1, multiprocessing_context="forkserver")
@@ -127,6 +128,7 @@ def test_a_scripts_classes_are_imported_if_they_can_be(tmp_path):
     assert printed == "[(0, True), (1, True)]\n"
 
 
+@pytest.mark.slow
 def test_classes_of_a_session_without_a_script():
     program = """if True:
         import stoker

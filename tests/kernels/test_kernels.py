@@ -94,12 +94,14 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_is_compiled_once_a_machine(tmp_path):
     settings = {"NUMBA_BOUNDSCHECK": "0", "NUMBA_CACHE_DIR": os.fspath(tmp_path / "cache")}
     assert [run_script(tmp_path, PROGRAM, **settings) for _ in range(2)] == ["76 0\n", "76 1\n"]
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs a mount namespace of its own")
+@pytest.mark.slow
 def test_a_read_only_install_caches_in_the_home_folder(tmp_path):
     folder = os.path.dirname(colour.__file__)
     mount = (

@@ -86,6 +86,7 @@ def test_shared_names_are_torchs_own_or_subclasses():
             assert ours is theirs
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_package():
     optional = "{'torchvision', 'numba', 'simplejpeg', 'PIL', 'ray', 'rich'}"
     program = f"import stoker, sys; print({optional} & sys.modules.keys())"

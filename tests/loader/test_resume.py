@@ -66,6 +66,7 @@ WORKERS = {
 @SEEDS
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
 def test_every_position_of_every_sampler(sampler, workers, seed):
     for size, batch_size, drop_last in (
         (7, 2, False),
@@ -137,6 +138,7 @@ def test_batches_by_length(seed):
 @SEEDS
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("kind", [Rewinding, SkippingOnce, WithIterator])
+@pytest.mark.slow
 def test_streams_with_a_state_are_asked(kind, workers, seed):
     assert_resumes(lambda: stoker.DataLoader(as_stream(kind, 5), 2, seed=seed, **WORKERS[workers]))
 

@@ -96,6 +96,7 @@ def test_an_own_state_that_leaves_the_buffer_out_is_reported(workers):
 
 @WORKERS
 @pytest.mark.parametrize("width", [8, 3000], ids=["small", "large"])
+@pytest.mark.slow
 def test_a_complete_state_is_read_rarely_and_resumes_quietly(width, workers):
     def make():
         return stoker.DataLoader(Buffered(True, 4000, width), 2, num_workers=workers)

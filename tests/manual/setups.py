@@ -14,7 +14,7 @@ import stoker
 
 PAGES = {}
 #: Pages to run with the integration tests, besides those that start programs or use an adapter.
-SLOW = set()
+SLOW = {"text"}
 
 _TRAINING_SCRIPT = """
 import torch
@@ -87,6 +87,20 @@ def corpora():
     for name in ("0000.tar", "0001.tar"):
         files.write_tar(Path("photos", name), members)
     return {}
+
+
+@page("text")
+def text():
+    import datasets
+    import transformers
+
+    from tests.integration.test_text import encoded, new_tokenizer
+
+    return {
+        "table": datasets.Dataset.from_dict(encoded()),
+        "tokenizer": new_tokenizer(),
+        "DataCollatorForLanguageModeling": transformers.DataCollatorForLanguageModeling,
+    }
 
 
 @page("sequences")

@@ -58,6 +58,7 @@ def churn(store, seed):
 
 
 @pytest.mark.fork
+@pytest.mark.slow
 def test_no_reader_sees_a_torn_entry_while_writers_are_killed():
     store, reads = Store(new_file(1 << 20), 16), 0
     for seed in range(25):

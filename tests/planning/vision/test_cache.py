@@ -47,6 +47,7 @@ def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, wo
     assert decodes.value == len(dataset)
 
 
+@pytest.mark.slow
 def test_workers_that_are_not_forked_fill_the_same_cache(tmp_path, decodes):
     dataset = photos(tmp_path, transforms.RandomPerspective())
     loader = stoker.DataLoader(

@@ -90,7 +90,7 @@ def test_files_are_still_cached_and_any_other_use_gets_pillows_image(tmp_path, m
     opened = []
     original = FileReader._open
     monkeypatch.setattr(FileReader, "_open", lambda *given: opened.append(1) or original(*given))
-    assert_parity(arguments, level="partial", cache="1MB")
+    assert_parity(arguments, cache="1MB")
     assert len(opened) == 8
 
 
