@@ -94,6 +94,7 @@ def serve(folder: Path) -> Iterator[Server]:
         def _answer(self, status: int, size: int) -> None:
             self.send_response(status)
             self.send_header("Content-Length", str(size))
+            self.send_header("ETag", '"0"')  # No file changes while it is served.
             self.end_headers()
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -6,7 +6,7 @@ from torch.utils import data
 import stoker
 from stoker import ShardedDataset, ShardSampler
 from stoker.files import storage
-from tests.files.corpora import corpus, rows_of, serve
+from tests.files.corpora import corpus, rows_of, serve, write_tar
 
 pytest.importorskip("aiohttp")
 
@@ -66,3 +66,9 @@ def test_blocks_are_fetched_before_they_are_asked_for(server, is_shuffled):
         dataset[index]
     with server.changed:
         assert server.changed.wait_for(lambda: len(set(server.requests)) == 6, timeout=60)
+
+
+def test_a_replaced_file_is_indexed_again_though_its_server_gives_no_version(server):
+    for rows in ([b"1"], [b"22", b"333"]):
+        write_tar(server.folder / "0.tar", [(f"{n}.x", each) for n, each in enumerate(rows)])
+        assert rows_of(ShardedDataset(f"{server.url}/0.tar")) == [{"x": each} for each in rows]

@@ -35,7 +35,7 @@ def by_hand(lists, length, separator=None):
 @given(
     lists=st.lists(st.none() | st.lists(st.integers(0, 60_000), max_size=9), max_size=25),
     length=st.integers(1, 16),
-    separator=st.sampled_from([None, 0, 70_000]),
+    separator=st.sampled_from([None, 0, -1, 70_000]),
     extension=st.sampled_from(TABLES),
     kind=st.sampled_from([pa.list_(pa.uint16()), pa.large_list(pa.int64())]),
     block=st.integers(1, 6),
@@ -155,3 +155,26 @@ def test_what_cannot_be_packed_says_why(tmp_path):
     lengths = itertools.count(4)
     with pytest.raises(ValueError, match="another length than when"):
         PackedDataset(Computed(2, lambda index: [1] * next(lengths)), 2)[0]
+
+
+def test_a_damaged_block_leaves_no_rows_of_separators(tmp_path):
+    path = write(tmp_path / "0.parquet", [{"input_ids": [5, 6, 7]}] * 300, block=100)
+    page = pa.parquet.read_metadata(path).row_group(1).column(0).data_page_offset
+    data = path.read_bytes()
+    path.write_bytes(data[:page] + b"\xff" * 30 + data[page + 30 :])
+    packed = PackedDataset(ShardedDataset(path), 8, separator=1)
+    loader = stoker.DataLoader(packed, 4, skip_errors=1)
+    rows = [sorted(row) for batch in loader for row in batch["input_ids"].tolist()]
+    assert rows == [[1, 1, 5, 5, 6, 6, 7, 7]] * 99
+    assert f"row 100 of {path}" in loader.stats().skip_reasons[0]
+
+
+def test_skip_errors_is_advised_only_where_it_helps(tmp_path):
+    sound = write(tmp_path / "0.jsonl", [{"input_ids": [5] * 1000}])
+    (junk := tmp_path / "1.jsonl").write_text("<p>\n" * 200)
+    loader = stoker.DataLoader(PackedDataset(ShardedDataset([sound, junk]), 500), 3, skip_errors=1)
+    assert [batch["input_ids"].tolist() for batch in loader] == [[[5] * 500] * 2]
+    other = write(tmp_path / "2.jsonl", [{"id": 0}] * 200)
+    for files in (junk, [sound, other]):
+        with pytest.raises(ValueError, match=r"row 0 of .*column=.*leave it out.$"):
+            PackedDataset(ShardedDataset(files), 500)

@@ -7,12 +7,14 @@ import os
 import pickle
 import shutil
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pytest
+from filelock import FileLock
 
 import stoker
 from stoker import ShardedDataset
@@ -273,3 +275,67 @@ def test_importing_stoker_loads_no_package_of_the_extra(tmp_path):
 def test_the_blocks_that_saved_orders_rest_on(monkeypatch):
     monkeypatch.undo()
     assert (records._JSON_BLOCK_BYTES, records._TAR_BLOCK_BYTES) == (1 << 20, 4 << 20)
+
+
+def test_a_file_replaced_with_the_same_size_and_time_is_indexed_again(tmp_path):
+    path = tmp_path / "0.tar"
+    changed = None
+    for rows in ([b"1"], [b"22", b"333"]):
+        write_tar(path, [(f"{n}.x", data) for n, data in enumerate(rows)])
+        os.utime(path, (0, 0))
+        while path.stat().st_ctime_ns == changed:
+            os.utime(path, (0, 0))
+        changed = path.stat().st_ctime_ns
+        dataset = ShardedDataset(path)
+        assert rows_of(dataset) == [{"x": data} for data in rows]
+    path.chmod(0o400)
+    assert dataset[1] == {"x": b"333"}
+
+
+def test_a_tar_file_does_not_end_silently_at_zeros(tmp_path):
+    rows, members = photos(3)
+    path = write_tar(tmp_path / "0.tar", [("__meta__/0.json", b"{}"), *members])
+    path.write_bytes(path.read_bytes() * 2)
+    dataset = ShardedDataset(path)
+    assert [dataset[number] for number in range(3)] == rows
+    with pytest.raises(ValueError, match=r"row 3 of .*goes on after the zeros"):
+        dataset[3]
+
+
+def test_a_tar_file_with_no_members_has_no_rows(tmp_path):
+    assert len(ShardedDataset(write_tar(tmp_path / "0.tar", []))) == 0
+
+
+def test_a_glob_neither_loses_a_shard_nor_takes_metadata_for_one(tmp_path, monkeypatch):
+    _, rows = corpus(folder := tmp_path / "run[1]", "arrow")
+    monkeypatch.chdir(folder)
+    assert rows_of(ShardedDataset("*")) == rows
+    (folder / "state.json").write_text('{\n  "_split": null\n}')
+    with pytest.raises(ValueError, match=r"state.json is one JSON array or object.*leaves it out"):
+        ShardedDataset("*")
+    (folder / "003.arrow").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"003.arrow is a link to gone.*Restore"):
+        ShardedDataset("*.arrow")
+
+
+def test_a_dataset_dropped_while_it_fetches_leaves_nothing(tmp_path, monkeypatch):
+    pattern, _ = corpus(tmp_path / "data", "parquet")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    dataset = ShardedDataset(pattern)
+    is_fetching, is_dropped = threading.Event(), threading.Event()
+
+    def lock_when_dropped(path, **options):
+        if options:  # Only the threads give a timeout.
+            is_fetching.set()
+            is_dropped.wait(60)
+        return FileLock(path, **options)
+
+    monkeypatch.setattr(block_cache, "FileLock", lock_when_dropped)
+    dataset[next(iter(stoker.ShardSampler(dataset)))]
+    [thread] = dataset._rows._cache._threads
+    assert is_fetching.wait(60)
+    del dataset
+    gc.collect()
+    is_dropped.set()
+    thread.join()
+    assert os.listdir(tmp_path) == ["data"]

@@ -83,11 +83,16 @@ class _Plan(NamedTuple):
     most: int
 
 
+class _Lease:
+    """Keeps the folders that a cache has made, until the cache and its threads have let go."""
+
+
 class BlockCache(Generic[T_co]):
     """The open blocks of one source in this process, over a folder that its copies share."""
 
     def __init__(self, source: BlockSource[T_co]) -> None:
         self._source = source
+        self._lease = _Lease()
         self._folder = self._new_folder()
         self._announced = _Plan([], [], [], 0)
         self._start()
@@ -110,7 +115,7 @@ class BlockCache(Generic[T_co]):
         return {name: vars(self)[name] for name in ("_source", "_folder", "_announced")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _lease=_Lease())
         self._start()
 
     def __del__(self) -> None:
@@ -163,7 +168,7 @@ class BlockCache(Generic[T_co]):
         count = min(_REMOTE_THREADS if self._source.is_remote else 1, len(self._queue))
         for _ in range(count - len(self._threads)):
             # Not a daemon, as Python cannot end one safely inside pyarrow.
-            arguments = self._source, self._queue
+            arguments = self._source, self._queue, self._lease
             thread = threading.Thread(None, _fetch, "stoker-blocks", arguments, daemon=False)
             with contextlib.suppress(RuntimeError):
                 thread.start()
@@ -183,11 +188,12 @@ class BlockCache(Generic[T_co]):
                 shutil.rmtree(folder, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}."))
         # Unlike `weakref.finalize`, this runs in no forked child, and also at a worker's exit.
-        multiprocessing.util.Finalize(self, shutil.rmtree, (folder, True), exitpriority=0)
+        # A negative priority waits for the workers, which would make the folder again.
+        multiprocessing.util.Finalize(self._lease, shutil.rmtree, (folder, True), exitpriority=-1)
         return folder
 
 
-def _fetch(source: BlockSource[Any], queue: deque[tuple[int, Path, _Limit]]) -> None:
+def _fetch(source: BlockSource[Any], queue: deque[tuple[int, Path, _Limit]], _: _Lease) -> None:
     """Stores the queued blocks that no other process is storing, until there are none."""
     while queue and threading.main_thread().is_alive():
         # Whoever needs a block that fails here reads it again, and gets the error.

@@ -69,8 +69,15 @@ class Documents(NamedTuple):
         errors = {
             str(number): text.encode(errors="replace") for number, text in self.errors.items()
         }
-        tokens = pa.LargeListArray.from_arrays(self.edges, self.tokens)
+        tokens = pa.LargeListArray.from_arrays(self.edges, _narrowed(self.tokens))
         return pa.table({"tokens": tokens}, metadata=errors)
+
+
+def _narrowed(tokens: Tokens) -> Tokens:
+    """Returns tokens in the smallest unsigned type that holds them, unless one is negative."""
+    if not len(tokens) or tokens.min() < 0:
+        return tokens
+    return tokens.astype(np.min_scalar_type(tokens.max()), copy=False)
 
 
 def from_table(table: pa.Table) -> Documents:

@@ -14,6 +14,9 @@ Rows = Callable[[int], Row]
 #: The names of the columns to read, or None for all.
 Columns = list[str] | None
 
+#: How the message for a damaged row ends.
+REPAIR_OR_SKIP = "Repair or replace the file, or pass skip_errors= to stoker.DataLoader."
+
 
 class Format(Protocol):
     """Reads one kind of file. Any error but a `ReadError` means that the file is damaged."""
@@ -42,6 +45,12 @@ class Shard(NamedTuple):
 
 class NotTokenisedError(ValueError):
     """A document that is to be packed is text. Its file is sound."""
+
+
+def unskippable(message: str) -> ValueError:
+    """Returns a document's error for when it stops a `PackedDataset` from being made."""
+    cure = "Pass the column of token ids as column=, or repair the file or leave it out."
+    return ValueError(message.replace(REPAIR_OR_SKIP, cure))
 
 
 def missing_column(name: str, present: list[str]) -> str:

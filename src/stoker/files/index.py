@@ -23,7 +23,7 @@ from stoker.sampling.blocks import Numbers
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-_VERSION = 1
+_VERSION = 2
 _THREADS = 8
 
 

@@ -113,7 +113,12 @@ class PackedDataset(BlockDataset):
         tokens = self._tokens
         count, rest = divmod(tokens.total, self.length)
         if tokens.damaged and tokens.damaged == tokens.count:
-            list(tokens.spans(0, 1))  # This raises the first document's error.
+            from stoker.files.formats import unskippable
+
+            try:
+                list(tokens.spans(0, 1))
+            except ValueError as error:
+                raise unskippable(str(error)) from None
         if tokens.damaged and rest:
             try:
                 list(tokens.spans(tokens.total - rest, tokens.total))

@@ -56,9 +56,7 @@ def _matches(url: str, options: dict[str, Any]) -> list[str]:
     if not glob.has_magic(path.partition("?")[0] if is_http else path):
         return [path]
     if is_local:
-        # Unlike fsspec's, this leaves out hidden files, such as the `._` files of macOS.
-        matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        matches = list(filter(os.path.isfile, matches))
+        matches = _local_matches(path)
     else:
         found = storage.retried(lambda: system.glob(path, detail=True))
         matches = [name for name, info in found.items() if info["type"] != "directory"]
@@ -71,11 +69,26 @@ def _matches(url: str, options: dict[str, Any]) -> list[str]:
     return sorted(matches)
 
 
+def _local_matches(path: str) -> list[str]:
+    """Returns the files that an absolute glob matches, with broken links, which are lost shards."""
+    if os.path.isfile(path):
+        return [path]
+    if path.startswith(here := os.path.join(os.getcwd(), "")):
+        path = glob.escape(here) + path.removeprefix(here)
+    # Unlike fsspec's, this leaves out hidden files, such as the `._` files of macOS.
+    return [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]
+
+
 def _file(url: str, path: str, options: dict[str, Any]) -> File:
     is_local = isinstance(storage.file_system(url, options)[0], LocalFileSystem)
     try:
         return storage.local_file(path) if is_local else storage.remote_file(url, path, options)
     except FileNotFoundError as error:
+        if is_local and os.path.islink(path):
+            raise FileNotFoundError(
+                f"{path} is a link to {os.readlink(path)}, which does not exist. Restore that "
+                "file, or remove the link."
+            ) from None
         if error.__cause__ is None or getattr(error.__cause__, "status", None) == 404:
             raise FileNotFoundError(
                 f"no file matches {url!r}: {path} does not exist. Check the name, and the ends of "

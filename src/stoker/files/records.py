@@ -6,6 +6,7 @@ A block is a run of rows, and its attachment in the index says where each of the
 import codecs
 import contextlib
 import json
+import re
 import tarfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ _SAMPLED_ROWS = 100
 _SAMPLED_BYTES = 256
 #: The column of a tar row's name, which is given only if it is asked for.
 KEY = "__key__"
+# The names that WebDataset keeps for a tar file's own metadata.
+_METADATA = re.compile(r"__[^/]*__($|/)")
 
 
 class _Records:
@@ -160,7 +163,7 @@ def _samples(file: File, writer: IndexWriter) -> Iterator[_Sample]:
         for name, start, stop in _members(file, writer):
             folder, slash, base = name.rpartition("/")
             stem, dot, extension = base.partition(".")
-            if not (stem and dot):
+            if not (stem and dot) or _METADATA.match(name):
                 continue
             if (key := folder + slash + stem) != sample.key:
                 if sample.members:
@@ -181,7 +184,8 @@ def _members(file: File, writer: IndexWriter) -> Iterator[tuple[str, int, int]]:
     # A local file is read at its headers only. For any other, few large requests are quicker.
     stream = file.open(4096 if file.remote is None else _TAR_BLOCK_BYTES)
     archive: Any = tarfile.TarFile(fileobj=stream)
-    while (member := archive.next()) is not None:
+    # An archive with no members stays at 0, where Python 3.10's `next` seeks to -1.
+    while archive.offset and (member := archive.next()) is not None:
         archive.members.clear()
         if (stop := member.offset_data + member.size) > file.size:
             raise ValueError(f"it is cut short inside {member.name}")
@@ -199,3 +203,9 @@ def _members(file: File, writer: IndexWriter) -> Iterator[tuple[str, int, int]]:
     stream.seek(archive.offset)
     if stream.read(2 * tarfile.BLOCKSIZE) != bytes(2 * tarfile.BLOCKSIZE):
         raise ValueError(f"it is cut short, or has a damaged header, at byte {archive.offset:,}")
+    while rest := stream.read(_TAR_BLOCK_BYTES):
+        if rest.count(0) < len(rest):
+            raise ValueError(
+                f"it goes on after the zeros at byte {archive.offset:,}, which mark its end. If it "
+                "was joined with cat, join it with tar --concatenate"
+            )

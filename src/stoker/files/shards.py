@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import re
 import zlib
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -14,6 +15,7 @@ import pyarrow as pa
 from stoker.files import columnar, records
 from stoker.files.block_cache import BlockCache
 from stoker.files.formats import (
+    REPAIR_OR_SKIP,
     Columns,
     Format,
     NotTokenisedError,
@@ -37,6 +39,8 @@ _COMPRESSED_SUFFIXES = {".gz", ".tgz", ".zst", ".zstd", ".bz2", ".xz", ".lz4", "
 # How files begin that gzip, zstd and xz have written.
 _COMPRESSED_STARTS = (b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\x00")
 _UTF_16_STARTS = (b"\xff\xfe", b"\xfe\xff")
+# How a JSON array begins, or an object that is spread over lines.
+_ONE_JSON_VALUE = re.compile(rb"(\xef\xbb\xbf)?\s*(\[|\{\s*\n)")
 
 
 class Shards:
@@ -85,7 +89,7 @@ class Shards:
         message = f"cannot read row {row} of {shard.file.name}: {reason_of(error).rstrip('.')}."
         if isinstance(error, NotTokenisedError):
             return message
-        return f"{message} Repair or replace the file, or pass skip_errors= to stoker.DataLoader."
+        return f"{message} {REPAIR_OR_SKIP}"
 
     def _locate_sound(self, block: int) -> tuple[Shard, int]:
         shard, number = self.locate(block)
@@ -175,10 +179,10 @@ def _scan(file: File, kind: Format, writer: IndexWriter) -> None:
         return
     if start.startswith(_COMPRESSED_STARTS):
         raise _compressed_error(file)
-    if file.name.lower().endswith(".json") and start.lstrip().startswith(b"["):
+    if file.name.lower().endswith(".json") and _ONE_JSON_VALUE.match(start):
         raise ValueError(
-            f"{file.name} is one JSON array, so it cannot be read at an offset. Convert it to JSON "
-            "Lines, as with jq -c '.[]'."
+            f"{file.name} is one JSON array or object, so it cannot be read at an offset. Convert "
+            "it to JSON Lines, as with jq -c '.[]', or use a pattern that leaves it out."
         )
     if start.startswith(_UTF_16_STARTS) and isinstance(kind, records.JsonLines):
         raise ValueError(f"{file.name} is in UTF-16, and JSON Lines is UTF-8. Save it as that.")

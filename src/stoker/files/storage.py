@@ -4,6 +4,7 @@ import io
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ _LASTING_ERRORS += (TypeError, ValueError)  # type: ignore[assignment]
 # The keys under which fsspec's file systems say that a file has been written again.
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "LastModified", "last_modified", "generation")
 _VERSION_KEYS += ("blob_id", "mtime", "created")  # type: ignore[assignment]
+# How much of each end of a remote file stands for its version, if it has none of those keys.
+_SAMPLED_BYTES = 16 << 10
 
 # A forked child must neither use nor close its parent's connections. fsspec makes it new file
 # systems, and these references keep the inherited ones from being finalised.
@@ -35,7 +38,7 @@ class File(NamedTuple):
     #: The absolute path of a local file, or else its URL.
     name: str
     size: int
-    #: Its time of change or its ETag.
+    #: What tells it from an earlier file of that name and size, such as its times or its ETag.
     version: str
     #: For a file that is not local: a URL of its file system, its path there, and the options.
     remote: tuple[str, str, dict[str, Any]] | None
@@ -59,7 +62,8 @@ class File(NamedTuple):
     def _read_local(self, start: int, size: int) -> bytes:
         with open(self.name, "rb", buffering=512) as stream:
             status = os.fstat(stream.fileno())
-            if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version):
+            # Not the status time, as a `chmod` or a new hard link must not end a run.
+            if (status.st_size, str(status.st_mtime_ns)) != (self.size, self.version.split()[0]):
                 raise ValueError(
                     "it has changed since the dataset was made. Make the dataset again, once "
                     "nothing writes to its files."
@@ -114,7 +118,8 @@ class _Reader(io.RawIOBase):
 def local_file(path: str) -> File:
     """Returns the local file at an absolute path."""
     status = os.stat(path)
-    return File(path, status.st_size, str(status.st_mtime_ns), None)
+    # Archives and copying tools set the time of modification, but cannot set the status time.
+    return File(path, status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}", None)
 
 
 def remote_file(url: str, path: str, options: dict[str, Any]) -> File:
@@ -130,7 +135,12 @@ def remote_file(url: str, path: str, options: dict[str, Any]) -> File:
             "offset. Download the files."
         )
     version = " ".join(str(info[key]) for key in _VERSION_KEYS if key in info)
-    return File(name, info["size"], version, (url, path, options))
+    file = File(name, info["size"], version, (url, path, options))
+    if version:
+        return file
+    last = max(file.size - _SAMPLED_BYTES, _SAMPLED_BYTES)
+    ends = file.read(0, _SAMPLED_BYTES) + file.read(last, file.size)
+    return file._replace(version=f"{zlib.crc32(ends):08x}")
 
 
 def file_system(url: str, options: dict[str, Any]) -> tuple[Any, str]:

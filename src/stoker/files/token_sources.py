@@ -13,7 +13,7 @@ from stoker._types import UserDataset
 from stoker.files import documents
 from stoker.files.block_cache import BlockCache
 from stoker.files.documents import Documents, Span, edges_of
-from stoker.files.formats import Shard
+from stoker.files.formats import Shard, unskippable
 from stoker.files.index import Index, IndexWriter, index_all
 from stoker.files.shards import Shards
 from stoker.files.storage import ReadError, reason_of
@@ -73,9 +73,9 @@ class _TokenBlocks:
         except (ReadError, MemoryError):
             raise
         except Exception as error:
-            # All of the block is lost, and its first document says so.
+            # All of the block is one damaged document, so that no separators stand for the others.
             message = shards.describe_error(error, block, 0)
-            return Documents(np.zeros(1, np.int64), np.arange(count + 1).clip(max=1), {0: message})
+            return Documents(np.zeros(1, np.int64), edges_of([1]), {0: message})
         return documents.from_samples(
             rows, range(count), self._column, lambda e, row: shards.describe_error(e, block, row)
         )
@@ -145,8 +145,9 @@ def _scan(shard: Shard, column: str, head: int, writer: IndexWriter) -> None:
     blocks = _TokenBlocks([shard], column, None)
     for block in range(blocks.shards.first_blocks[-1]):
         found = blocks.read(block)
-        if block == 0 and len(found.errors) == len(found.edges) - 1 >= _MIN_HOPELESS:
-            raise ValueError(found.errors[0])
+        is_hopeless = block == 0 and len(found.errors) == len(found.edges) - 1 >= _MIN_HOPELESS
+        if is_hopeless and shard.contents.columns:  # One with no columns at all is damaged.
+            raise unskippable(found.errors[0])
         writer.add_block(len(found.edges) - 1, len(found.tokens), len(found.errors))
         writer.add_to_checksum(found.tokens.astype("<i8", copy=False).data)
         writer.add_to_checksum(found.edges.astype("<i8", copy=False).data)
@@ -177,7 +178,7 @@ class DatasetTokens:
             lengths.append(np.diff(found.edges) + (separator is not None))
             self.damaged += len(found.errors)
             if self.damaged == first + _BATCH and self._read(self.count - 1, self.count).errors:
-                raise ValueError(found.errors[0])  # Not damage, so the rest would fail too.
+                raise unskippable(found.errors[0])  # Not damage, so the rest would fail too.
         self._edges = edges_of(np.concatenate(lengths))
         self.total = int(self._edges[-1])
         # Documents are packed in the dataset's order, which a `Subset` may not store them in.
