@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any, NoReturn
@@ -82,8 +83,8 @@ class Iterator(TorchIteratorAttributes):
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} cannot be pickled")
 
-    def __del__(self) -> None:
-        if hasattr(self, "progress") and not sys.is_finalizing() and self._pid == os.getpid():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if hasattr(self, "progress") and not is_finalizing() and self._pid == os.getpid():
             self.progress.staged = None
             self.progress.close()
 
