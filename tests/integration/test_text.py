@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import os
 import random
 import warnings
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Subset
 
 import stoker
+from stoker.planning.programs import race
 from tests.helpers import assert_parity, assert_same
 from tests.planning.programs.notebook import SIZE, define
 
@@ -377,6 +379,24 @@ def test_a_users_class_reads_a_table(form):
 )
 def test_other_calls_of_a_tokenizer_give_torchs_batches_or_errors(body):
     assert_parity(loading(with_texts(body)), (None,))
+
+
+@pytest.mark.parametrize("result", ["e", "{'e': e}, i"])
+def test_an_encoding_of_pairs_passes_the_plans_check(result):
+    body = f"e = self.tok(self.texts[i], self.texts[i], **self.options)\nreturn {result}"
+    for _ in range(4):  # The pickles of two such encodings are sometimes equal.
+        assert_parity(loading(with_texts(body)), (None,), level="full")
+
+
+@pytest.mark.parametrize(("size", "level"), [(2, "none"), (16, "full")])
+def test_a_collator_is_timed_for_small_batches(size, level, monkeypatch):
+    monkeypatch.setattr(race, "perf_counter", itertools.count().__next__)
+    table = stored_as("python", encoded())
+    loader = stoker.DataLoader(
+        table, batch_sampler=[[*range(size)]] * 30, collate_fn=Padding(new_tokenizer())
+    )
+    list(loader)
+    assert loader.explain().level == level
 
 
 def test_a_tokenizer_with_a_step_in_python_runs_as_written():

@@ -144,6 +144,12 @@ PADDED = "padded = pad_sequence([torch.tensor(r['ids']) for r in batch], True)\n
         "return pad_sequence([torch.tensor(r['ids'][2:]) for r in batch])",
         "return pad_sequence([torch.tensor(r['ids']) for r in batch], padding_value=0.5)",
         "return padded, torch.tensor([r['ids'][3] for r in batch])",
+        "a = [r['ids'] + [1] for r in batch]\nb = [x if len(x) > 5 else x + [2] for x in a]\n"
+        "for x in b:\n    x.append(7)\nreturn padded, a, b",
+        "one = [0] * 3\na = [one for r in batch]\na[0].append(1)\nreturn padded, a",
+        "view = padded[: np.int64(1)]\npadded[0] = 5\nreturn torch.stack([view for r in batch])",
+        "rows = [dict(r) for r in batch]\nany(r.pop('label') == r['ids'][0] * 0 for r in rows)\n"
+        "return padded, [len(r) for r in rows]",
         "print(end='')\nreturn padded, sorted(locals())",
     ],
 )
@@ -159,6 +165,15 @@ def test_an_odd_sample_gives_torchs_batch_or_error(collate, odd):
     samples = pairs()
     samples[17] = odd, 0
     assert_parity(loading(samples, collate), level="full")
+
+
+def test_planning_does_not_write_to_a_tensor_that_max_gives():
+    limit = torch.tensor(1)
+    source = f"def collate(self, batch):\n    {PADDED}    return max(padded.sum() * 0, L).fill_(3)"
+    names = {"pad_sequence": pad_sequence, "L": limit}
+    collate = define("return i", source, names=names).collate
+    stoker.DataLoader(**loading(records(), collate)()).explain()
+    assert limit == 1
 
 
 def test_a_batch_that_falls_back_is_counted():
@@ -218,7 +233,7 @@ def test_an_empty_first_sample_does_not_stop_the_plan():
 @pytest.mark.parametrize(("own_seconds", "compiled"), [(1, 20), (3, 36)])
 def test_the_quicker_way_is_kept(own_seconds, compiled, monkeypatch):
     """The clock makes each timed batch of the plan take 2 seconds."""
-    steps = itertools.cycle([0, 2, 0, own_seconds])
+    steps = itertools.cycle([0, 2] * 4 + [0, own_seconds] * 4)
     monkeypatch.setattr(race, "perf_counter", itertools.accumulate(steps).__next__)
     arguments = loading(pairs(count=320), collates.padded_lists)
     assert_parity(arguments)

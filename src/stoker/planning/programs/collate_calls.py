@@ -12,7 +12,15 @@ from stoker.fetching.padding import PadCollate
 from stoker.planning.patches import is_original_at
 from stoker.planning.programs import calls, extensions, samples, sequences, whole_batch
 from stoker.planning.programs.evaluator import Evaluator
-from stoker.planning.programs.values import Local, Objects, Operation, Samples, Varying
+from stoker.planning.programs.values import (
+    Local,
+    Objects,
+    Operation,
+    Ragged,
+    Samples,
+    Stacked,
+    Varying,
+)
 from stoker.planning.programs.whole_batch import NotWhole, is_array
 from stoker.planning.source import NoPlan
 
@@ -48,6 +56,8 @@ class BatchCallEvaluator(Evaluator):
 
     #: Whether it is in a loop over the samples.
     _is_per_sample = False
+    #: Whether it is in the argument of `any` or `all`, which may not reach every item.
+    _may_stop_early = False
     _has_checked_operators = False
 
     def __init__(self, *arguments: Any) -> None:
@@ -80,7 +90,10 @@ class BatchCallEvaluator(Evaluator):
         if rule is None and not is_pure:
             return super()._call(node, function)
         is_reduction = len(node.args) == 1 and id(function) in _REDUCTIONS
+        outer = self._may_stop_early
+        self._may_stop_early |= function is any or function is all
         arguments = [self._iterable(node.args[0])] if is_reduction else self._spread(node.args)
+        self._may_stop_early = outer
         keywords = self._keywords(node)
         if rule is not None and arguments and type(arguments[0]) is Samples:
             return self.run_rule(rule, arguments, keywords)
@@ -94,6 +107,22 @@ class BatchCallEvaluator(Evaluator):
         if operation is None or (type(operation) is extensions.Rule and not self._is_per_sample):
             raise NoPlan("it is compiled for a list over the samples")
         return self._apply(node, operation, arguments, keywords)
+
+    def _apply(
+        self, node: ast.Call, operation: Operation, arguments: list[Any], keywords: dict[str, Any]
+    ) -> Any:
+        return self._single(super()._apply(node, operation, arguments, keywords))
+
+    def _single(self, value: Any) -> Any:
+        """Returns a result, unless a copy for each sample would stand for one object."""
+        if not self._is_per_sample and isinstance(value, Ragged | Stacked):
+            raise NoPlan("it is compiled in a loop over the samples")
+        return value
+
+    def _check_unconditional(self) -> None:
+        super()._check_unconditional()
+        if self._may_stop_early:
+            raise NoPlan("`any` or `all` may stop before it")
 
     def _call_method(self, node: ast.Call, owner: Any, name: str) -> Any:
         if not is_array(owner) or name not in whole_batch.METHODS:
@@ -121,6 +150,7 @@ class BatchCallEvaluator(Evaluator):
     def _noted(self, result: Any, sources: list[Any]) -> Any:
         """Records a result as the function's own, unless it may be a view of something else."""
         is_own = not sources or id(sources[0]) in self.made
+        is_own &= not any(result is source for source in sources[1:])  # As `max` may give.
         if is_own and not self._is_per_sample and not isinstance(result, Varying | int | float):
             self.made[id(result)] = result, self.made[id(sources[0])][1] if sources else id(result)
         return result
@@ -134,7 +164,7 @@ class BatchCallEvaluator(Evaluator):
     def _combine(self, symbol: ast.operator, left: Any, right: Any) -> Any:
         if self._is_whole(left, right) and type(symbol) in whole_batch.OPERATORS:
             return self._call_really(whole_batch.OPERATORS[type(symbol)], [left, right], {})
-        return super()._combine(symbol, left, right)
+        return self._single(super()._combine(symbol, left, right))
 
     def _compare(self, symbol: ast.cmpop, left: Any, right: Any) -> Any:
         if self._is_whole(left, right) and type(symbol) in whole_batch.OPERATORS:
@@ -155,7 +185,7 @@ class BatchCallEvaluator(Evaluator):
         parts = key.members if type(key) is Local else [key]
         if self._is_whole(container, *parts):
             return self._call_really(lambda whole, index: whole[index], [container, key], {})
-        return super()._subscript(container, key)
+        return self._single(super()._subscript(container, key))
 
     def _store(self, holder: Any, key: ast.expr, value: Any) -> None:
         if not is_array(holder):

@@ -146,8 +146,7 @@ class CollateEvaluator(BatchCallEvaluator):
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Marks code that is run once, and that stands for each sample's turn of a loop."""
-        self._check_unconditional()
-        if self._is_per_sample:
+        if self._is_conditional or self._is_per_sample:
             raise NoPlan("a loop over the samples inside another is not compiled")
         held = (each for value in self._scope.variables.values() for each in _within(value))
         self._outer = {

@@ -202,9 +202,7 @@ class _Reals:
         is_lists = type(items) is Ragged and items.kind is list and not self._evaluator.has_copies
         if not (is_lists or type(items) in (Objects, Ints, *ATOMS)):
             raise NoPlan("it hands on a tensor or a container for each sample")
-        if id(items) not in self._made:
-            self._made[id(items)] = each(items, self._count)
-        return value.kind(self._made[id(items)])
+        return value.kind(each(items, self._count))
 
 
 def _unwrapped(function: Any) -> tuple[Any, list[Any], dict[str, Any]]:

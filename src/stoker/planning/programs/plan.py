@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import default_collate
 
 from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
@@ -17,20 +16,18 @@ from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, MapFetcher
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
-from stoker.objects.comparison import batch_signature
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
-from stoker.planning.programs import extensions
+from stoker.planning.programs import extensions, probes
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.collate_program import Collated, CollateProgram
 from stoker.planning.programs.lookups import Lookup, is_looked_up
+from stoker.planning.programs.nesting import Nesting
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.race import Race
-from stoker.planning.recognisers import check_methods
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import CHANGED, GiveWay, NoPlan, as_block, fallback_reason
+from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.planning.worker_state import WorkerState
-from stoker.planning.wrappers import check_indices, select
 from stoker.sampling.cursor import IndexArray, to_user_indices
 from stoker.transport.pool import Pool
 from stoker.transport.unconverted import replaced
@@ -44,6 +41,8 @@ if TYPE_CHECKING:
 _MIN_BATCH = 8
 _MIN_TABLE_BATCH = 2
 _MIN_COLLATOR_BATCH = 4
+# From this size, a collator's rule gains on a table's or a tokenizer's shortest sequences too.
+_SURE_COLLATOR_BATCH = 16
 _TOO_SMALL = "with fewer than {} samples, the dataset's own code is as quick"
 _ONE_BY_ONE = "collate_fn or default_collate_fn_map takes the samples one by one"
 # After this many batches in a row have fallen back, only one in each interval is tried.
@@ -59,20 +58,16 @@ class ProgramPlan:
         self._spec = spec
         self._cache = cache
         self.files = 0
-        self._subsets: list[Any] = []
-        dataset = spec.dataset
-        while type(dataset) is Subset:
-            check_methods(dataset)
-            check_indices(dataset)
-            self._subsets.append(dataset)
-            dataset = dataset.dataset
+        self._nesting = Nesting(spec.dataset)
+        dataset = self._nesting.inner
         self._program = Lookup(dataset) if is_looked_up(dataset) else Program(dataset)
         #: None for the default `collate_fn`.
         self.collation: CollateProgram | None = None
         #: None unless the plan is bound.
         self._state: WorkerState | None = None
         # Before the first run, so that a replaced function is named, and is not called.
-        self._program.bypassed(in_subset=bool(self._subsets))
+        in_subset = bool(self._nesting.subsets)
+        self._program.bypassed(in_subset=in_subset)
         try:
             with extensions.trial():
                 size, pictures = self._try_out()
@@ -81,7 +76,7 @@ class ProgramPlan:
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
         self._maker = self._maker_for(pictures[0]) if pictures else None
-        self._code = self._program.bypassed(in_subset=bool(self._subsets))
+        self._code = self._program.bypassed(in_subset=in_subset)
         if self._maker is not None:
             self._code = combined(self._code, self._maker.code)
             if self._program.fits_snapshot:
@@ -90,7 +85,7 @@ class ProgramPlan:
                 raise NoPlan("its transform calls code that could change what it reads")
         self.min_batch_size = self._min_batch_size()
         #: Set if only timing can show whether the plan gains.
-        self.race = Race() if self._is_gain_in_doubt() else None
+        self.race = self._race()
         is_whole = self.level == "full" and self.collation is None
         self.can_be_bound = self._program.fits_snapshot and is_whole
         # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
@@ -138,8 +133,8 @@ class ProgramPlan:
                     planned = plan._evaluate(indices, Pool(), default_collate).batch
                 except Exception:
                     continue
-                own = collate(_samples(self._spec.dataset, indices))
-                if batch_signature(planned) != batch_signature(own):
+                own = collate(probes.own_samples(self._spec.dataset, indices))
+                if not probes.are_same(planned, own):
                     return False
         return True
 
@@ -163,16 +158,9 @@ class ProgramPlan:
     def bound(self, keep: Keep) -> "ProgramPlan":
         plan = copy.copy(self)
         plan._program = self._program.snapshot()
-        plan._subsets = []
         plan._state = WorkerState(self._code)
-        dataset = plan._program.dataset
-        for subset in reversed(self._subsets):
-            twin = copy.copy(subset)
-            twin.dataset = dataset
-            twin.indices = keep(subset.indices)
-            plan._subsets.insert(0, twin)
-            dataset = twin
-        plan._spec = dataclasses.replace(self._spec, dataset=dataset, as_worker=True)
+        plan._nesting = self._nesting.bound(plan._program.dataset, keep)
+        plan._spec = dataclasses.replace(self._spec, dataset=plan._nesting.outer, as_worker=True)
         return plan
 
     def fetcher(
@@ -279,9 +267,7 @@ class ProgramPlan:
         self, sample: Callable[[Any], Any], pool: Pool, sample_loop: SampleLoop
     ) -> Fetcher:
         """The plain fetcher, with `sample` in the place of the dataset's method."""
-        dataset: Any = FunctionDataset(sample)
-        for subset in reversed(self._subsets):
-            dataset = Subset(dataset, subset.indices)
+        dataset = self._nesting.around(FunctionDataset(sample))
         spec = dataclasses.replace(self._spec, dataset=dataset)
         return MapFetcher(spec, pool, sample_loop).fetch
 
@@ -302,7 +288,7 @@ class ProgramPlan:
         first = self._evaluate([0], Pool(), default_collate)
         if collation.has_additions():
             raise NoPlan(_ONE_BY_ONE)
-        return _bytes(first.batch), first.pictures
+        return probes.tensor_bytes(first.batch), first.pictures
 
     def _min_batch_size(self) -> int:
         if self._maker is not None:
@@ -311,11 +297,13 @@ class ProgramPlan:
             return _MIN_TABLE_BATCH
         return _MIN_COLLATOR_BATCH if self.collation and self.collation.is_librarys else _MIN_BATCH
 
-    def _is_gain_in_doubt(self) -> bool:
+    def _race(self) -> Race | None:
         program = self._program
         if self.collation is not None:
-            return not (self.collation.is_librarys and program.uses_extensions)
-        return self._maker is None and program.uses_sequences and not program.uses_extensions
+            gains_when_large = self.collation.is_librarys and program.uses_extensions
+            return Race(_SURE_COLLATOR_BATCH) if gains_when_large else Race()
+        is_in_doubt = self._maker is None and program.uses_sequences and not program.uses_extensions
+        return Race() if is_in_doubt else None
 
     def _first_few(self) -> tuple[Any, int]:
         """Some samples, and their number. The first alone is often an empty line."""
@@ -327,18 +315,8 @@ class ProgramPlan:
 
     def _run(self, indices: Any, pool: Pool) -> "tuple[Any, Pictures | None, int]":
         """The samples, the images in them that are still to be made, and their number."""
-        for subset in self._subsets:
-            block = as_block(indices)
-            chosen = subset.indices
-            if type(chosen) in (list, tuple):
-                indices = list(map(chosen.__getitem__, block.tolist()))
-            else:
-                indices = select(chosen, block)
-                indices = IndexArray(indices) if type(chosen) is range else indices
-                if type(chosen) is torch.Tensor:
-                    raise NoPlan("its Subset's indices are a tensor; a list would be compiled")
-        block = as_block(indices)
-        return *self._program.run(block, _index_type(indices), pool), len(block)
+        block, kind = self._nesting.inner_indices(indices)
+        return *self._program.run(block, kind, pool), len(block)
 
     def _maker_for(self, pictures: "Pictures") -> "ImageMaker":
         require_vision()
@@ -356,38 +334,10 @@ class ProgramPlan:
     def _is_unchanged(self) -> bool:
         if _torch.function_modes() or not self._code.is_unchanged():
             return False
-        if not self._subsets:
-            return True
-        inner = [*self._subsets[1:], self._program.dataset]
-        return all(
-            type(subset) is Subset and subset.dataset is held and "__getitems__" not in vars(subset)
-            for subset, held in zip(self._subsets, inner, strict=False)
-        )
+        return self._nesting.is_unchanged()
 
 
 def _without_images(result: Any, pictures: "Pictures | None") -> Any:
     if pictures is not None:
         raise NoPlan(_ONE_BY_ONE)
     return result
-
-
-def _samples(dataset: Any, indices: list[int]) -> Any:
-    if hasattr(dataset, "__getitems__"):
-        return dataset.__getitems__(indices)
-    return [dataset[index] for index in indices]
-
-
-def _bytes(batch: Any) -> int:
-    if isinstance(batch, dict | list):
-        return sum(map(_bytes, batch.values() if isinstance(batch, dict) else batch))
-    return batch.nbytes if isinstance(batch, torch.Tensor) else 0
-
-
-def _index_type(indices: Any) -> type:
-    """The type that the method would be given. NumPy's integers divide and convert otherwise."""
-    if type(indices) is IndexArray or type(indices) is range:
-        return int
-    kinds = set(map(type, indices if type(indices) in (list, tuple) else indices[:1]))
-    if kinds not in ({int}, {np.int64}):
-        raise NoPlan("its indices are not all Python's ints, or all NumPy's int64")
-    return kinds.pop()

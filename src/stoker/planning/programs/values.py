@@ -132,6 +132,8 @@ class Ragged(Varying):
     kind: type
     #: Whether each has a dimension of size 1 before its length, as a tokenizer's tensors have.
     is_row: bool = False
+    #: Each sample's list, once they have been needed. Every name for them must see the same ones.
+    lists: list[Any] | None = None
 
     @property
     def starts(self) -> Lengths:
@@ -195,7 +197,8 @@ def each(value: Any, count: int) -> list[Any]:
     if kind is Arrays and value.stack.ndim == 1:
         return list(value.stack)
     if kind is Ragged and value.kind is list:
-        return [row.tolist() for row in value.rows()]
+        value.lists = value.lists or [row.tolist() for row in value.rows()]
+        return list(value.lists)
     if kind is Local and type(value.members) is not dict:
         columns = [each(member, count) for member in value.members]
         return [type(value.members)(column[n] for column in columns) for n in range(count)]
