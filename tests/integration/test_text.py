@@ -109,6 +109,7 @@ def test_a_table_is_read_by_columns(form, view):
         [1e300 if n == 9 else 0.5 for n in range(SIZE)],
         [[[n, 1], [2, 3]] for n in range(SIZE)],
         [{"a": n} for n in range(SIZE)],
+        [None if n == 9 else [{"a": "b" * n, "c": None}] * (1 + n // 20) for n in range(SIZE)],
         [[True, False]] * SIZE,
     ],
 )

@@ -15,8 +15,8 @@ _TIMED = "it was made as written, to compare the times"
 # The first batches also pay for checks and cold caches.
 _UNTIMED_BATCHES = 16
 _TIMED_BATCHES = 4
-# A plan must save this share of the time.
-_MARGIN = 0.05
+# A plan must save this share of the time. Its rival is timed before it has fully warmed up.
+_MARGIN = 0.1
 
 
 class Race:

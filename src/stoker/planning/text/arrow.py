@@ -184,6 +184,9 @@ class _Column(dict[int, Any]):
             kind is list or (self._is_text and kind is torch.Tensor)
         ):
             raise NoPlan(f"its column {self.name!r} of {self._type} is not compiled in this format")
+        if self._type.num_fields:  # One call converts nested values sooner.
+            parts = [self[chunk].slice(row, 1) for chunk, row in where]
+            return list(pa.concat_arrays(parts).to_pylist())
         items = [self[chunk][row].as_py() for chunk, row in where]
         # They would pass through an array of NumPy's strings, which drops these.
         if kind is not list and any(item is None or item.endswith("\0") for item in items):
