@@ -60,6 +60,13 @@ def test_each_result_is_made_once_and_may_be_changed(options):
     assert_same(ours, epochs(dataset, 3, data.DataLoader))
 
 
+@pytest.mark.fork
+def test_a_submodule_that_each_worker_imports_anew(monkeypatch):
+    monkeypatch.delattr(np, "fft")
+    epochs(dataset := Spectra(), 3, num_workers=2, cache="1MB")
+    assert dataset.calls.value == 12
+
+
 def test_without_a_cache_it_only_calls():
     epochs(dataset := Spectra())
     dataset[0]

@@ -30,7 +30,7 @@ _UNSURE_SECONDS = 500e-6
 # What storing a byte and loading it a few times costs.
 _COPY_SECONDS = 0.5e-9
 # What one more byte has to save once much of the work is stored. It keeps bytes before floats.
-_GROWTH_SECONDS = 2e-9
+_GROWTH_SECONDS = 4e-9
 
 
 class Saved(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.objects.references import is_users_module
 from stoker.planning.attributes import MISSING, Property, attribute, class_attribute, module_of
 from stoker.planning.caching.effects import KEEP_BYTES
 from stoker.planning.caching.summaries import Limits, Summariser, Summary, Unreadable
@@ -82,7 +83,9 @@ class Reader:
     def read(self, owner: Any, kind: int, operand: Any) -> Any:
         """Returns one step's value. Raises `Unreadable`, or the error that reading it gives."""
         if kind == ATTRIBUTE:
-            if type(owner) in _WITH_PLAIN_ATTRIBUTES or _is_of_pandas(owner):
+            # A library may import a submodule at its first use, which is in each new worker.
+            is_library = type(owner) is types.ModuleType and not is_users_module(owner.__name__)
+            if is_library or type(owner) in _WITH_PLAIN_ATTRIBUTES or _is_of_pandas(owner):
                 return getattr(owner, operand)
             return attribute(owner, operand)
         if kind == GLOBAL:
