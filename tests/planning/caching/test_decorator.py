@@ -1,10 +1,11 @@
 import asyncio
+import math
 import multiprocessing
-import multiprocessing.dummy
 import random
 import shutil
 import subprocess
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -61,10 +62,14 @@ def test_each_result_is_made_once_and_may_be_changed(options):
 
 
 @pytest.mark.fork
-def test_a_submodule_that_each_worker_imports_anew(monkeypatch):
-    monkeypatch.delattr(np, "fft")
-    epochs(dataset := Spectra(), 3, num_workers=2, cache="1MB")
-    assert dataset.calls.value == 12
+def test_a_submodule_that_each_worker_imports_anew():
+    library = types.ModuleType("json.lazy")
+    library.__getattr__ = lambda name: vars(library).setdefault(name, math)
+    root = stoker.cached(lambda index: library.part.sqrt(index))
+    loader = stoker.DataLoader(Computed(8, root), 2, num_workers=2, cache="1MB")
+    for hits in (0, 8):
+        assert torch.cat(list(loader)).tolist() == [*map(math.sqrt, range(8))]
+        assert loader.stats().cache_hits == hits
 
 
 def test_without_a_cache_it_only_calls():
