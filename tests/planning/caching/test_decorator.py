@@ -13,7 +13,14 @@ import torch
 from torch.utils import data
 
 import stoker
+from stoker.planning.caching.recorder import Saving
 from tests.helpers import Computed, Stream, assert_parity, assert_same, with_fork
+
+
+@pytest.fixture(autouse=True)
+def nothing_else_pays(monkeypatch):
+    """Keeps a slow moment from storing an undeclared result, which would count as a hit."""
+    monkeypatch.setattr(Saving, "is_better", lambda self, other: False)
 
 
 class Spectra(data.Dataset):

@@ -26,7 +26,9 @@ _MAX_STEPS = 512
 _HIT_SECONDS = 100e-6
 _STEP_SECONDS = 3e-6
 _EVENT_SECONDS = 10e-6
-_UNSURE_SECONDS = 500e-6
+# Hooks alone can take this long while they are cold: in all, and in a function's first call.
+_UNSURE_SECONDS = 2e-3
+_FIRST_CALL_SECONDS = 500e-6
 # What storing a byte and loading it a few times costs.
 _COPY_SECONDS = 0.5e-9
 # What one more byte has to save once much of the work is stored. It keeps bytes before floats.
@@ -192,8 +194,7 @@ class Recorder:
     def note_library_call(self) -> None:
         """Records a call that can be real work. Without one, the time is mostly the hooks' own."""
         self.events += 2
-        if not self._is_first:
-            self.least_seconds = 0.0
+        self.least_seconds = _FIRST_CALL_SECONDS if self._is_first else 0.0
 
     def close(self) -> None:
         """Ends the recording. The best snapshot so far stays."""
