@@ -40,7 +40,7 @@ class Trainer:
         start = time.perf_counter()
         for batch in batches:
             inputs, labels = (field.to(self.device, non_blocking=True) for field in batch)
-            with torch.autocast(self.device.type, torch.bfloat16):
+            with torch.autocast("cuda", torch.bfloat16, enabled=self.device.type == "cuda"):
                 loss = torch.nn.functional.cross_entropy(self.model(inputs), labels)
             self.optimiser.zero_grad()
             loss.backward()
