@@ -54,6 +54,15 @@ def _unstuff(file, at, data):
     return 0
 
 
+@kernel(reads("uint8"), writes("int64"))
+def count_markers(scan, count):
+    """Counts each 0xFF that no 0 follows."""
+    total = 0
+    for at in range(len(scan) - 1):
+        total += (scan[u(at)] == 0xFF) & (scan[u(at + 1)] != 0)
+    count[0] = total
+
+
 @subroutine
 def _stuff(data, size, out):
     """Copies a scan with a 0 after each 0xFF, and EOI at its end. Returns the new length."""

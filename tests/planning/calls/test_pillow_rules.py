@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from stoker.planning.calls.dispatch import DECLINED
 from stoker.planning.calls.pillow_rules import DEFINITIONS, PillowRule
 from stoker.planning.source import NoPlan
 from stoker.planning.vision import rounding
+from stoker.planning.vision.images import Images
 from tests.helpers import assert_parity
 from tests.planning.calls.test_calls import own
 from tests.planning.vision.samples import noise
@@ -27,6 +29,10 @@ FILLS = st.none() | st.tuples(*[st.integers(0, 255)] * 3)
 
 #: One line for each rule: the arguments after the image, for which it must not decline.
 ARGUMENTS = {
+    "copy": {},
+    "convert": dict(mode=st.sampled_from(["RGB", "L"])),
+    "crop": dict(box=st.tuples(*[st.floats(-9, 0.4)] * 2, SIDES, SIDES.map(np.int64))),
+    "transpose": dict(method=st.sampled_from([0, 1, Image.ROTATE_180])),
     "resize": dict(size=st.tuples(st.integers(91, 200), SIDES), resample=METHODS),
     "transform": dict(
         size=SIZES,
@@ -50,6 +56,12 @@ ARGUMENTS = {
 }
 
 
+def waiting(image):
+    images = Images.of_pillow(image)
+    images.writable()
+    return images.to_deferred()
+
+
 def test_every_rule_has_its_line():
     assert RULES.keys() == ARGUMENTS.keys()
 
@@ -66,7 +78,7 @@ def test_a_rule_gives_pillows_image(name, source, size, bits):
     rule, before = PillowRule(RULES[name]), (image.copy(), other.copy())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pillow_rules, "MIN_PIXELS", 0)
-        ours = rule(image, **arguments)
+        ours = rule(waiting(image) if RULES[name].is_window else image, **arguments)
     assert ours is not DECLINED
     assert ours == rule.original(image, **arguments)
     assert (image, other) == before

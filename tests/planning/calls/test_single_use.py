@@ -104,9 +104,10 @@ def test_pixels_are_moved_only_where_that_cannot_show(name, paths, monkeypatch):
 
     seen = assert_parity(arguments, [None], level="partial")
     assert [each for each in seen if isinstance(each, type)] == [OSError]
-    assert moves == (
-        ["decoded", "unfiltered", "decoded", "JPEG", "decoded"] if name in MOVED else []
-    )
+    if name in MOVED:
+        assert moves == ["decoded", "unfiltered", "decoded", "JPEG", "decoded"]
+    else:  # Pillow has opened each file, and loads all but a plain JPEG.
+        assert set(moves) == {"decoded"}
 
 
 def test_a_replaced_convert_is_given_an_ordinary_image(paths, monkeypatch):

@@ -200,7 +200,7 @@ def test_a_class_of_the_users_keeps_its_resized_images(tmp_path, workers, everyt
             needs = loader._engine.epochs.progress.stats.cache_needs
             (resized,) = [size for what, size in needs.items() if "__getitem__" in what]
             assert 8 * 1200 < resized < 8 * 2400
-            assert "the results of PIL.Image.open" in needs
+            assert "the pixels of opened images" in needs
             assert loader.stats().cache_hits > 8
 
     assert_parity(arguments, (None,) * 4, between, cache="1MB")

@@ -14,7 +14,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision import files, jpeg, jpeg_crops, pillow_memory
+from stoker.planning.vision import decoding, jpeg, jpeg_crops, pillow_memory
 from stoker.planning.vision.random_sources import ReadAhead
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import picture, write_photos
@@ -98,7 +98,7 @@ def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypat
     assert jpeg.agrees_with_pillow()
     assert jpeg_crops.agrees_with_pillow()
     monkeypatch.setattr(jpeg, "decode", measured)
-    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
+    monkeypatch.setattr(decoding.Decoder, "with_pillow", None)
     dataset = folder_of(write_photos(tmp_path))
     assert_parity(lambda: dict(dataset=dataset, batch_size=4), level="full")
     assert len(shares) == 16
@@ -108,7 +108,7 @@ def test_plain_jpegs_skip_pillow_and_the_rows_below_the_crop(tmp_path, monkeypat
 def test_plain_jpegs_skip_pillows_decoder_when_the_users_code_reads_their_info(
     assorted, monkeypatch
 ):
-    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
+    monkeypatch.setattr(decoding.Decoder, "with_pillow", None)
     dataset = datasets.ImageFolder(
         assorted,
         transforms.Compose([transforms.Resize((9, 9)), lambda image: repr(image.info)]),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import datasets, transforms
 
-from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision import decoding, jpeg, jpeg_crops
 from stoker.planning.vision.images import Box
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import noise, picture
@@ -111,3 +111,8 @@ def check_damaged(root, intact, edits, end):
     arguments = dict(dataset=cropping(root), sampler=[0] * 3)
     for cache in (0, 2000):
         assert_parity(arguments.copy, [None], level="full", cache=cache)
+    content = (root / "class/photo.jpg").read_bytes()
+    if (file := jpeg.parse(content)) and jpeg.cannot_fail(file):
+        decoder = decoding.current_decoder()
+        if decoder.read(io.BytesIO(content)) and decoder.info_of(file) is not None:
+            Image.open(io.BytesIO(content)).load()

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision import decoding, files, png
+from stoker.planning.vision import decoding, png
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import define
 from tests.planning.vision.samples import noise
@@ -117,7 +117,7 @@ def test_pillow_reads_one_header_for_many_folders(tmp_path, monkeypatch):
 @pytest.mark.parametrize("mode", ["RGB", "L", None])
 def test_plain_files_skip_pillows_decoder(tmp_path, mode, monkeypatch):
     paths, decoded, decode = saved(tmp_path, PLAIN), [], png.decode
-    monkeypatch.setattr(files.FileReader, "_with_pillow", None)
+    monkeypatch.setattr(decoding.Decoder, "with_pillow", None)
     monkeypatch.setattr(png, "decode", lambda file: decoded.append(decode(file)) or decoded[-1])
     dataset = opening(paths, mode) if mode else folder(tmp_path)
     assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), [None], compiled=True)

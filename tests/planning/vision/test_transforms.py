@@ -311,10 +311,11 @@ def test_a_patched_transform_runs_as_written(monkeypatch):
     check(cifar(training()), level="partial")
 
 
-def test_another_default_dtype_runs_as_written():
+def test_another_default_dtype_fuses_no_transform():
     torch.set_default_dtype(torch.float64)
     try:
-        check(cifar(training()), level="none")
+        check(cifar(training()), level="partial")
+        assert "fused" not in str(stoker.DataLoader(cifar(training())).explain())
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -22,8 +22,14 @@ from stoker.planning.caching.hook import RESTORED, Hook, perform
 from stoker.planning.caching.instrumenting import instrumented
 from stoker.planning.caching.keys import Keys
 from stoker.planning.caching.library_calls import Draws
-from stoker.planning.caching.opening import open_later
-from stoker.planning.caching.recorder import LIMITS, RETURN, Candidate, Recorder, Saved, Saving
+from stoker.planning.caching.recorder import (
+    LIMITS,
+    RETURN,
+    Recorder,
+    Result,
+    Saved,
+    Saving,
+)
 from stoker.planning.caching.recording import RECORDERS, Arguments, Keywords
 from stoker.planning.caching.store import Entry
 from stoker.planning.caching.summaries import Summariser, digest
@@ -59,14 +65,6 @@ class _Site:
     #: The size and the description of its latest entry.
     size: int = 0
     what: str = ""
-
-
-class _Result(NamedTuple):
-    """A candidate, and where to store it."""
-
-    key: bytes
-    what: str
-    candidate: Candidate
 
 
 class _Hit(NamedTuple):
@@ -129,11 +127,6 @@ class Memoizer:
         if site.paused_until and perf_counter() < site.paused_until:
             return None
         return functools.partial(self._call, site, function)
-
-    def opener(self, function: Any) -> Callable[..., Any] | None:
-        """Returns what puts off `Image.open` until the conversion that follows it at once."""
-        declaration = declaration_of(function)
-        return open_later if declaration and declaration.name == "PIL.Image.open" else None
 
     def call_declared(self, function: Any, arguments: Arguments, keywords: Keywords) -> Any:
         """Makes a call of a `@cached` function."""
@@ -216,7 +209,7 @@ class Memoizer:
         try:
             return _record(recorder, function, arguments, keywords)
         finally:
-            results: list[_Result] = recorder.inner
+            results = recorder.inner
             best = recorder.best
             covered = [each.candidate.saving for each in results[: best.inner_calls if best else 0]]
             of_inner = Saving(
@@ -229,11 +222,11 @@ class Memoizer:
                 site.failures = 0
                 site.size = best.size
                 site.what = self._describe(function, best.boundary)
-                results = [_Result(key, site.what, best), *results[best.inner_calls :]]
+                results = [Result(key, site.what, best), *results[best.inner_calls :]]
             site.trials += 1
             self._pass_on(results)
 
-    def _pass_on(self, results: list[_Result]) -> None:
+    def _pass_on(self, results: list[Result]) -> None:
         """Stores the results, unless a call around this one may yet store all of its work."""
         if outer := [each for each in recording.open_recorders() if not each.is_declared]:
             outer[-1].inner += results

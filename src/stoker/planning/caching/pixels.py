@@ -4,7 +4,6 @@ The code gets the image that Pillow has opened. Only its first `load` is answere
 which leaves its attributes as Pillow's own left them.
 """
 
-import functools
 import io
 import pickle
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 from stoker.planning.attributes import module_of
 from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.effects import is_library_code
-from stoker.planning.caching.recording import IS_IN_LIBRARY, open_recorders
+from stoker.planning.caching.recording import HIDDEN, open_recorders
 from stoker.planning.caching.versions import file_version
 
 _WHAT = "the pixels of opened images"
@@ -33,17 +32,32 @@ def open_image(cache: Cache, original: Any, /, *arguments: Any, **keywords: Any)
     if is_usual and type(image.fp) is io.BufferedReader and type(image.fp.name) is not int:
         is_large = image.width * image.height >= _MIN_PIXELS
         if is_large and not getattr(image, "is_animated", False) and is_library_code(kind.load):
-            # A cycle would keep the file open.
-            image.load = functools.partial(_load, cache, weakref.ref(image))
+            image.load = _CachedLoad(cache, image)
     return image
 
 
-def _load(cache: Cache, reference: Any) -> Any:
-    image = reference()
+class _CachedLoad:
+    """Stands in for an image's bound `load`. A reference cycle would keep the file open."""
+
+    __name__ = "load"
+
+    def __init__(self, cache: Cache, image: Any) -> None:
+        self._cache = cache
+        self._image = weakref.ref(image)
+
+    @property
+    def __self__(self) -> Any:
+        return self._image()
+
+    def __call__(self) -> Any:
+        return _load(self._cache, self._image())
+
+
+def _load(cache: Cache, image: Any) -> Any:
     vars(image).pop("load", None)
     stream = image.fp
     # A recorded call is about to store what it makes of these pixels.
-    if IS_IN_LIBRARY.get() or open_recorders() or not image.tile or stream is None or stream.closed:
+    if HIDDEN.get() or open_recorders() or not image.tile or stream is None or stream.closed:
         return image.load()
     key = repr(("pixels", stream.name)).encode()
     settings = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES, image.decoderconfig

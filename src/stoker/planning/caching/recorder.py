@@ -73,6 +73,14 @@ class Candidate(NamedTuple):
         return len(self.header) + sum(map(len, self.body))
 
 
+class Result(NamedTuple):
+    """A candidate, and where to store it."""
+
+    key: bytes
+    what: str
+    candidate: Candidate
+
+
 class Stop(BaseException):
     """Ends a dry run where the code would do something that is not known to be harmless."""
 
@@ -117,7 +125,7 @@ class Recorder:
         self.codes: set[Any] = set()
         self.best: Candidate | None = None
         #: What inner calls would store. It waits, as a snapshot of this call may make it needless.
-        self.inner: list[Any] = []
+        self.inner: list[Result] = []
         #: Whether it has read an object of which only the type is known.
         self.is_partial = False
         self._limits = LIMITS[is_declared]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from stoker.planning.caching.recorder import Recorder
+from stoker.planning.caching.recorder import RETURN, Candidate, Recorder, Result, Saving
 from stoker.planning.caching.trace import (
     ATTRIBUTE,
     CELL,
@@ -19,8 +19,8 @@ Keywords = dict[str, Any]
 
 #: The recorders of the calls in progress, outermost first. A library's call begins with none.
 RECORDERS: ContextVar[tuple[Recorder, ...]] = ContextVar("recorders", default=())
-#: Whether a library is running a call that is being recorded.
-IS_IN_LIBRARY: ContextVar[bool] = ContextVar("is_in_library", default=False)
+#: While a library runs a call that is being recorded, the open recorders.
+HIDDEN: ContextVar[tuple[Recorder, ...]] = ContextVar("hidden", default=())
 #: What `step` returns for a value that it has not read.
 FAILED: Any = object()
 
@@ -28,6 +28,24 @@ FAILED: Any = object()
 def open_recorders() -> list[Recorder]:
     """Returns the recorders that still follow what happens."""
     return [recorder for recorder in RECORDERS.get() if recorder.is_open]
+
+
+def is_dry_run() -> bool:
+    """Returns whether the current call is made only to see what would be stored."""
+    return any(recorder.is_dry_run for recorder in (*HIDDEN.get(), *RECORDERS.get()))
+
+
+def leave_to_recorder(key: bytes, what: str, seconds: float, header: bytes, body: Any) -> bool:
+    """Hands an entry to the recorder of a call around it, if there is one.
+
+    That call may yet store something smaller that covers this work.
+    """
+    if not (recorders := [*HIDDEN.get(), *open_recorders()]):
+        return False
+    if not recorders[-1].is_declared:  # The whole result of a declared call is stored.
+        candidate = Candidate(RETURN, Saving(seconds, len(body)), header, [body], 0)
+        recorders[-1].inner.append(Result(key, what, candidate))
+    return True
 
 
 def watching(value: Any) -> list[Recorder]:
@@ -90,11 +108,11 @@ def unknown(value: Any = None) -> Any:
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
     """Hides the recorders while a library runs."""
-    outer = RECORDERS.get(), IS_IN_LIBRARY.get()
+    outer = RECORDERS.get(), HIDDEN.get()
     try:
-        IS_IN_LIBRARY.set(bool(open_recorders()))
+        HIDDEN.set((*outer[1], *open_recorders()))
         RECORDERS.set(())
         yield
     finally:
         RECORDERS.set(outer[0])
-        IS_IN_LIBRARY.set(outer[1])
+        HIDDEN.set(outer[1])

@@ -13,7 +13,7 @@ import torch
 from stoker import _torch
 from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
-from stoker.planning.attributes import class_attribute
+from stoker.planning.attributes import class_attribute, module_of
 from stoker.planning.calls.rewriting import with_hook
 from stoker.planning.reading import is_read
 from stoker.transport.pool import Pool
@@ -35,13 +35,21 @@ ACTIVE: "ContextVar[Dispatcher | None]" = ContextVar("dispatcher", default=None)
 
 
 class Memoizing(Protocol):
-    """Answers some calls from the cache. Each method returns None for a call that it leaves."""
+    """Answers some calls from the cache."""
 
     def stand_in(self, function: Any) -> Callable[..., Any] | None:
-        """Returns what to call in the place of `function`."""
+        """Returns what to call in the place of `function`, or None to leave the call alone."""
 
-    def opener(self, function: Any) -> Callable[..., Any] | None:
-        """Like `stand_in`, for a call whose result is converted at once."""
+
+class Opening(Protocol):
+    """The rule for an `Image.open` whose image is only converted."""
+
+    original: Any
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any: ...
+
+    def load(self, image: Any) -> bool:
+        """Loads an opened file without decoding it yet. Returns False if it has done nothing."""
 
 
 def callee(function: Any) -> Any:
@@ -53,16 +61,25 @@ def callee(function: Any) -> Any:
 
 
 def opener(function: Any) -> Any:
-    """Like `callee`, for a call whose result is converted once and never used otherwise."""
-    memoizer = (dispatcher := ACTIVE.get()) and dispatcher.memoizer
-    return (memoizer and memoizer.opener(function)) or unmemoized_opener(function)
-
-
-def unmemoized_opener(function: Any) -> Any:
-    """Like `opener`, without the cache."""
+    """Like `callee`, for a call that `single_use` has found."""
     dispatcher = ACTIVE.get()
-    rule = dispatcher and dispatcher.open_rules.get(id(function))
-    return rule or unmemoized(function)
+    if dispatcher is None or (rule := dispatcher.opening) is None:
+        return callee(function)
+    if function is rule.original:
+        return functools.partial(_apply, rule, function)
+    is_known = type(function) is types.MethodType or module_of(function).startswith("stoker.")
+    if is_known and getattr(function, "__name__", "") == "load":
+        return lambda: load_later(function.__self__) or function()
+    return callee(function)
+
+
+def load_later(image: Any) -> bool:
+    """Stands in for the `load` of an opened JPEG. Returns False if it has done nothing."""
+    dispatcher = ACTIVE.get()
+    if dispatcher is None or dispatcher.opening is None or not dispatcher.opening.load(image):
+        return False
+    dispatcher.count_hit()
+    return True
 
 
 def memoized(function: Any) -> Callable[..., Any] | None:
@@ -142,15 +159,13 @@ class _Entry:
 class Dispatcher:
     """Applies one worker's rules in one epoch."""
 
-    def __init__(
-        self, rules: list[tuple[Any, Rule]], open_rules: list[tuple[Any, Rule]], pool: Pool
-    ) -> None:
-        """Each rule comes after what it stands in for. `open_rules` are for `opener` alone."""
+    def __init__(self, rules: list[tuple[Any, Rule]], opening: Opening | None, pool: Pool) -> None:
+        """Each rule comes after what it stands in for."""
         self._rules = _by_identity(rules)
         #: Where a rule may put a whole batch.
         self.pool = pool
         self.memoizer: Memoizing | None = None
-        self.open_rules = _by_identity(open_rules)
+        self.opening = opening
         #: By the `id` of the original code, and in `_running` by that of the rewritten code.
         self._entries: dict[int, _Entry] = {}
         self._running: dict[int, _Entry] = {}

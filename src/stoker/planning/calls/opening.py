@@ -1,4 +1,4 @@
-"""The rule for an `Image.open` whose image serves only to be converted. See `single_use`."""
+"""`OpenRule`, which opens image files for the user's code, and decodes only what is used."""
 
 import contextlib
 import functools
@@ -7,65 +7,187 @@ import os
 import pathlib
 import weakref
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import IO, Any
 
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
-from stoker.planning.calls.dispatch import DECLINED
+from stoker.planning.attributes import module_of
+from stoker.planning.caching import recording
+from stoker.planning.caching.cache import Cache
+from stoker.planning.calls.dispatch import DECLINED, unmemoized
 from stoker.planning.patches import combined, library_code
-from stoker.planning.vision import jpeg, pillow_memory
-from stoker.planning.vision.decoding import File, current_decoder, images_of
+from stoker.planning.vision import deferred, jpeg, jpeg_crops, pillow_memory
+from stoker.planning.vision.decoding import File, current_decoder, images_of, of_jpeg
+from stoker.planning.vision.image_cache import CachedFile, ImageCache
+from stoker.planning.vision.images import Box, Decode, Images, Region
 from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.operations import colour
+from stoker.transport.segments import Bytes
 
 _PATHS = (str, pathlib.PosixPath, pathlib.WindowsPath)
 _STREAMS = (io.BufferedReader, io.BytesIO)
+# After a file has been used twice, as for two views, this many more are decoded whole at once.
+_WHOLE_AFTER_REUSE = 8
 
 
 class OpenRule:
-    """Decodes a plain JPEG or PNG without Pillow's file object, and spares any other a copy.
+    """Stands in for an `Image.open` that `single_use` has found, and for an opened JPEG's `load`.
 
     Raises `NoPlan` if Pillow's code for opening, converting or copying is replaced.
     """
 
-    def __init__(self) -> None:
-        roots = (PngImageFile, "copy"), (JpegImageFile, "copy"), (Image, "new")
-        self._code = combined(library_code(roots), of_decoding())
+    def __init__(self, cache: Cache | None) -> None:
+        roots = (PngImageFile, "copy"), (JpegImageFile, "copy"), (JpegImageFile, "load")
+        self._code = combined(library_code((*roots, (Image, "new"))), of_decoding())
         self.original = Image.open
         self._decoder = current_decoder()
+        self._cache = cache and ImageCache(
+            cache, "the pixels of opened images", -1, options="", keeps_info=True, indexes=True
+        )
+        #: How many more files are expected to be used more than once.
+        self.reuses = 0
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if len(arguments) != 1 or keywords or not self._code.is_unchanged():
             return DECLINED
         (source,) = arguments
-        file = self._read(source)
+        reopen = functools.partial(unmemoized(self.original), source)
+        cached, file = self._find(source)
+        if isinstance(file, Images):
+            return _Opened(lambda: file, reopen)
         if file is not None and (info := self._decoder.info_of(file)) is not None:
-            return _Opened(file, info, functools.partial(self.original, source))
-        image: Any = self.original(source)
+            return _Opened(functools.partial(self._decode, file, info, cached), reopen)
+        image: Any = reopen()
+        if cached is not None and _is_plain(image):
+            return _Opened(functools.partial(_decode_with_pillow, image, cached), lambda: image)
         if type(image) in (JpegImageFile, PngImageFile):
             proxy: Any = weakref.proxy(image)  # A cycle would keep its file open.
             image.copy = functools.partial(pillow_memory.moved, proxy)
         return image
 
-    def _read(self, source: Any) -> File | None:
-        """Returns None where Pillow must open the source, also to say what is wrong with it."""
+    def load(self, image: Any) -> bool:
+        """Leaves an opened JPEG as its `load` would, but with pixels that are yet to be decoded."""
+        if type(image) is not JpegImageFile or not image.tile or image.mode != "RGB":
+            return False
+        if image.decoderconfig or type(image.fp) not in _STREAMS or not _loads_as_expected():
+            return False
+        if not self._code.is_unchanged():
+            return False
+        cached, found = self._find(image.fp)
+        if isinstance(found, jpeg.File) and jpeg.cannot_fail(found):
+            found = self._undecoded(found, image.info.copy(), cached)
+        if not isinstance(found, Images) or (found.width, found.height) != image.size:
+            return False
+        found.channels = 3
+        _mark_as_loaded(image)
+        deferred.defer(image, found)
+        return True
+
+    def _find(self, source: Any) -> tuple[CachedFile | None, Images | File | None]:
+        """Returns a source's place in the cache, and its stored image or else its bytes.
+
+        The second is None where Pillow must open the source, also to say what is wrong with it.
+        """
+        if type(source) not in _STREAMS and type(source) not in _PATHS:
+            return None, None
         with contextlib.suppress(OSError, ValueError):
+            cached = self._cache and self._cache.find(source)
+            if cached and (images := cached.images(self._way_to_decode(source))):
+                return cached, images
             if type(source) in _STREAMS:
-                return self._decoder.read(source)
-            if type(source) in _PATHS and os.path.isfile(source):  # Opening a pipe has an effect.
+                return cached, self._read(source, cached)
+            if cached or os.path.isfile(source):  # Opening a pipe has an effect.
                 with open(source, "rb", buffering=0) as stream:
-                    return self._decoder.read(stream)
-        return None
+                    return cached, self._read(stream, cached)
+        return None, None
+
+    def _read(self, stream: IO[bytes], cached: CachedFile | None) -> File | None:
+        file = self._decoder.read(stream)
+        if cached is not None:
+            cached.check_version(stream)
+        return file
+
+    def _way_to_decode(self, source: Any) -> Callable[[], Images]:
+        """Returns what decodes a source anew, should the cache drop its pixels while they wait."""
+        data = source.getvalue() if type(source) is io.BytesIO else None
+        path = source.name if type(source) is io.BufferedReader else source
+
+        def decode() -> Images:
+            with open(path, "rb") if data is None else io.BytesIO(data) as stream:
+                return Images.of_pillow(self._decoder.with_pillow(stream))
+
+        return decode
+
+    def _decode(self, file: File, info: dict[Any, Any], cached: CachedFile | None) -> Images | None:
+        if isinstance(file, jpeg.File) and jpeg.cannot_fail(file):
+            return self._undecoded(file, info, cached)
+        start = perf_counter()
+        if (images := images_of(file)) is not None:
+            images.info = info
+            _offer(cached, images, start)
+        return images
+
+    def _undecoded(
+        self, file: jpeg.File, info: dict[Any, Any], cached: CachedFile | None
+    ) -> Images:
+        splice = jpeg_crops.decode if cached is None else cached.decode_crop
+        splices = jpeg_crops.can_splice(file) and jpeg_crops.agrees_with_pillow()
+        decode = functools.partial(self._decoder.decode_box, file, splice if splices else None)
+        images = of_jpeg(file, _SharedJpeg(self, file, decode, info.copy(), cached))
+        images.info = info
+        images.can_wait = True
+        if cached is not None and recording.is_dry_run():
+            images.view().packed()  # It may stop before anything reads the pixels.
+        return images
+
+
+class _SharedJpeg:
+    """Decodes a JPEG for all the images that are made from it: a box for one, or once for many."""
+
+    def __init__(
+        self,
+        rule: OpenRule,
+        file: jpeg.File,
+        decode: Decode,
+        info: dict[Any, Any],
+        cached: CachedFile | None,
+    ) -> None:
+        self._rule = rule
+        self._file = file
+        self._decode = decode
+        self._info = info
+        self._cached = cached
+        self._is_used = False
+        self._whole: Bytes | None = None
+
+    def __call__(self, box: Box, out: Bytes | None) -> Region:
+        file = self._file
+        is_first = not self._is_used
+        self._is_used = True
+        self._rule.reuses = max(self._rule.reuses - 1, 0) if is_first else _WHOLE_AFTER_REUSE
+        if self._whole is None:
+            cached = self._cached if is_first else None
+            stores = cached is not None and cached.wants_pixels(file.height * file.width * 3)
+            if not (stores or self._rule.reuses):
+                return self._decode(box, out)
+            start = perf_counter()
+            self._whole = self._decode(Box(0, 0, file.height, file.width), None).pixels
+            if cached is not None and stores:
+                images = of_jpeg(file, self._whole)
+                images.channels = file.raw[file.height_at + 4]
+                images.info = self._info
+                cached.store(images, start)
+        return Region(self._whole, 4 * (box.top * file.width + box.left), 4 * file.width)
 
 
 class _Opened:
     """Has the little of an opened image that its one use needs."""
 
-    def __init__(self, file: File, info: dict[Any, Any], reopen: Callable[[], Any]) -> None:
-        self._file = file
-        self._info = info
+    def __init__(self, decode: Callable[[], Images | None], reopen: Callable[[], Any]) -> None:
+        self._decode = decode
         self._reopen = reopen
 
     def __enter__(self) -> "_Opened":
@@ -76,21 +198,55 @@ class _Opened:
 
     def convert(self, *arguments: Any, **keywords: Any) -> Any:
         is_plain = [*map(type, arguments)] == [str] and arguments[0] in ("RGB", "L")
-        if is_plain and not keywords and (image := self._decode(*arguments)) is not None:
-            image.info = self._info
-            return image
+        if is_plain and not keywords and (images := self._decode()) is not None:
+            if arguments[0] == "L":
+                colour.to_grey(images)
+            images.channels = len(arguments[0])
+            return images.to_deferred()
         with self._reopen() as opened:
             return opened.convert(*arguments, **keywords)
 
-    def _decode(self, mode: str) -> Image.Image | None:
-        file = self._file
-        if mode == "RGB" and isinstance(file, jpeg.File):
-            image = Image.new(mode, (file.width, file.height), None)
-            if (pixels := pillow_memory.pixels_of(image)) is not None:
-                return None if jpeg.decode(file, file.height, pixels) is None else image
-        if (images := images_of(file)) is None:
-            return None
-        if mode == "L":
-            colour.to_grey(images)
-        images.channels = len(mode)
-        return images.to_pillow()
+
+def _is_plain(image: Any) -> bool:
+    """Returns whether converting an opened image depends only on its L or RGB pixels."""
+    is_pillows = module_of(image).startswith("PIL.") and "convert" not in vars(type(image))
+    return is_pillows and image.mode in ("RGB", "L") and "transparency" not in image.info
+
+
+def _decode_with_pillow(image: Any, cached: CachedFile) -> Images | None:
+    start = perf_counter()
+    vars(image).pop("load", None)  # Or `caching.pixels` would store them too.
+    image.load()
+    if not _is_plain(image):
+        return None
+    with image:
+        images = Images.of_pillow(pillow_memory.moved(image))
+    images.can_wait = True
+    _offer(cached, images, start)
+    return images
+
+
+def _offer(cached: CachedFile | None, images: Images, start: float) -> None:
+    if cached is not None and cached.wants_pixels(images.height * images.width * images.channels):
+        cached.store(images, start)
+
+
+def _mark_as_loaded(image: Any) -> None:
+    """Does to an opened JPEG's attributes what its `load` does."""
+    vars(image).pop("load", None)
+    image.map = None
+    image.tile = []
+    image.readonly = 0
+    if image._exclusive_fp:
+        image.fp.close()
+    image.fp = None
+
+
+@functools.cache
+def _loads_as_expected() -> bool:
+    """Compares `_mark_as_loaded` with the installed Pillow."""
+    Image.new("RGB", (2, 2)).save(stream := io.BytesIO(), "JPEG")
+    ours, theirs = (Image.open(io.BytesIO(stream.getvalue())) for _ in range(2))
+    _mark_as_loaded(ours)
+    theirs.load()
+    return deferred.is_supported() and vars(ours) == vars(theirs) | {"_im": None}

@@ -18,10 +18,11 @@ from torchvision.transforms import functional
 
 from stoker.kernels import resample
 from stoker.kernels.colour import HUE
-from stoker.planning.calls.dispatch import DECLINED
+from stoker.kernels.gather import CONSTANT
+from stoker.planning.calls.dispatch import DECLINED, load_later
 from stoker.planning.patches import LibraryCode, combined, library_code
 from stoker.planning.source import NoPlan
-from stoker.planning.vision import rounding
+from stoker.planning.vision import deferred, rounding
 from stoker.planning.vision.images import Images, packed_pixel
 from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.operations import affine, blur, colour
@@ -32,6 +33,11 @@ MIN_PIXELS = 80 * 80
 
 _BILINEAR, _BICUBIC = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _METHODS = {_BILINEAR: resample.BILINEAR, _BICUBIC: resample.BICUBIC}
+_FLIPS = (
+    Image.Transpose.FLIP_LEFT_RIGHT,
+    Image.Transpose.FLIP_TOP_BOTTOM,
+    Image.Transpose.ROTATE_180,
+)
 _CLASSES = (Image.Image, JpegImageFile, PngImageFile)
 
 
@@ -51,6 +57,8 @@ class Definition:
     cue: str
     #: Further attributes whose code it bypasses.
     bypasses: tuple[tuple[Any, str], ...]
+    #: Whether it only moves a window, which gains nothing once an image has its pixels.
+    is_window: bool
 
 
 DEFINITIONS: list[Definition] = []
@@ -63,19 +71,28 @@ class PillowRule:
         roots = ((definition.owner, definition.name), *definition.bypasses)
         self._code = combined(library_code(roots, (Image.Image,)), of_conversions())
         self._function = definition.function
+        self._is_window = definition.is_window
         self.original = getattr(definition.owner, definition.name)
         if not _agrees(definition, self._code):
             raise NoPlan(f"{definition.name} is not the one that its kernel was written for")
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if not arguments or not is_plain(arguments[0]) or not self._code.is_unchanged():
+        if not arguments or not is_plain(image := arguments[0]):
             return DECLINED
-        arguments[0].load()
+        is_waiting = deferred.source_of(image) is not None
+        if self._is_window and not (is_waiting or type(image) is JpegImageFile):
+            return DECLINED
+        if not self._code.is_unchanged():
+            return DECLINED
+        if not (is_waiting or load_later(image)):
+            if self._is_window:
+                return DECLINED
+            image.load()
         try:
-            self._function(images := Images.of_pillow(arguments[0]), *arguments[1:], **keywords)
+            self._function(images := Images.of_pillow(image), *arguments[1:], **keywords)
         except (_Declined, TypeError):  # The original has more parameters, or says what is wrong.
             return DECLINED
-        return DECLINED if images.is_unread else images.to_pillow()
+        return images.to_deferred() if images.can_wait else DECLINED
 
 
 def is_plain(image: Any) -> bool:
@@ -109,11 +126,13 @@ def rule(
     *examples: tuple[Any, ...],
     cue: str = "",
     bypasses: tuple[tuple[Any, str], ...] = (),
+    is_window: bool = False,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Registers a rule. In an example, the class `Image.Image` stands for a second image."""
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        DEFINITIONS.append(Definition(function, owner, name, [*examples], cue or name, bypasses))
+        options = cue or name, bypasses, is_window
+        DEFINITIONS.append(Definition(function, owner, name, [*examples], *options))
         return function
 
     return register
@@ -153,6 +172,40 @@ def _fill(images: Images, fill: Any) -> int:
     values = _numbers((fill,) if type(fill) is int else fill, images.channels, int)
     require(0 <= min(values) <= max(values) <= 255)
     return packed_pixel(values)
+
+
+@rule(Image.Image, "copy", (), is_window=True)
+def copy(images: Images, /) -> None:
+    pass
+
+
+@rule(Image.Image, "convert", ("RGB",), ("L",), is_window=True)
+def convert(images: Images, /, mode: Any) -> None:
+    require(type(mode) is str and mode in ("RGB", "L"))
+    if mode == "L":
+        colour.to_grey(images)
+    images.channels = len(mode)
+
+
+@rule(Image.Image, "crop", ((3, 5, 40, 31),), ([-4.5, 60, 100, 99.5],), is_window=True)
+def crop(images: Images, /, box: Any) -> None:
+    numbers = _numbers(box, 4, int, float, np.int64, np.int32, np.float64, np.float32)
+    left, top, right, bottom = (int(round(number)) for number in numbers)  # noqa: RUF046
+    beyond = [max(n, 0) for n in (-left, -top, right - images.width, bottom - images.height)]
+    height = bottom - top - beyond[1] - beyond[3]
+    width = right - left - beyond[0] - beyond[2]
+    require(height > 0 and width > 0)
+    require((bottom - top) * (right - left) <= (Image.MAX_IMAGE_PIXELS or 1 << 28))
+    images.crop(top + beyond[1], left + beyond[0], height, width)
+    if any(beyond):
+        images.pad(tuple(beyond), CONSTANT)
+
+
+@rule(Image.Image, "transpose", (0,), (1,), (3,), is_window=True)
+def transpose(images: Images, /, method: Any) -> None:
+    require(type(method) in (int, Image.Transpose) and method in _FLIPS)
+    images.flip_horizontally(method != Image.Transpose.FLIP_TOP_BOTTOM)
+    images.flip_vertically(method != Image.Transpose.FLIP_LEFT_RIGHT)
 
 
 @rule(Image.Image, "resize", ((40, 120),), ((130, 30), _BILINEAR), ((57, 61), _BILINEAR))

@@ -48,16 +48,16 @@ class CallPlan:
         roots = self._base.unknown_transforms() if self._base else [spec.dataset]
         survey = Survey([*roots, spec.collate_fn])
         self._rules: list[tuple[Any, dispatch.Rule]] = []
-        self._open_rules: list[tuple[Any, dispatch.Rule]] = []
+        self._opening: dispatch.Opening | None = None
         #: The lines of `explain()` for its rules.
         self._steps: list[Step] = []
         is_recorded = cache is not None and self._base is None
         # Here, or each worker would compile them in each epoch.
         is_recorded &= any([instrumented(each, Hook) for each in survey.functions if is_recorded])
-        #: Set if it stores the results of the dataset's own code.
-        self._cache = cache if is_recorded else None
+        #: Set if it stores images, or the results of the dataset's own code.
+        self._cache = cache if is_recorded or (self._base is None and survey.uses_pillow) else None
         self._splits = split_all(survey.transforms) if is_recorded else []
-        self.uses_cache = is_recorded or uses_cache(self._base)
+        self.uses_cache = self._cache is not None or uses_cache(self._base)
         with contextlib.suppress(NoPlan):
             self._add_image_rules(survey)
         pillow = sys.modules.get("PIL.Image")
@@ -82,21 +82,23 @@ class CallPlan:
         if not survey.transforms and survey.names.isdisjoint(_IMAGE_FUNCTIONS):
             return
         require_vision()
-        from stoker.planning.calls.rules import function_rules, open_rules, transform_rules
+        from stoker.planning.calls.opening import OpenRule
+        from stoker.planning.calls.rules import function_rules, transform_rules
         from stoker.planning.calls.tensors import tensor_rules
 
         rules, pipelines = transform_rules(survey.transforms)
         rules += transform_rules([part for split in self._splits for part in split.parts])[0]
         functions = function_rules(survey) | tensor_rules(survey)
         self._rules += [*rules, *functions.values()]
-        self._open_rules += open_rules()
+        with contextlib.suppress(NoPlan):
+            self._opening = OpenRule(self._cache)
         self._steps += [
             Step(what, _FUSED if how == "fused" else how)
             for pipeline in pipelines
             for what, how in pipeline.describe()
         ]
         titles = [*functions]
-        if self._open_rules and {"open", "convert"} <= survey.names:
+        if self._opening and "open" in survey.names:
             titles.insert(0, "Image.open")
         if titles:
             self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
@@ -123,13 +125,13 @@ class CallPlan:
     def cache_needs(self) -> dict[str, float]:
         if self._cache is None:
             return cast(CachingPlan, self._base).cache_needs()
-        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules, Pool())
+        dispatcher = dispatch.Dispatcher(self._rules, self._opening, Pool())
         return dry_run(self._spec, self._cache, dispatcher, self._splits)
 
     def fetcher(
         self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
     ) -> Fetcher:
-        dispatcher = dispatch.Dispatcher(self._rules, self._open_rules, pool)
+        dispatcher = dispatch.Dispatcher(self._rules, self._opening, pool)
         inner: Fetcher
         if self._base is None:
             inner = _DispatchingFetcher(dispatch.for_collation(self._spec), pool, sample_loop).fetch

@@ -12,8 +12,8 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 from stoker import _torch
+from stoker.planning.calls.arrays import array_rules
 from stoker.planning.calls.dispatch import DECLINED, Rule
-from stoker.planning.calls.opening import OpenRule
 from stoker.planning.calls.pillow_rules import DEFINITIONS, MIN_PIXELS, PillowRule, is_plain
 from stoker.planning.calls.survey import Survey
 from stoker.planning.source import NoPlan
@@ -100,13 +100,6 @@ def function_rules(survey: Survey) -> dict[str, tuple[Any, Rule]]:
 
     if "to_tensor" in survey.names and converter.pipeline(3) is not None:
         rules["to_tensor"] = original, to_tensor
+    with contextlib.suppress(NoPlan):
+        rules |= array_rules(survey)
     return rules
-
-
-def open_rules() -> list[tuple[Any, Rule]]:
-    """Returns the rule for an `Image.open` whose image is only converted, unless it is replaced."""
-    try:
-        rule = OpenRule()
-    except NoPlan:
-        return []
-    return [(rule.original, rule)]

@@ -8,6 +8,8 @@
 Converting an image to its own mode copies it, which costs a sixth of decoding it. If nothing can
 reach the opened image afterwards, the result may take its pixels instead. No other call comes
 between the two, so they can also be made as one.
+
+A call of `image.load()` whose result is dropped is found too, as its pixels are not needed yet.
 """
 
 import ast
@@ -25,6 +27,7 @@ def only_converted(function: FunctionNode, code: types.CodeType) -> set[ast.AST]
     """Returns those calls in a function. `code` says which of its names are plain locals."""
     nodes = list(ast.walk(function))
     found: set[ast.AST] = set(filter(_is_open, _converted(function)))
+    found.update(node.value for node in nodes if type(node) is ast.Expr and _is_load(node.value))
     plain_locals = set(code.co_varnames) - set(code.co_cellvars)
     if {"locals", "vars", "eval", "exec"}.intersection(code.co_names):
         return found
@@ -65,6 +68,13 @@ def _bindings(nodes: list[ast.AST]) -> Iterator[tuple[ast.expr, str, ast.stmt]]:
 def _is_open(node: ast.AST) -> bool:
     match node:
         case ast.Call(func=ast.Attribute(attr="open") | ast.Name(id="open")):
+            return True
+    return False
+
+
+def _is_load(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(func=ast.Attribute(attr="load"), args=[], keywords=[]):
             return True
     return False
 

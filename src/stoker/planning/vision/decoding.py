@@ -2,16 +2,22 @@
 
 import functools
 import io
+from collections.abc import Callable
 from typing import IO, Any
 
+import numpy as np
 from PIL import Image
 
+from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode
-from stoker.planning.vision import jpeg, png
-from stoker.planning.vision.images import Images
+from stoker.planning.vision import jpeg, pillow_memory, png
+from stoker.planning.vision.images import Box, Decode, Images, Region
 from stoker.planning.vision.libraries import of_decoding
+from stoker.transport.segments import Bytes
 
 File = jpeg.File | png.File
+#: Decodes only the blocks around a box, or returns None.
+Splice = Callable[[jpeg.File, Box], Region | None]
 
 # A text chunk can have any name, and Pillow takes these for its own.
 _ACTED_ON = frozenset({"bbox", "default_image", "interlace", "transparency"})
@@ -25,6 +31,7 @@ class Decoder:
     def __init__(self) -> None:
         # Workers that were forked before this was replaced would not see it.
         self._open_image = Image.open
+        self._convert = Image.Image.convert
         self._decodes_jpeg = jpeg.agrees_with_pillow()
         #: Pillow's `info` by the metadata that it was made from.
         self._infos: dict[bytes, dict[Any, Any]] = {}
@@ -60,6 +67,31 @@ class Decoder:
             self._infos[key] = info.copy()
         return info
 
+    def decode_box(
+        self, file: jpeg.File, splice: Splice | None, box: Box, out: Bytes | None
+    ) -> Region:
+        """Decodes at least a box of a JPEG. Pillow takes over a file that libjpeg remarks on."""
+        if splice is not None and (region := splice(file, box)) is not None:
+            return region
+        pixels = jpeg.decode(file, box.top + box.height, out)
+        if pixels is None:
+            image = self.with_pillow(io.BytesIO(file.raw))
+            if image.size != (file.width, file.height):
+                raise OSError("the image's headers disagree about its size")
+            pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
+        return Region(pixels, 4 * (box.top * file.width + box.left), 4 * file.width)
+
+    def with_pillow(self, stream: IO[bytes]) -> Image.Image:
+        """Returns `Image.open(stream).convert("RGB")`."""
+        image = self._open_image(stream)
+        if "convert" in vars(type(image)):
+            return image.convert("RGB")
+        if module_of(image).startswith("PIL.") and image.mode == "RGB":
+            image.load()
+            if image.mode == "RGB":  # Converting it is only a copy.
+                return pillow_memory.moved(image)
+        return self._convert(image, "RGB")
+
 
 def current_decoder() -> Decoder:
     """Returns the decoder that all plans share, until some of Pillow's code changes."""
@@ -74,8 +106,16 @@ def _decoder_for(code: LibraryCode) -> Decoder:
 def images_of(file: File) -> Images | None:
     """Decodes a whole file. Alpha is dropped, and a grey JPEG has three channels."""
     if isinstance(file, png.File):
-        pixels = png.decode(file)
-        return None if pixels is None else Images.of_array(pixels[..., :3])
-    if (flat := jpeg.decode(file, file.height)) is None:
-        return None
-    return Images(flat, 0, (file.height, file.width, 3), (file.width * 4, 4, 1))
+        images = None if (pixels := png.decode(file)) is None else Images.of_array(pixels[..., :3])
+    else:
+        images = (
+            None if (pixels := jpeg.decode(file, file.height)) is None else of_jpeg(file, pixels)
+        )
+    if images is not None:
+        images.can_wait = True
+    return images
+
+
+def of_jpeg(file: File, pixels: Bytes | Decode) -> Images:
+    """Returns the image of a JPEG, given its flat pixels or what decodes them."""
+    return Images(pixels, 0, (file.height, file.width, 3), (file.width * 4, 4, 1))

@@ -7,23 +7,20 @@ import io
 import statistics
 import traceback
 from time import perf_counter
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageFile
 
-from stoker.planning.attributes import module_of
 from stoker.planning.caching.cache import Cache
-from stoker.planning.vision import jpeg, jpeg_crops, pillow_memory
-from stoker.planning.vision.decoding import File, current_decoder, images_of
+from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision.decoding import Decoder, File, current_decoder, images_of, of_jpeg
 from stoker.planning.vision.image_cache import CachedFile, ImageCache
-from stoker.planning.vision.images import Box, Images, Region
+from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
 from stoker.planning.vision.watch import options_of
-from stoker.transport.segments import Bytes
 
 _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
 
@@ -35,7 +32,6 @@ class FileReader:
         self._decoder = current_decoder()
         # Workers that were forked before these were replaced would not see it.
         self.open_image = Image.open
-        self._convert = Image.Image.convert
         self._keeps_info = pipeline.shows_info
         self._steps = pipeline.steps
         self._is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
@@ -76,7 +72,8 @@ class FileReader:
             return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
         apply_stages(self._fixed, images, rng)
-        cached.offer(images, start)
+        if cached.wants_pixels(images.height * images.width * images.channels):
+            cached.store(images, start)
         return images, self._rest
 
     def cache_needs(self, paths: list[Any]) -> dict[str, float]:
@@ -99,18 +96,23 @@ class FileReader:
     def _open(self, path: Any, cached: CachedFile | None = None) -> Images | Image.Image:
         with open(path, "rb", buffering=0) as unbuffered:
             file = self._decoder.read(unbuffered)
+            if cached is not None:
+                cached.check_version(unbuffered)
             if file is not None and (images := self._without_pillow(file, cached)) is not None:
                 return images
             with io.BufferedReader(unbuffered) as stream:
-                image = self._with_pillow(stream)
+                image = self._decoder.with_pillow(stream)
         return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
 
     def _without_pillow(self, file: File, cached: CachedFile | None) -> Images | None:
         if isinstance(file, jpeg.File):
             if (info := self._decoder.info_of(file) if self._keeps_info else {}) is None:
                 return None
-            decode = functools.partial(self._decode, file, cached)
-            images = Images(decode, 0, (file.height, file.width, 3), (file.width * 4, 4, 1))
+            splice = jpeg_crops.decode if cached is None else cached.decode_crop
+            decode = self._decoder.decode_box
+            images = of_jpeg(
+                file, functools.partial(decode, file, splice if self._splices else None)
+            )
         # Pillow may refuse a PNG for its metadata.
         elif (info := self._decoder.info_of(file)) is None or not (decoded := images_of(file)):
             return None
@@ -119,31 +121,6 @@ class FileReader:
             images.channels = 3
         images.info = info
         return images
-
-    def _decode(
-        self, file: jpeg.File, cached: CachedFile | None, box: Box, out: Bytes | None
-    ) -> Region:
-        if self._splices:
-            splice = jpeg_crops.decode if cached is None else cached.decode_crop
-            if (region := splice(file, box)) is not None:
-                return region
-        pixels = jpeg.decode(file, box.top + box.height, out)
-        if pixels is None:
-            image = self._with_pillow(io.BytesIO(file.raw))
-            if image.size != (file.width, file.height):
-                raise OSError("the image's headers disagree about its size")
-            pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
-        return Region(pixels, 4 * (box.top * file.width + box.left), 4 * file.width)
-
-    def _with_pillow(self, stream: IO[bytes]) -> Image.Image:
-        image = self.open_image(stream)
-        if "convert" in vars(type(image)):
-            return image.convert("RGB")
-        if module_of(image).startswith("PIL.") and image.mode == "RGB":
-            image.load()
-            if image.mode == "RGB":  # Converting it is only a copy.
-                return pillow_memory.moved(image)
-        return self._convert(image, "RGB")
 
 
 def changed_pillow_setting() -> str | None:
@@ -156,4 +133,4 @@ def changed_pillow_setting() -> str | None:
 def is_undecodable(error: Exception) -> bool:
     """Whether `error` comes from decoding that was put off until after the draws."""
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is FileReader._decode.__code__ for frame, _ in frames)
+    return any(frame.f_code is Decoder.decode_box.__code__ for frame, _ in frames)

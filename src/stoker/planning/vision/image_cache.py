@@ -1,16 +1,19 @@
-"""What an image plan keeps of each file: its pixels, or if those do not fit, a JPEG's index."""
+"""What the cache keeps of an image file: its pixels, or if those do not fit, a JPEG's index."""
 
 import functools
+import hashlib
+import io
 import marshal
 import os
 import pickle
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile
 
+from stoker.planning.caching import recording
 from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.store import Entry
 from stoker.planning.caching.versions import FileVersion, file_version
@@ -49,13 +52,20 @@ class ImageCache:
         self._images_seen = 0
         self._bytes_seen = 0
 
-    def find(self, path: Any) -> "CachedFile | None":
-        """Looks a file up. Returns None if it is not a regular one."""
-        if not (version := file_version(path)) or isinstance(path, int):
-            return None
+    def find(self, source: Any) -> "CachedFile | None":
+        """Looks up a path, an open file or a `BytesIO`. Returns None for a pipe or a device."""
+        version: FileVersion | None = ()
+        if type(source) is io.BytesIO:
+            name = b"\0" + hashlib.sha256(source.getvalue()).digest()
+        else:
+            is_open = type(source) is io.BufferedReader and type(source.raw) is io.FileIO
+            path = source.name if is_open else source
+            version = file_version(source.fileno() if is_open else source)
+            if not version or isinstance(path, int):
+                return None
+            name = os.fsencode(path)
         settings = repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS))
-        key = self._prefix + os.fsencode(path)
-        return CachedFile(self, path, key, (version, settings, self._options))
+        return CachedFile(self, self._prefix + name, (version or (), settings, self._options))
 
     def has_room_for_pixels(self, size: int) -> bool:
         """Returns whether an image fits, with room left for the indexes of the unseen files."""
@@ -71,15 +81,14 @@ class CachedFile:
     """One read of a file through the cache."""
 
     def __init__(
-        self, owner: ImageCache, path: Any, key: bytes, version: tuple[FileVersion, str, str]
+        self, owner: ImageCache, key: bytes, version: tuple[FileVersion, str, str]
     ) -> None:
         self._owner = owner
         self._cache = owner.cache
         self._store = owner.cache.store
-        self._path = path
         self._key = key
         self._version = version
-        self._entry = self._store.get(key)
+        self._entry = None if recording.is_dry_run() else self._store.get(key)
         self._header = self._entry and _Header(*marshal.loads(self._entry.header))
         if self._entry and self._header and self._header.version != version:
             self._store.discard(self._entry)
@@ -97,28 +106,40 @@ class CachedFile:
         images = Images(read, 0, shape, (shape[1] * 4, 4, 1))
         if info:
             images.info = pickle.loads(info)
+        images.can_wait = True
         return images
 
-    def offer(self, images: Images, start: float) -> None:
-        """Stores the image that has been in the making since `start`, if there is room for it."""
-        shape = images.height, images.width, images.channels
-        size = shape[0] * shape[1] * shape[2]
+    def check_version(self, stream: IO[bytes]) -> None:
+        """Forgets the index if the file that has been read is no longer the one that was found."""
+        if self._header and self._version[0] and file_version(stream.fileno()) != self._version[0]:
+            self._header = None
+
+    def wants_pixels(self, size: int) -> bool:
+        """Returns whether to `store` an image of this many bytes. If not, it counts the read."""
         if self._header is not None:  # It has the index.
             self._cache.count_hit(self._owner.what, size, self._header.seconds)
-            return
+            return False
+        if recording.is_dry_run() or self._owner.has_room_for_pixels(size):
+            return True
         self._cache.count_miss(self._owner.what, size)
-        if not self._owner.has_room_for_pixels(size):
-            self._wants_index = self._owner.indexes and self._store.has_room(
-                int(size * _INDEX_SHARE)
-            )
-            return
+        self._wants_index = self._owner.indexes and self._store.has_room(int(size * _INDEX_SHARE))
+        return False
+
+    def store(self, images: Images, start: float) -> None:
+        """Stores the image that has been in the making since `start`."""
         pixels = images.to_array().ravel()
         info = pickle.dumps(images.info) if self._owner.keeps_info else b""
-        self._put(_Header(self._version, perf_counter() - start, shape, info), pixels.data)
+        shape = images.height, images.width, images.channels
+        seconds = perf_counter() - start
+        header = marshal.dumps(tuple(_Header(self._version, seconds, shape, info)))
+        what = self._owner.what
+        if not recording.leave_to_recorder(self._key, what, seconds, header, pixels.data):
+            self._cache.count_miss(what, len(pixels))
+            self._store.put(self._key, header, pixels.data)
 
     def decode_crop(self, file: jpeg.File, box: Box) -> Region | None:
         """Does what `jpeg_crops.decode` does, and uses or stores the file's index."""
-        if self._header is not None and file_version(self._path) == self._version[0]:
+        if self._header is not None:
             return jpeg_crops.decode(file, box, jpeg_crops.Index(file, self._header.data))
         if not (self._wants_index and jpeg_crops.can_splice(file)):
             return jpeg_crops.decode(file, box)
@@ -126,11 +147,9 @@ class CachedFile:
         if index.is_filled:
             # On average, a crop steps over about half of a file.
             shape = file.height, file.width, 3
-            self._put(_Header(self._version, index.seconds / 2, shape, index.words.tobytes()))
+            header = _Header(self._version, index.seconds / 2, shape, index.words.tobytes())
+            self._store.put(self._key, marshal.dumps(tuple(header)))
         return region
-
-    def _put(self, header: _Header, *pixels: memoryview) -> None:
-        self._store.put(self._key, marshal.dumps(tuple(header)), *pixels)
 
     def _read(
         self,
@@ -150,7 +169,7 @@ class CachedFile:
         if not self._store.is_intact(entry):  # Another process has found it outdated.
             images = make_again()
             if (images.height, images.width, images.channels) != shape:
-                raise OSError(f"{self._path} changed while it was being read")
+                raise OSError("an image's file changed while it was being read")
             images.crop(*box)
             images.pack_into(packed)
         return Region(pixels, 0, 4 * box.width)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from stoker.kernels import gather, output
-from stoker.planning.vision import pillow_memory
+from stoker.planning.vision import deferred, pillow_memory
 from stoker.transport.segments import Bytes, View
 
 #: A number, or an array with one for each image.
@@ -80,6 +80,10 @@ class Images:
     _fill: int
     #: The pixels, while the window shows exactly a copy that belongs to these images.
     _own: Packed | None
+    #: What `of_pillow` began with.
+    _original: Any = None
+    #: Whether the pixels can wait to be read: they cannot change, and reading them cannot fail.
+    can_wait = False
 
     def __init__(
         self,
@@ -109,16 +113,27 @@ class Images:
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":
         """Reads an L or RGB image in place, so it must not change while the result is in use."""
-        width, height = image.size
-        pixel_bytes, channels = (4, 3) if image.mode == "RGB" else (1, 1)
-        images = cls(image, 0, (height, width, channels), (width * pixel_bytes, pixel_bytes, 1))
+        images: Images
+        if (source := deferred.source_of(image)) is not None:
+            images = source.view()
+        else:
+            width, height = image.size
+            pixel_bytes, channels = (4, 3) if image.mode == "RGB" else (1, 1)
+            images = cls(image, 0, (height, width, channels), (width * pixel_bytes, pixel_bytes, 1))
+        images._original = images._pixels
         images.info = image.info.copy()
+        return images
+
+    def view(self) -> "Images":
+        """Returns another window on the same pixels, which it copies before it changes them."""
+        images = object.__new__(Images)
+        images.__dict__ = self.__dict__ | {"_own": None, "erasures": []}
         return images
 
     @property
     def is_unread(self) -> bool:
         """Whether it is still only a window on the image that `of_pillow` was given."""
-        return isinstance(self._pixels, Image.Image)
+        return self._pixels is self._original
 
     def load(self) -> None:
         """Has Pillow decode its file now, if it has yet to."""
@@ -201,6 +216,7 @@ class Images:
         offset = np.arange(count, dtype=np.int64) * (height * width * 4) if count > 1 else 0
         self._show(packed.ravel().view(np.uint8), offset, (height, width), (width * 4, 4, 1))
         self._own = packed
+        self.can_wait = True
 
     def apply_where(self, chosen: PerImage, change: Callable[..., None], *values: PerImage) -> None:
         """Calls `change(images, *values)` for the chosen images. In a batch it keeps their size."""
@@ -240,6 +256,15 @@ class Images:
             raise ValueError("the output does not fit the images")
         output.unpack(self.packed().ravel(), self.channels, out.ravel())
         return out
+
+    def to_deferred(self) -> Image.Image:
+        """Like `to_pillow`, but makes the pixels only if they are read. Do not use `self` again."""
+        if not (self.can_wait and deferred.is_supported()):
+            return self.to_pillow()
+        self._original = None
+        image = deferred.new("RGB" if self.channels == 3 else "L", (self.width, self.height), self)
+        image.info = self.info
+        return image
 
     def to_pillow(self) -> Image.Image:
         """Returns the one image as a new one of Pillow's."""

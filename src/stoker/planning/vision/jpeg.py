@@ -13,6 +13,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from stoker.kernels import splice
 from stoker.transport.segments import Bytes
 
 SIGNATURE = b"\xff\xd8"
@@ -26,10 +27,15 @@ _METADATA = {0xFE, *range(0xE0, 0xF0)}
 _SHORTEST = {0xE0: 16, 0xE2: 16, 0xEE: 14}
 # Each component's sampling factors: grey, 4:4:4, 4:2:2 and 4:2:0.
 _SAMPLINGS = {b"\x11", b"\x22", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}
+# libjpeg refuses a longer side.
+_MAX_SIDE = 65_500
 # Upsampling colour reads a little below the row that it makes.
 _ROWS_OF_CONTEXT = 4
 # libjpeg's remark when it has made every row, and finds only more data before the file's end.
 _STOPPED_EARLY = "extraneous bytes before marker 0xd9"
+# Its remark on a scan without data, which it reaches once it has accepted every table.
+_NO_DATA = "premature end of data segment"
+_END = b"\xff\xd9"
 # What Pillow makes of these segments is the same in every file, and it never warns of them.
 _PLAIN_METADATA = (b"\xff\xe0", b"\xff\xee", b"\xff\xfe")
 
@@ -97,6 +103,28 @@ def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
         if data is file.raw or not str(remark).endswith(_STOPPED_EARLY):
             return None
     return pixels
+
+
+def cannot_fail(file: File) -> bool:
+    """Returns whether Pillow is sure to decode a file without an error, at a fiftieth of the cost.
+
+    libjpeg only warns of damaged codes. It fails for a bad header, a marker inside the scan, or a
+    missing end.
+    """
+    raw, at = file.raw, file.height_at
+    scan = file.segments[-1]
+    start = scan + 2 + (raw[scan + 2] << 8 | raw[scan + 3])
+    if not at or (end := raw.rfind(_END, start)) < 0 or max(file.height, file.width) > _MAX_SIDE:
+        return False
+    markers = np.empty(1, np.int64)
+    splice.count_markers(np.frombuffer(raw, np.uint8, end + 1 - start, start), markers)
+    if markers[0]:
+        return False
+    try:
+        simplejpeg.decode_jpeg(b"".join((raw[:at], b"\0\1\0\1", raw[at + 4 : start], _END)))
+    except ValueError as remark:
+        return str(remark).endswith(_NO_DATA)
+    return False
 
 
 def examples() -> Iterator[tuple[File | None, Bytes]]:

@@ -10,7 +10,8 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torchvision import tv_tensors
 
-from stoker.planning.calls.dispatch import callee, followed
+from stoker.planning.calls.dispatch import callee, followed, load_later
+from stoker.planning.vision import deferred
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.lookup import Lookup
 from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, RandomSource
@@ -87,7 +88,10 @@ class Fused:
         if self.takes is Form.PILLOW:
             if type(value) is JpegImageFile:
                 # Decoding can fail, so it has to come where torchvision's would among the draws.
-                if self.stages and not self.stages[0][0].loads(value.height, value.width):
+                loads = not self.stages or self.stages[0][0].loads(value.height, value.width)
+                if loads or self.gives is not Form.PILLOW:
+                    load_later(value)
+                if not loads and deferred.source_of(value) is None:
                     return False
             elif type(value) is not Image.Image or _is_closed(value):
                 return False
@@ -144,7 +148,8 @@ class Fused:
 
 def _is_closed(image: Image.Image) -> bool:
     try:
-        image.load()
+        if deferred.source_of(image) is None:
+            image.load()
     except ValueError:
         return True
     return False
@@ -163,5 +168,5 @@ def apply_stages(stages: list[tuple[Stage, Any]], images: Images, rng: RandomSou
 def for_user(value: Any) -> Any:
     """`value` as torchvision would have left it."""
     if type(value) is Images:
-        return value.to_pillow()
+        return value.to_deferred()
     return value.lookup.samples(value.images)[0] if type(value) is Pending else value
