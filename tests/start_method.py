@@ -51,4 +51,4 @@ def _load(pickled):
 _PRELOADED = ["stoker", "pytest", "hypothesis", "tests.helpers"]
 if DEFAULT != "fork":
     ForkingPickler.reducer_override = _by_value
-    _PRELOADED += ["pandas", "torchvision", "stoker.planning.vision.plan"]
+    _PRELOADED += ["pandas", "torchvision", "stoker.planning.vision.image_maker"]

@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -131,6 +132,13 @@ def keeps_tv_tensors() -> bool:
     """Returns whether `tv_tensors.set_return_type` makes operations keep their subclasses."""
     helpers = sys.modules["torchvision.tv_tensors._torch_function_helpers"]
     return bool(helpers._must_return_subclass())
+
+
+def is_visions_fromarray(function: Any) -> bool:
+    """Returns whether torchvision's datasets call this in the place of `Image.fromarray`."""
+    utilities = sys.modules.get("torchvision.utils")
+    is_there = type(function) is FunctionType and function.__name__ == "_Image_fromarray"
+    return is_there and function.__globals__ is getattr(utilities, "__dict__", None)
 
 
 def vision_preset(name: str) -> type:

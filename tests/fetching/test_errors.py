@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import stoker
-from stoker.planning.rows import TensorRows
+from stoker.planning.programs.program import Program
 from stoker.runtime import worker_pool
 from tests.helpers import Computed, Stream, outcome
 from tests.resuming import WithIterator, as_stream
@@ -131,7 +131,10 @@ def test_a_timeout_shows_the_stack_of_a_plans_thread(monkeypatch):
     release = threading.Event()
     loader = stoker.DataLoader(torch.zeros(4, 1 << 18), 2, num_workers=1, timeout=1)
     assert "on 1 thread" in str(loader.explain())
-    monkeypatch.setattr(TensorRows, "gather", lambda *given: release.wait() / 0)
+    run = Program.run
+    monkeypatch.setattr(
+        Program, "run", lambda *given: release.wait() / 0 if given[0]._frozen else run(*given)
+    )
     batches = iter(loader)
     with pytest.raises(RuntimeError, match=r"(?s)batch of the samples 0, 1.*in fetch"):
         next(batches)

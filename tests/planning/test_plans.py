@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import stoker
 from stoker.fetching.fetchers import MapFetcher
 from stoker.planning import planner
-from stoker.planning.rows import TensorRows
+from stoker.planning.programs import indexing
 from tests.helpers import assert_parity, assert_same
 
 pytestmark = pytest.mark.parity
@@ -84,7 +84,7 @@ def test_any_nesting_is_gathered_and_equals_torch(make, workers):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(MapFetcher, "fetch", lambda self, indices: pytest.fail("not gathered"))
         # A ConcatDataset leaves a batch with few rows from each part to the plain path.
-        patch.setattr("stoker.planning.wrappers._MIN_ROWS_A_PART", 0)
+        patch.setattr("stoker.planning.programs.concatenation._MIN_ROWS_A_PART", 0)
         patch.setattr("stoker.runtime.execution_plan._MIN_BYTES_FOR_THREADS", 1 << 40)
         assert_same(list(loader), expected)
 
@@ -163,11 +163,10 @@ def test_a_change_to_collation_is_seen_without_workers(monkeypatch):
     [
         (lambda: {"dataset": Squaring(torch.rand(6))}, "test_plans.py:"),
         (lambda: {"dataset": torch.rand(6, requires_grad=True)}, "needs gradients"),
-        (lambda: {"dataset": np.array(list("abcd"))}, "array of <U1"),
+        (lambda: {"dataset": np.zeros(4, "M8[s]")}, "array of datetime64"),
         (lambda: {"dataset": data.ConcatDataset([torch.rand(3), torch.arange(3)])}, "parts differ"),
-        (lambda: {"dataset": data.Subset(table(), {0: 1})}, "Subset.indices is a dict"),
         (lambda: {"dataset": data.Subset(table(), [])}, "cannot be read as planned"),
-        (lambda: {"dataset": table(), "collate_fn": list}, "collate_fn takes"),
+        (lambda: {"dataset": table(), "collate_fn": list}, "no batched version of list"),
         (lambda: {"dataset": table(), "batch_size": None}, "batch_size=None"),
     ],
 )
@@ -176,19 +175,19 @@ def test_what_cannot_be_planned_runs_as_written_and_says_why(arguments, reason):
     assert reason in str(stoker.DataLoader(**arguments()).explain())
 
 
-def test_a_patched_method_runs_as_written(monkeypatch):
+def test_a_patched_method_is_compiled_in_its_place(monkeypatch):
     monkeypatch.setattr(data.TensorDataset, "__getitem__", lambda self, index: index)
-    assert_parity(lambda: dict(dataset=table(), batch_size=4), level="none")
+    assert_parity(lambda: dict(dataset=table(), batch_size=4), level="full")
 
 
 def test_optimize_false_gathers_nothing(monkeypatch):
-    monkeypatch.setattr(TensorRows, "gather", lambda *arguments: pytest.fail("gathered"))
+    monkeypatch.setattr(indexing, "gather", lambda *arguments: pytest.fail("gathered"))
     assert_parity(lambda: dict(dataset=table(), batch_size=4), level="none", optimize=False)
 
 
 def test_a_wrong_plan_warns_once_and_is_not_used(monkeypatch):
-    gather = TensorRows.gather
-    monkeypatch.setattr(TensorRows, "gather", lambda *arguments: [gather(*arguments)[0] + 1])
+    gather = indexing.gather
+    monkeypatch.setattr(indexing, "gather", lambda *arguments: gather(*arguments) + 1)
     with pytest.warns(stoker.DataWarning, match="gave other values") as caught:
         assert_parity(lambda: dict(dataset=table(), batch_size=4), level="none")
     assert len(caught) == 1
@@ -231,8 +230,8 @@ def test_explain_reads_like_a_query_plan_and_draws_nothing():
     state = torch.get_rng_state()
     assert str(loader.explain()) == (
         "Subset, 10 samples, batches of 4: fully compiled, in the training process\n"
-        "  Subset(TensorDataset)   gathered a batch at a time\n"
-        "  collate                 fused: (float32[2], int64)"
+        "  TensorDataset.__getitem__   run on a batch at a time\n"
+        "  collate                     fused"
     )
     assert torch.equal(torch.get_rng_state(), state)
 

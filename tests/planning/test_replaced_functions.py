@@ -129,7 +129,10 @@ def test_a_function_replaced_after_a_first_loader(kind, owner, name, root):
     assert explained(dataset).level == "full"
     with pytest.MonkeyPatch.context() as patch:
         replace(patch, owner, name)
-        check(dataset, f"{name if hasattr(owner, name) else OLD_NAMES[name]} has been replaced")
+        if name in ("pil_loader", "__getitem__") and kind != "frame":  # Its source is compiled.
+            assert_parity(lambda: dict(dataset=dataset, batch_size=8), [None])
+        else:
+            check(dataset, f"{name if hasattr(owner, name) else OLD_NAMES[name]} has been replaced")
     assert explained(dataset).level == "full"
 
 
@@ -182,7 +185,7 @@ def test_a_replaced_v2_kernel(root, monkeypatch):
 def test_a_default_loader_replaced_before_the_dataset_is_made(root, monkeypatch):
     replace(monkeypatch, datasets.folder, "default_loader", "wraps")
     dataset = datasets.ImageFolder(root, steps(transforms), loader=datasets.folder.default_loader)
-    check(dataset, "loader is not torchvision's default")
+    check(dataset, "as written")
 
 
 def test_a_replaced_step_of_decoding(root, monkeypatch):

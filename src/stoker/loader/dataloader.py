@@ -267,8 +267,8 @@ class DataLoader(data.DataLoader[T_co]):
         Example:
             >>> print(DataLoader(TensorDataset(torch.zeros(8, 2)), batch_size=4).explain())
             TensorDataset, 8 samples, batches of 4: fully compiled, in the training process
-              TensorDataset   gathered a batch at a time
-              collate         fused: (float32[2])
+              TensorDataset.__getitem__   run on a batch at a time
+              collate                     fused
         """
         return self._engine.explain(self)
 

@@ -38,11 +38,9 @@ def attribute(owner: Any, name: str) -> Any:
             value = MISSING if is_data else instance_dict(owner).get(name, MISSING)
             value = _bound(stored, owner, kind) if value is MISSING else value
     elif kind is super:
-        this = owner.__self__
-        if type(this) is not owner.__self_class__:
+        if type(owner.__self__) is not owner.__self_class__:
             raise NoPlan("super() is compiled in the methods of an instance")
-        stored = class_attribute(type(this), name, after=owner.__thisclass__)
-        value = _bound(stored, this, type(this))
+        return super_attribute(owner.__self__, (owner.__thisclass__, name))
     elif kind in (type, abc.ABCMeta) and not hasattr(kind, name):
         value = _bound(class_attribute(owner, name), MISSING, owner)
     else:
@@ -50,6 +48,14 @@ def attribute(owner: Any, name: str) -> Any:
     if value is MISSING:
         raise NoPlan(f"{name} is not a stored attribute")
     return value
+
+
+def super_attribute(this: Any, place: tuple[type, str]) -> Any:
+    """Like `attribute`, for `super(base, this).name`. `place` has the base and the name."""
+    base, name = place
+    if (stored := class_attribute(type(this), name, after=base)) is MISSING:
+        raise NoPlan(f"{name} is not a stored attribute")
+    return _bound(stored, this, type(this))
 
 
 def stored_attribute(owner: Any, name: str) -> Any:
@@ -95,3 +101,6 @@ class Property:
     def __init__(self, getter: Any, instance: Any) -> None:
         self.getter = getter
         self.instance = instance
+
+    def __eq__(self, other: Any) -> bool:
+        return self.getter is other.getter and self.instance is other.instance

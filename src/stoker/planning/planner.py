@@ -1,6 +1,5 @@
 """Choosing a plan for a dataset, and checking it before it is trusted."""
 
-import contextlib
 from collections.abc import Hashable
 from time import perf_counter
 from typing import NamedTuple
@@ -14,14 +13,11 @@ from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.effects import is_tokenizer
 from stoker.planning.calls.plan import CallPlan
 from stoker.planning.calls.survey import Survey
-from stoker.planning.checks import require_vision
-from stoker.planning.gathering import GatherPlan
 from stoker.planning.parts import too_many_parts
 from stoker.planning.programs import hdf5
-from stoker.planning.programs.plan import ProgramPlan
+from stoker.planning.programs.plan import BatchPlan
 from stoker.planning.programs.race import LOST, Race
-from stoker.planning.protocol import BatchPlan, Plan, uses_cache
-from stoker.planning.recognisers import is_gathered
+from stoker.planning.protocol import Plan, uses_cache
 from stoker.planning.source import NoPlan
 
 _SHARE_OF_TIME = 0.01
@@ -88,10 +84,8 @@ class Planner:
                 self._verdicts[key] = _check(base)
             if not self._verdicts[key]:
                 return "its plan gave other values"
-            collate = None
-            if isinstance(base, ProgramPlan):
-                collate = base.collation
-                base.race = base.race and self._races.setdefault(pair, base.race)
+            collate = base.collation
+            base.race = base.race and self._races.setdefault(pair, base.race)
             if base.level == "full" or (collate and not collate.reason):
                 return base
             # What a `collate_fn` does as written, such as opening images, may gain more from rules.
@@ -117,19 +111,7 @@ def _batch_plan(spec: FetchSpec, cache: Cache | None) -> BatchPlan:
     is_padded_list = kind in (list, tuple) and not collation.is_default(spec.collate_fn)
     if kind.__module__ == "builtins" and not is_padded_list:
         raise NoPlan(f"{kind.__name__} is not a known dataset")
-    if is_gathered(kind):
-        return GatherPlan(spec)
-    if not str(kind.__module__).startswith("torchvision."):
-        return ProgramPlan(spec, cache)
-    require_vision()
-    from stoker.planning.vision.plan import ImagePlan
-
-    try:
-        return ImagePlan(spec, cache)
-    except NoPlan:
-        with contextlib.suppress(NoPlan):  # It may see through a class that holds a `Compose`.
-            return ProgramPlan(spec, cache)
-        raise
+    return BatchPlan(spec, cache)
 
 
 def _is_slow_even_batched(spec: FetchSpec) -> bool:

@@ -1,14 +1,13 @@
 """What the rest of the loader asks of a plan."""
 
-from collections.abc import Hashable
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 import torch
 
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching.fetchers import Fetcher
 from stoker.fetching.sample_loop import SampleLoop
-from stoker.planning.shared_memory import Keep
+from stoker.planning.programs.plan import BatchPlan
 from stoker.transport.pool import Pool
 
 
@@ -36,39 +35,6 @@ class Plan(Protocol):
         """
 
 
-class BatchPlan(Plan, Protocol):
-    """A plan that stands in for the dataset's `__getitem__`. Every `"full"` plan is one."""
-
-    #: A measure of the work in a sample.
-    sample_bytes: int
-    #: How many files an epoch decodes.
-    files: int
-    #: A smaller batch is left to the dataset's own code, which is quicker for it.
-    min_batch_size: int
-
-    @property
-    def can_be_bound(self) -> bool:
-        """Whether `bound` can keep all that it reads, so that threads can stand in for workers."""
-
-    def key(self) -> Hashable:
-        """Returns a value that is equal for plans that `agrees` need not be asked about again."""
-
-    def agrees(self) -> bool:
-        """Compares it with the dataset on a few samples."""
-
-    def unknown_transforms(self) -> list[Any]:
-        """Returns the transforms that it has no kernel for, and calls as they are written."""
-
-    def needs_fork(self) -> str | None:
-        """Names what it reads that a worker which is not forked may see differently, if anything.
-
-        Such a worker imports modules anew, and so misses what the main script did at run time.
-        """
-
-    def bound(self, keep: Keep) -> "BatchPlan":
-        """Returns this plan on the dataset as it is now, which is what a worker would see."""
-
-
 class CachingPlan(Protocol):
     """A plan that may keep results in the loader's cache."""
 
@@ -85,4 +51,4 @@ def uses_cache(plan: Plan | None) -> bool:
 
 def as_full(plan: Plan | None) -> BatchPlan | None:
     """Returns the plan if it runs no user code, and otherwise None."""
-    return cast(BatchPlan, plan) if plan is not None and plan.level == "full" else None
+    return plan if isinstance(plan, BatchPlan) and plan.level == "full" else None

@@ -1,15 +1,9 @@
-"""The first step of a plan: where a batch's rows come from."""
+"""The two ways in which the compiler gives up: for a dataset, and for one batch."""
 
-from typing import Any, Protocol, cast
+from typing import Any
 
 import numpy as np
-import torch
-
-from stoker.planning.layout import Layout
-from stoker.planning.shared_memory import Keep
-from stoker.sampling.cursor import IndexArray
-from stoker.sampling.orders import Block
-from stoker.transport.pool import Pool
+from numpy.typing import NDArray
 
 
 class NoPlan(Exception):
@@ -21,7 +15,6 @@ class GiveWay(Exception):
 
 
 CHANGED = "the dataset, a setting or a library function has changed since the epoch began"
-ODD_INDICES = "its indices are not a sequence of integers"
 
 
 def fallback_reason(error: Exception) -> str:
@@ -31,45 +24,9 @@ def fallback_reason(error: Exception) -> str:
     return f"reading the whole batch raised {type(error).__name__}"
 
 
-class Source(Protocol):
-    """Reads the live dataset, and keeps no copy of its data."""
-
-    layout: Layout
-
-    def gather(self, indices: Block, pool: Pool) -> list[torch.Tensor]:
-        """One column for each leaf of `layout`. Raises if it cannot give torch's result."""
-
-    def snapshot(self, keep: Keep) -> Any:
-        """A dataset like the one a worker would have, except that it shares the arrays."""
-
-    def describe(self) -> str: ...
-
-
-_INTEGERS = {int, np.int64, np.int32}
-
-
-def as_block(indices: Any) -> Block:
-    """Indices as an array, if each means what the Python int of its value means."""
-    if type(indices) is IndexArray:
-        return indices.array
-    kind = type(indices)
-    block: Any
-    if kind in (list, tuple, range) and _INTEGERS.issuperset(map(type, indices)):
-        block = np.fromiter(indices, np.int64, len(indices))
-    elif kind is torch.Tensor and indices.is_cpu:
-        block = np.from_dlpack(indices)
-    elif kind is np.ndarray:
-        block = indices
-    else:
-        raise GiveWay(ODD_INDICES)
-    if block.ndim != 1 or not block.size or block.dtype.type not in _INTEGERS:
-        raise GiveWay(ODD_INDICES)
-    return cast(Block, block)
-
-
-def within(indices: Block, size: int) -> Block:
+def within(indices: NDArray[Any], size: int) -> NDArray[Any]:
     """Indices counted from the start. One out of range is for the dataset to complain about."""
-    low = indices.min()
-    if low < -size or indices.max() >= size:
+    low = indices[indices.argmin()]  # `min` takes three times as long.
+    if low < -size or indices[indices.argmax()] >= size:
         raise GiveWay("an index is out of range")
     return indices.astype(np.int64) % size if low < 0 else indices

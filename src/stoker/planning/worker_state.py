@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,10 @@ from stoker.fetching.fetchers import Fetcher
 from stoker.planning.patches import LibraryCode
 
 _LATE_CHANGE = (
-    "The default dtype, default_collate_fn_map or a library function was changed after the "
-    "loader's workers started. A batch that could not be compiled was made on a thread, which "
-    "sees the change where torch's workers would not. Make the change before iterating, or pass "
-    "optimize=False."
+    "The default dtype, default_collate_fn_map, a function or a global was changed after the "
+    "loader's workers started. A batch that could not be compiled was made in the training "
+    "process, which sees the change where torch's workers would not. Make the change before "
+    "iterating, or pass optimize=False."
 )
 
 
@@ -31,7 +31,9 @@ class WorkerState:
     `collate` explicitly, and a batch that needs the dataset's own code warns.
     """
 
-    def __init__(self, code: LibraryCode) -> None:
+    def __init__(self, code: LibraryCode, is_snapshot_current: Callable[[], bool]) -> None:
+        """`is_snapshot_current` says if the globals and classes that the plan read are the same."""
+        self._is_snapshot_current = is_snapshot_current
         self.dtype = torch.get_default_dtype()
         self._table = _torch.collate_fn_map.copy()
         self._numpy_errors: dict[str, Any] = dict(np.geterr())
@@ -44,6 +46,10 @@ class WorkerState:
             and self._table == _torch.collate_fn_map
             and self._code.is_unchanged()
         )
+
+    def suits_own_code(self) -> bool:
+        """Returns whether the dataset's own code would still do what it would in a worker."""
+        return self.is_current() and self._is_snapshot_current()
 
     def collate(self, default: Collate) -> Collate:
         """`default`, or if torch's table has been edited, collation by the table as it was."""
@@ -65,7 +71,7 @@ class WorkerState:
     def run_as_written(self, fetch: Fetcher, indices: Any) -> Any:
         """Call `fetch`, which runs the dataset's own code. Warns of a setting not restored."""
         with _torch.without_function_modes(), self._restored(), np.errstate(**self._numpy_errors):
-            if not self._has_warned and not self.is_current():
+            if not self._has_warned and not self.suits_own_code():
                 self._has_warned = True
                 warn("late-change", _LATE_CHANGE)
             return fetch(indices)

@@ -15,7 +15,8 @@ from stoker.fetching.config import FetchSpec
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.planning.caching.cache import Cache
 from stoker.planning.planner import Planner
-from stoker.planning.protocol import BatchPlan, Plan, as_full, uses_cache
+from stoker.planning.programs.plan import BatchPlan
+from stoker.planning.protocol import Plan, as_full, uses_cache
 from stoker.planning.shared_memory import as_forked, as_spawned
 
 # Gathering a smaller batch takes less time than handing it to a thread and back.

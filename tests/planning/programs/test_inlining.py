@@ -6,6 +6,7 @@ import torch
 from torch.utils import data
 
 import stoker
+from stoker.planning.programs.gathering import Ungathered
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, WORKERS, assert_compiled, define
 from tests.planning.programs.test_programs import contents
@@ -169,22 +170,20 @@ def test_a_change_behind_a_helper_is_seen_when_torch_would_see_it(change, option
 
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.fork)])
 def test_small_batches_are_not_said_to_be_compiled(workers):
-    loader = stoker.DataLoader(define("return self.x[i]", x=np.eye(SIZE)), 4, num_workers=workers)
+    loader = stoker.DataLoader(define("return self.x[i]", x=np.eye(SIZE)), 3, num_workers=workers)
     assert loader.explain().level == "none"
-    assert "batches of 8 or more" in str(loader.explain())
+    assert "batches of 4 or more" in str(loader.explain())
     list(loader)
     assert loader.stats().compiled_batches == 0
-    assert list(loader.stats().fallbacks.values()) == [6] * workers
+    assert list(loader.stats().fallbacks.values()) == [8] * workers
 
 
 @pytest.mark.parametrize("part", ["[i, 3]", "[i][:2]", "[i : i + 9, -1]"])
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 def test_only_the_used_part_of_a_large_row_is_gathered(part, convert, monkeypatch):
-    from stoker.planning.programs import indexing
-
-    sizes, original = [], indexing._gather
+    sizes, original = [], Ungathered.as_tensor
     monkeypatch.setattr(
-        indexing, "_gather", lambda *given: sizes.append((rows := original(*given)).nbytes) or rows
+        Ungathered, "as_tensor", lambda own: sizes.append(own.nbytes) or original(own)
     )
     rows = convert(np.random.default_rng(0).random((2 * SIZE, 2000)))
     assert_compiled(define(f"return self.x{part}", x=rows), shuffle=True)

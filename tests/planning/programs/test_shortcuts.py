@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from stoker.planning.programs import conversions, indexing
-from stoker.planning.programs.evaluator import Evaluator
 from stoker.runtime.on_demand_source import OnDemandSource
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
@@ -30,7 +29,7 @@ def test_windows_of_integers_are_gathered_by_numpy(dtype, monkeypatch):
         120, (2 * SIZE,), dtype=dtype, generator=torch.Generator().manual_seed(0)
     )
     views = watch(monkeypatch, indexing, "memory_of")
-    monkeypatch.delattr(indexing, "select_rows")
+    monkeypatch.delattr(indexing, "gather")
     assert_compiled(define("return self.tokens[i : i + 5]", tokens=tokens), shuffle=True)
     assert len(views) >= 2
 
@@ -47,12 +46,3 @@ def test_small_batches_for_workers_are_made_when_they_are_wanted(monkeypatch):
     fetches = watch(monkeypatch, OnDemandSource, "_fetch")
     assert_compiled(define("return self.x[i]", x=torch.arange(SIZE)), 2, shuffle=True)
     assert len(fetches) == 2
-
-
-def test_a_bound_program_has_looked_its_attributes_up(monkeypatch):
-    visits = watch(monkeypatch, Evaluator, "visit")
-    dataset = define("return self.x[i]", x=torch.arange(SIZE))
-    assert_compiled(dataset, 2, shuffle=True)
-    known = [value for (evaluator, node), value in visits if node in evaluator._fixed]
-    assert len(known) == 2
-    assert all(torch.equal(value, dataset.x) for value in known)

@@ -9,8 +9,8 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision import jpeg_crops
-from stoker.planning.vision.files import FileReader
+from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision.decoding import Decoder
 from stoker.planning.vision.image_cache import CachedFile
 from tests.helpers import assert_parity, assert_same, with_fork
 from tests.planning.vision.samples import cifar, picture, write_photos
@@ -23,15 +23,17 @@ def photos(root, *more):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    """How many files have been opened, in this process and its forks."""
-    count, original = multiprocessing.Value("i", 0), FileReader._open
+    """How many files have been decoded, in this process and its forks."""
+    assert jpeg.agrees_with_pillow()
+    assert jpeg_crops.agrees_with_pillow()
+    count, original = multiprocessing.Value("i", 0), Decoder.decode_box
 
     def counted(self, *arguments):
         with count.get_lock():
             count.value += 1
         return original(self, *arguments)
 
-    monkeypatch.setattr(FileReader, "_open", counted)
+    monkeypatch.setattr(Decoder, "decode_box", counted)
     return count
 
 
@@ -39,7 +41,9 @@ def decodes(monkeypatch):
     "more", [[], [transforms.RandomPerspective()]], ids=["threads", "processes"]
 )
 @pytest.mark.parametrize("workers", [0, with_fork(2)])
-def test_each_file_is_decoded_once_for_all_workers_and_epochs(tmp_path, more, workers, decodes):
+def test_each_file_is_decoded_once_for_all_workers_and_epochs(
+    tmp_path, more, workers, decodes, everything_pays
+):
     dataset = photos(tmp_path, *more)
     arguments = dict(dataset=dataset, batch_size=2, shuffle=True, num_workers=workers)
     # Room for the resized images, and not for the whole ones.

@@ -81,9 +81,9 @@ def assorted(tmp_path_factory):
 @pytest.mark.parametrize("options", [{}, {"cache": "1MB"}], ids=str)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("pipeline", PIPELINES)
-def test_each_kind_of_file_gives_torchs_pixels(assorted, pipeline, workers, options, no_plain_path):
+def test_each_kind_of_file_gives_torchs_pixels(assorted, pipeline, workers, options):
     arguments = dict(dataset=folder_of(assorted, pipeline), batch_size=5, num_workers=workers)
-    seen = assert_parity(arguments.copy, stops=(None,) * 3, **options)
+    seen = assert_parity(arguments.copy, stops=(None,) * 3, compiled=True, **options)
     assert not any(isinstance(item, type) for item in seen)
 
 
@@ -122,12 +122,10 @@ def test_a_file_that_pillow_decodes_is_not_copied(tmp_path, monkeypatch):
     (tmp_path / "class").mkdir()
     picture(20, 30).save(tmp_path / "class" / "photo.jpg", progressive=True)
     picture(20, 30).save(tmp_path / "class" / "photo.bmp")
-    dataset = datasets.ImageFolder(
-        tmp_path, transforms.Compose([ImageOps.invert, transforms.ToTensor()])
-    )
+    dataset = datasets.ImageFolder(tmp_path, transforms.ToTensor())
     moves, move = [], pillow_memory.moved
     monkeypatch.setattr(pillow_memory, "moved", lambda image: moves.append(1) or move(image))
-    assert_parity(lambda: dict(dataset=dataset), [None], level="partial", compiled=True)
+    assert_parity(lambda: dict(dataset=dataset), [None], level="full", compiled=True)
     assert len(moves) == len(dataset)
 
 

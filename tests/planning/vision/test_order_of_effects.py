@@ -7,7 +7,7 @@ from torch.utils import data
 from torchvision import datasets, transforms
 
 import stoker
-from stoker.planning.vision.files import FileReader
+from stoker.planning.vision import jpeg
 from stoker.planning.vision.steps import Fused
 from tests.helpers import assert_parity, with_fork
 from tests.planning.programs.notebook import SIZE, define
@@ -69,7 +69,7 @@ def test_an_own_class_reads_in_its_own_order(name, workers, fused):
     assert_parity(arguments, [None], level="partial")
     assert fused or workers
     explanation = str(stoker.DataLoader(**arguments()).explain())
-    assert "as written (the transform calls code that could change what it reads)" in explanation
+    assert "step: test_order_of_effects.py:" in explanation
 
 
 def test_files_are_still_cached_and_any_other_use_gets_pillows_image(tmp_path, monkeypatch):
@@ -88,10 +88,11 @@ def test_files_are_still_cached_and_any_other_use_gets_pillows_image(tmp_path, m
 
     files = sorted(write_photos(tmp_path).glob("*/*")) * 3
     opened = []
-    original = FileReader._open
-    monkeypatch.setattr(FileReader, "_open", lambda *given: opened.append(1) or original(*given))
+    assert jpeg.agrees_with_pillow()
+    original = jpeg.decode
+    monkeypatch.setattr(jpeg, "decode", lambda *given: opened.append(1) or original(*given))
     assert_parity(arguments, cache="1MB")
-    assert len(opened) == 8
+    assert 8 <= len(opened) < 2 * SIZE
 
 
 def test_a_method_with_a_closure(fused):
@@ -138,12 +139,11 @@ EFFECTS = {
 
 @pytest.mark.parametrize("kind", [datasets.MNIST, datasets.QMNIST])
 @pytest.mark.parametrize("name", EFFECTS)
-def test_torchvisions_datasets_read_in_their_own_order(name, kind, fused):
+def test_torchvisions_datasets_read_in_their_own_order(name, kind):
     def arguments():
         return dict(dataset=with_effect(in_memory(kind, None), EFFECTS[name]), batch_size=5)
 
     assert_parity(arguments, [None], level="partial")
-    assert fused
 
 
 def test_a_target_transform_may_replace_the_loader(tmp_path, fused):

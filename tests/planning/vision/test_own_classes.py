@@ -45,9 +45,9 @@ def test_files_and_arrays_reach_the_kernels(tmp_path, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_other_transforms_run_in_their_place(tmp_path, workers, no_plain_path):
+def test_other_transforms_run_in_their_place(tmp_path, workers):
     arguments = dict(dataset=photos(tmp_path, OPENS, transforms.RandomPerspective()), batch_size=5)
-    assert_parity(lambda: dict(arguments, num_workers=workers), level="partial")
+    assert_parity(lambda: dict(arguments, num_workers=workers), level="partial", compiled=True)
 
 
 class Preset:
@@ -85,7 +85,7 @@ def test_presets_subclasses_and_wrappers_are_compiled(tmp_path, name, workers):
 def test_small_images_of_a_wrapper_go_a_batch_at_once(seed, monkeypatch):
     steps = transforms.Compose([transforms.RandomCrop(8, 2), transforms.ToTensor()])
     dataset = wrapped(in_memory(datasets.CIFAR10, steps), "return self.inner[i % 8], i")
-    monkeypatch.setattr(Runner, "from_pixels", None)
+    monkeypatch.setattr(Runner, "run", None)
     assert_compiled(dataset, shuffle=True)
     ours, plain = (stoker.DataLoader(dataset, 12, seed=seed, optimize=o) for o in (True, False))
     torch.manual_seed(0)

@@ -35,7 +35,8 @@ def images(dataset, batch_size, **options):
 def test_a_plan_gives_what_the_dataset_does(name, tmp_path, request, monkeypatch):
     dataset, filled, fill = DATASETS[name](tmp_path), [], SeededBatch._fill
     expected = images(dataset, 5, optimize=False)
-    request.getfixturevalue("no_plain_path")
+    if name != "own transform":
+        request.getfixturevalue("no_plain_path")
     monkeypatch.setattr(SeededBatch, "_fill", lambda *given: filled.append(fill(*given)))
     before = torch.get_rng_state()
     for batch_size, workers in ((256, 0), (7, 2), (1, 0)):

@@ -14,8 +14,9 @@ from torchvision.transforms import v2
 
 import stoker
 from stoker.kernels import convolution
-from stoker.planning.vision import fetcher, random_sources
+from stoker.planning.vision import random_sources
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.runner import Runner
 from stoker.planning.vision.stages import blur
 from stoker.planning.vision.stages.base import Form, Input
 from stoker.planning.vision.stages.containers import stage_for
@@ -38,7 +39,7 @@ def strong(library):
 @LIBRARIES
 @pytest.mark.parametrize("workers", [0, 2])
 def test_uneven_draws_go_a_batch_at_once(library, workers, no_plain_path, monkeypatch):
-    monkeypatch.setattr(fetcher.ImageFetcher, "_in_turn", None)
+    monkeypatch.setattr(Runner, "run", None)
     options = dict(batch_size=150, num_workers=workers)
     assert_parity(lambda: dict(options, dataset=cifar(strong(library), count=300)), level="full")
 
@@ -50,7 +51,7 @@ def test_uneven_draws_under_a_seed(library, monkeypatch):
         return torch.cat([images for images, _ in loader])
 
     expected = epoch(optimize=False)
-    monkeypatch.setattr(fetcher.ImageFetcher, "_in_turn", None)
+    monkeypatch.setattr(Runner, "run", None)
     assert torch.equal(epoch(), expected)
 
 

@@ -15,8 +15,9 @@ from torchvision import datasets, transforms
 from torchvision.transforms import InterpolationMode, v2
 
 import stoker
-from stoker.planning.vision import fetcher, nodes, probes
+from stoker.planning.vision import image_maker, probes
 from stoker.planning.vision.operations import resizing
+from stoker.planning.vision.runner import Runner
 from stoker.planning.vision.stages import windows
 from stoker.planning.vision.stages.base import STAGES
 from tests.helpers import assert_parity, with_fork
@@ -180,7 +181,7 @@ SOURCES = [
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_each_source_goes_a_batch_at_once(name, no_plain_path, monkeypatch):
-    monkeypatch.setattr(fetcher.ImageFetcher, "_in_turn", None)
+    monkeypatch.setattr(Runner, "run", None)
     dataset = data.Subset(in_memory(getattr(datasets, name), training()), [9, -2, 3, 3, 0, 1])
     check(dataset, workers=2, level="full")
 
@@ -206,8 +207,8 @@ def test_each_source_goes_a_batch_at_once(name, no_plain_path, monkeypatch):
         (lambda: cifar(training()), {"worker_init_fn": torch.manual_seed}, "partial"),
     ],
 )
-def test_workers_streams_of_draws(make, options, level, persistent, no_plain_path):
-    check(make(), 3, level, persistent_workers=persistent, **options)
+def test_workers_streams_of_draws(make, options, level, persistent):
+    check(make(), 3, level, compiled=True, persistent_workers=persistent, **options)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -272,11 +273,11 @@ def test_a_change_is_seen_when_torch_would_see_it(change, options):
 )
 def test_explain_says_which_stage_runs_as_written_and_why(step, why):
     dataset = cifar(training(step))
-    first, middle, last = str(stoker.DataLoader(dataset).explain()).splitlines()[1:4]
-    assert first.split("  ")[1] == "read + RandomCrop + RandomHorizontalFlip"
+    first, middle, last = str(stoker.DataLoader(dataset).explain()).splitlines()[2:5]
+    assert first.split("  ")[2] == "RandomCrop + RandomHorizontalFlip"
     assert "as written" in middle
     assert why in middle
-    assert last.split("  ")[1] == "ToTensor + Normalize + collate"
+    assert last.split("  ")[2] == "ToTensor + Normalize"
     check(dataset, level="partial")
 
 
@@ -359,8 +360,10 @@ def test_a_transform_that_cannot_be_copied_runs_as_written():
 
 def test_a_dataset_used_in_many_parts_is_compiled_once(monkeypatch):
     base, made = cifar(training()), []
-    pipeline = nodes.Pipeline
-    monkeypatch.setattr(nodes, "Pipeline", lambda *a, **k: made.append(1) or pipeline(*a, **k))
+    pipeline = image_maker.Pipeline
+    monkeypatch.setattr(
+        image_maker, "Pipeline", lambda *a, **k: made.append(1) or pipeline(*a, **k)
+    )
     dataset = data.ConcatDataset([data.Subset(base, [n % 10]) for n in range(50)])
     assert stoker.DataLoader(dataset).explain().level == "full"
     assert len(made) == 1

@@ -7,6 +7,7 @@ the user's code, or changes anything.
 
 import collections
 import functools
+import itertools
 import sys
 import types
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ import torch
 
 from stoker.objects.references import is_users_module
 from stoker.planning.attributes import MISSING, Property, attribute, class_attribute, module_of
-from stoker.planning.caching.effects import KEEP_BYTES
+from stoker.planning.caching.effects import KEEP_BYTES, is_pure_transform
 from stoker.planning.caching.summaries import Limits, Summariser, Summary, Unreadable
 from stoker.planning.caching.versions import FileVersion, mapped_for_writing
+from stoker.planning.calls.dispatch import callee
 
 # The kinds of step, and what their operands are.
 ATTRIBUTE = 0  # Its name.
@@ -57,6 +59,19 @@ class Replay(NamedTuple):
     summaries: list[Any]
     #: By a value's number, the `members` of its content.
     members: dict[int, list[Any]]
+
+
+class Rest:
+    """A `Compose` without its first `skipped` steps. Like it, this sees a step change the list."""
+
+    def __init__(self, whole: Any, skipped: int) -> None:
+        self.whole = whole
+        self.skipped = skipped
+
+    def __call__(self, value: Any) -> Any:
+        for transform in itertools.islice(self.whole.transforms, self.skipped, None):
+            value = callee(transform)(value)
+        return value
 
 
 class Split(NamedTuple):
@@ -146,24 +161,22 @@ def is_computed(value: Any) -> bool:
 
 
 def split_all(transforms: list[Any]) -> list[Split]:
-    """Splits each `Compose` of torchvision's own transforms that begins by resizing or the like."""
+    """Splits each `Compose` that begins by resizing or the like."""
     splits = []
     for whole in transforms:
-        from stoker.planning.vision.watch import is_compose, is_untouched, members_of, walk
+        from stoker.planning.vision.watch import is_compose, is_untouched, members_of
 
         if not is_compose(whole) or not is_untouched(whole):
             continue
-        # The user's code could change the list while the whole is running.
-        if all(
-            module_of(each).startswith("torchvision.")
-            and (members_of(each) or not {"transforms", "lambd"} & {*vars(each)})
-            for each in walk(whole)
-        ):
-            members = members_of(whole)
-            count = [type(each).__name__ in KEEP_BYTES for each in [*members, None]].index(False)
-            if 0 < count < len(members):
-                parts = type(whole)(members[:count]), type(whole)(members[count:])
-                splits.append(Split(whole, members, parts))
+        members = members_of(whole)
+        keeps = [is_pure_transform(each) and type(each).__name__ in KEEP_BYTES for each in members]
+        if 0 < (count := [*keeps, False].index(False)) < len(members):
+            rest = type(whole)(members[count:])
+            parts = (
+                type(whole)(members[:count]),
+                rest if is_pure_transform(rest) else Rest(whole, count),
+            )
+            splits.append(Split(whole, members, parts))
     return splits
 
 

@@ -44,9 +44,10 @@ class OpenRule:
         self._code = combined(library_code((*roots, (Image, "new"))), of_decoding())
         self.original = Image.open
         self._decoder = current_decoder()
-        self._cache = cache and ImageCache(
-            cache, "the pixels of opened images", -1, options="", keeps_info=True, indexes=True
-        )
+        self._cache = None
+        if cache is not None:
+            what = "the pixels of opened images"
+            self._cache = ImageCache(cache, what, -1, options="", keeps_info=True, indexes=True)
         #: How many more files are expected to be used more than once.
         self.reuses = 0
 
@@ -94,7 +95,7 @@ class OpenRule:
         if type(source) not in _STREAMS and type(source) not in _PATHS:
             return None, None
         with contextlib.suppress(OSError, ValueError):
-            cached = self._cache and self._cache.find(source)
+            cached = None if self._cache is None else self._cache.find(source)
             if cached and (images := cached.images(self._way_to_decode(source))):
                 return cached, images
             if type(source) in _STREAMS:

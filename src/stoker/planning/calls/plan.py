@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,8 @@ from stoker.planning.calls import dispatch, npy
 from stoker.planning.calls.survey import Survey
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import is_original_at
-from stoker.planning.protocol import BatchPlan, CachingPlan, uses_cache
+from stoker.planning.programs.plan import BatchPlan
+from stoker.planning.protocol import uses_cache
 from stoker.planning.source import NoPlan
 from stoker.transport.pool import Pool
 
@@ -35,7 +36,7 @@ _FUSED = "fused where it is called on one Pillow image"
 
 
 class CallPlan:
-    """Compiles the calls that a dataset makes, or those that another plan leaves as written."""
+    """Compiles the calls that a dataset makes, or after a `BatchPlan` those of the `collate_fn`."""
 
     level: Level = "partial"
     draws = True
@@ -45,8 +46,7 @@ class CallPlan:
         self._spec = spec
         self._base = None if isinstance(base, str) else base
         self._reason = base if isinstance(base, str) else None
-        roots = self._base.unknown_transforms() if self._base else [spec.dataset]
-        survey = Survey([*roots, spec.collate_fn])
+        survey = Survey([spec.collate_fn] if self._base else [spec.dataset, spec.collate_fn])
         self._rules: list[tuple[Any, dispatch.Rule]] = []
         self._opening: dispatch.Opening | None = None
         #: The lines of `explain()` for its rules.
@@ -83,11 +83,11 @@ class CallPlan:
             return
         require_vision()
         from stoker.planning.calls.opening import OpenRule
-        from stoker.planning.calls.rules import function_rules, transform_rules
+        from stoker.planning.calls.rules import function_rules, split_rules, transform_rules
         from stoker.planning.calls.tensors import tensor_rules
 
         rules, pipelines = transform_rules(survey.transforms)
-        rules += transform_rules([part for split in self._splits for part in split.parts])[0]
+        rules += split_rules(self._splits)
         functions = function_rules(survey) | tensor_rules(survey)
         self._rules += [*rules, *functions.values()]
         with contextlib.suppress(NoPlan):
@@ -124,7 +124,7 @@ class CallPlan:
 
     def cache_needs(self) -> dict[str, float]:
         if self._cache is None:
-            return cast(CachingPlan, self._base).cache_needs()
+            return self._base.cache_needs() if self._base else {}
         dispatcher = dispatch.Dispatcher(self._rules, self._opening, Pool())
         return dry_run(self._spec, self._cache, dispatcher, self._splits)
 

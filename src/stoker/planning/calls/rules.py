@@ -12,6 +12,7 @@ from torchvision import transforms
 from torchvision.transforms import functional
 
 from stoker import _torch
+from stoker.planning.caching.trace import Rest, Split
 from stoker.planning.calls.arrays import array_rules
 from stoker.planning.calls.dispatch import DECLINED, Rule
 from stoker.planning.calls.pillow_rules import DEFINITIONS, MIN_PIXELS, PillowRule, is_plain
@@ -29,8 +30,10 @@ _MAX_COMPILES = 4
 class TransformRule:
     """Stands in for one of torchvision's transforms, or for a `Compose`."""
 
-    def __init__(self, transform: Any) -> None:
+    def __init__(self, transform: Any, skipped: int = 0) -> None:
+        """The first `skipped` steps of a `Compose` are left out."""
         self._transform = transform
+        self._skipped = skipped
         #: By the number of channels of the image that they take.
         self._pipelines: dict[int, Pipeline] = {}
         self._compiles = 0
@@ -46,7 +49,9 @@ class TransformRule:
                 if self._compiles == _MAX_COMPILES:
                     return None
                 self._compiles += 1
-                pipeline = Pipeline(self._transform, channels, collated=False)
+                pipeline = Pipeline(
+                    self._transform, channels, collated=False, skipped=self._skipped
+                )
                 self._pipelines[channels] = pipeline
         except Exception:  # It may lack an option, say, and then fails by itself if it is called.
             return None
@@ -77,6 +82,18 @@ def transform_rules(found: list[Any]) -> tuple[list[tuple[Any, Rule]], list[Pipe
             members = [member for member, _ in flatten(transform)]
             included.update(map(id, walk(transform) if pipeline.is_fused else members))
     return [*rules], pipelines
+
+
+def split_rules(splits: list[Split]) -> list[tuple[Any, Rule]]:
+    """Returns the rules for the two parts of each `Compose` that the cache may split."""
+    return [
+        (
+            part,
+            TransformRule(part.whole, part.skipped) if type(part) is Rest else TransformRule(part),
+        )
+        for split in splits
+        for part in split.parts
+    ]
 
 
 def function_rules(survey: Survey) -> dict[str, tuple[Any, Rule]]:

@@ -47,8 +47,7 @@ def combine(apply: Operator, left: Any, right: Any, count: int) -> Any:
         return apply(left, right)
     if kinds <= {Ints, int} and apply is not operator.truediv:
         return _integers(apply, left, right)
-    is_text = apply is format or type(left) is str
-    if Tensors in kinds or (Arrays in kinds and _NUMPY_IS_UNIFORM and not is_text):
+    if Tensors in kinds or (Arrays in kinds and _NUMPY_IS_UNIFORM and type(left) is not str):
         return _elementwise(apply, left, right)
     return Objects(list(map(apply, atoms(left, count), atoms(right, count))))
 

@@ -24,6 +24,7 @@ from stoker.planning.source import NoPlan
 from stoker.transport.pool import MIN_POOLED_BYTES
 
 _CONTAINERS = {tuple, list, dict}
+_LEAVES = ATOMS | {torch.Tensor, np.ndarray, np.memmap}
 _MAX_DEPTH = 6
 
 
@@ -31,7 +32,7 @@ def _check_plain(items: list[Any]) -> None:
     """Collating any other type, at any depth, could run the user's code."""
     for _ in range(_MAX_DEPTH):
         kinds = set(map(type, items))
-        if strangers := kinds - ATOMS - _CONTAINERS - {torch.Tensor, np.ndarray}:
+        if strangers := kinds - _LEAVES - _CONTAINERS:
             raise NoPlan(f"it returns a {strangers.pop().__name__}")
         if kinds.isdisjoint(_CONTAINERS):
             return
@@ -51,6 +52,9 @@ def mapping_like(model: Any, fields: dict[Any, Any]) -> Any:
 class Assembly:
     """The collated `batch`. Images are left in it as they are, and listed in `pictures`."""
 
+    #: How much of it went straight from the dataset's memory into the batch.
+    gathered_bytes = 0
+
     def __init__(self, result: Any, count: int, collate: Callable[[Any], Any]) -> None:
         self._count = count
         self._collate = collate
@@ -60,8 +64,13 @@ class Assembly:
 
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
-        if (kind := type(value)) is Objects or kind is Ragged:
+        if (kind := type(value)) is Objects:
+            return self._of_objects(value.items, holder)
+        if kind is Ragged:
             kind = type(value := stacked(value))
+        if (kind is Tensors or kind is Arrays) and value.ungathered is not None:
+            self.gathered_bytes += value.ungathered.nbytes
+            return value.ungathered.as_tensor()
         if kind is Tensors:
             return self._own(value.stack)
         if kind is Arrays or kind is Ints:
@@ -76,8 +85,14 @@ class Assembly:
         if kind is Pictures:
             self.pictures.append(value)
             return value
-        items = each(value, self._count)
-        _check_plain(items)
+        return self._of_objects(each(value, self._count), holder)
+
+    def _of_objects(self, items: list[Any], holder: type) -> Any:
+        kinds = set(map(type, items))
+        if kinds == {dict} and {str}.issuperset(map(type, items[0])):
+            return {key: self._of_objects([each[key] for each in items], list) for key in items[0]}
+        if not kinds <= _LEAVES:
+            _check_plain(items)
         return self._collate(holder(items))
 
     def _own(self, stack: torch.Tensor) -> torch.Tensor:

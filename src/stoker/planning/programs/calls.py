@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker import _torch
 from stoker.planning.patches import Attribute, is_original_at
 from stoker.planning.programs import (
     arithmetic,
@@ -100,11 +101,11 @@ def pop(count: int, holder: Any, key: Any, /, *default: Any) -> Any:
     return holder.members.pop(key, *default)
 
 
-def _dict(count: int, source: Any, /) -> Local:
-    return Local(dict(members_of_dict(source)))
+def new_dict(count: int, source: Any, /) -> Local:
+    return Local(dict(_members_of_dict(source)))
 
 
-def members_of_dict(value: Any) -> dict[Any, Any]:
+def _members_of_dict(value: Any) -> dict[Any, Any]:
     """Returns the items of each sample's dict, if they all have the same keys in one order."""
     members = value.members if type(value) is Local else value
     if type(members) is dict:
@@ -118,15 +119,15 @@ def members_of_dict(value: Any) -> dict[Any, Any]:
 def _copy(count: int, value: Any) -> Any:
     """`copy`, of a list, a dict or an array."""
     if sequences.kind_of(value) is dict and getattr(value, "first", None) is None:
-        return _dict(count, value)
+        return new_dict(count, value)
     if type(value) is not Local and sequences.kind_of(value) is list:
-        return sequences.copied_list(value, count)
+        return sequences.copied_list(count, value)
     return over_numbers(_only(_ARRAY, conversions.copy))(count, value)
 
 
 def _view(name: str) -> Operation:
     def view(count: int, value: Any) -> DictView:
-        return DictView(members_of_dict(value), name, is_local=type(value) is Local)
+        return DictView(_members_of_dict(value), name, is_local=type(value) is Local)
 
     return view
 
@@ -160,6 +161,7 @@ FUNCTIONS_AT: dict[Attribute, Operation] = {
     (torch, "cat"): fillings.concatenation(torch.Tensor),
     (np, "concatenate"): fillings.concatenation(np.ndarray),
     (torch.nn.functional, "pad"): fillings.pad,
+    (np, "transpose"): _only((Arrays,), conversions.transpose),
     (np, "memmap"): memmaps.memmap,
     (np, "load"): memmaps.load,
     (torch, "is_tensor"): _is_tensor,
@@ -176,7 +178,7 @@ _FUNCTIONS: list[tuple[Any, Operation]] = [
     (min, lambda count, *arguments: arithmetic.clamp(min, list(arguments), count)),
     (max, lambda count, *arguments: arithmetic.clamp(max, list(arguments), count)),
     (len, length),
-    (dict, _dict),
+    (dict, new_dict),
     (range, _range),
     (isinstance, is_instance),
     (open, pictures.open_file),
@@ -204,6 +206,8 @@ METHODS: dict[str, Operation] = {
         for name in ("view", "reshape", "flatten", "squeeze", "unsqueeze")
     },
     "permute": _only(_TENSOR, conversions.permute),
+    "transpose": _only(_ARRAY, conversions.transpose),
+    "numpy": _only(_TENSOR, conversions.to_numpy),
     "item": _only(_BOTH, conversions.item),
     "copy": _copy,
     "size": sequences.size,
@@ -220,6 +224,7 @@ METHODS: dict[str, Operation] = {
 }
 #: The keywords of the operations that take any but `dtype`.
 KEYWORDS: dict[Operation, tuple[str, ...]] = {
+    pictures.from_array: ("mode",),
     frames.drop: ("labels", "columns", "axis"),
     hdf5.open_file: ("mode",),
     memmaps.memmap: ("filename", "dtype", "mode", "offset", "shape"),
@@ -256,6 +261,8 @@ def operation_for(function: Any) -> Operation | None:
     is_pillows = pillow and type(function) is FunctionType and function.__globals__ is vars(pillow)
     if is_pillows and function.__name__ in PILLOW:
         return PILLOW[function.__name__]
+    if _torch.is_visions_fromarray(function):
+        return pictures.from_array
     if hdf5.is_file_class(function):
         return hdf5.open_file
     if pictures.is_transform(function):

@@ -45,7 +45,7 @@ class CollateEvaluator(BatchCallEvaluator):
         self._is_target = False
 
     def _on_Name(self, node: ast.Name) -> Any:
-        value = settled(self._scope.read(node.id))
+        value = settled(super()._on_Name(node))
         if self._is_per_sample and self.made and not self._is_target:
             read = {self.made[id(each)][1] for each in _within(value) if id(each) in self.made}
             if not read.isdisjoint(self._written_arrays):
@@ -120,7 +120,7 @@ class CollateEvaluator(BatchCallEvaluator):
         with self._turn():
             self._assign(target, source.value)
             for truths in map(self._truths, conditions):
-                if not (truths if type(truths) is bool else all(truths)):
+                if not (truths if type(truths) is bool else all(truths.items)):
                     raise NoPlan("it leaves out a sample")
             value = self._separate(self.visit(result))
         self._scope.variables = outside

@@ -18,7 +18,7 @@ from stoker.planning.programs.accesses import python_function
 from stoker.planning.programs.collate_calls import rule_for
 from stoker.planning.programs.collate_loops import CollateEvaluator, settled
 from stoker.planning.programs.extensions import Unfinished
-from stoker.planning.programs.program import Program
+from stoker.planning.programs.reads import Reader
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.tails import Tail
 from stoker.planning.programs.values import (
@@ -61,7 +61,7 @@ class Collated:
 class CollateProgram:
     """Evaluates the longest beginning of a `collate_fn` that it can. The rest runs as written."""
 
-    def __init__(self, collate_fn: Any, source: Program, first: Trial) -> None:
+    def __init__(self, collate_fn: Any, is_table: bool, first: Trial) -> None:
         """`first` reads some samples anew. Raises `NoPlan` if nothing would be gained."""
         self._collate_fn = collate_fn
         self._name = collation.describe(collate_fn).what
@@ -72,7 +72,6 @@ class CollateProgram:
         self._is_opaque = False
         #: What a library's rule leaves for last.
         self._last_step: str | None = None
-        is_table = extensions.is_table(source.dataset)
         self.is_librarys = extensions.rule_for(_unwrapped(collate_fn)[0]) is not None
         # Nothing is gained by only handing on the very objects that the dataset holds.
         value, count = first()
@@ -127,7 +126,9 @@ class CollateProgram:
             self._last_step = batch.what if type(batch) is Unfinished else None
         except NoPlan as refused:
             function = _unwrapped(self._collate_fn)[0]
-            for tail in Tail.all_of(python_function(function)[0]) if _is_read(function) else ():
+            for tail in (
+                Tail.all_of(python_function(function, Reader())[0]) if _is_read(function) else ()
+            ):
                 try:
                     _, evaluator = self._evaluate(*first(), Pool(), tail)
                 except NoPlan:
@@ -147,24 +148,24 @@ class CollateProgram:
         arguments.append(Samples(value))
         library_code(_JOINING)
         if (rule := rule_for(function)) is not None:
-            evaluator = CollateEvaluator(object(), None, {}, count, pool)
+            evaluator = CollateEvaluator(count, pool, Reader())
             try:
                 return evaluator.run_rule(rule, arguments, keywords), evaluator
             except Exception as error:
                 raise NoPlan(f"{self._name}: {fallback_reason(error)}") from error
         if not _is_read(function):
             raise NoPlan(f"Stoker has no batched version of {self._name}")
-        function, bound = python_function(function)
+        function, bound = python_function(function, reader := Reader())
         libraries.bypassed_by(function.__code__)  # Raises if any of it has been replaced.
-        scope = Scope(function, bind(function, bound + arguments, keywords))
-        evaluator = CollateEvaluator(object(), scope, {}, count, pool)
+        scope = Scope(function, bind(function, bound + arguments, keywords, reader))
+        evaluator = CollateEvaluator(count, pool, reader)
         reals = _Reals(evaluator, count)
         if tail is None:
-            result = evaluator.run(plain_syntax(function))
+            result = evaluator.run(scope, plain_syntax(function))
             if evaluator.unfinished is not None and result is not evaluator.unfinished:
                 raise NoPlan(f"{evaluator.unfinished.what} is compiled as its last step")
             return result if evaluator.unfinished else reals.of(result), evaluator
-        if evaluator.run(tail.head_of(function)) is not Tail.REACHED or evaluator.unfinished:
+        if evaluator.run(scope, tail.head_of(function)) is not Tail.REACHED or evaluator.unfinished:
             raise NoPlan("it ends before the part that is run as written")
         if not evaluator.lost.isdisjoint(tail.names) or tail.inputs - scope.variables.keys():
             raise NoPlan("it uses a variable whose value is not known")
@@ -214,7 +215,7 @@ def _unwrapped(function: Any) -> tuple[Any, list[Any], dict[str, Any]]:
 
 def _is_read(function: Any) -> bool:
     try:
-        python_function(function)
+        python_function(function, Reader())
     except NoPlan:
         return False
     return True

@@ -256,6 +256,23 @@ def permute(count: int, value: Any, *order: Any) -> Tensors:
     return Tensors(value.stack.permute(0, *(n + 1 for n in order)), dense=False)
 
 
+def transpose(count: int, value: Arrays, *order: Any) -> Arrays:
+    """NumPy's `transpose`, with the order of the dimensions."""
+    order = tuple(order[0].members) if len(order) == 1 and type(order[0]) is Local else order
+    if not 0 < len(order) <= 3 or not all(type(n) is int and n >= 0 for n in order):
+        raise refusal(value)
+    moved = value.viewed(lambda rows: rows.transpose(0, *(n + 1 for n in order)))
+    return Arrays(moved, dense=False)
+
+
+def to_numpy(count: int, value: Tensors) -> Arrays:
+    """`Tensor.numpy`. Unlike that, it leaves the memory resizable."""
+    rows = value.stack if value.ungathered is None else value.ungathered.rows
+    if rows.ndim == 1 or rows.dtype not in (*_PLAIN_FLOATS, torch.uint8, torch.int32, torch.int64):
+        raise refusal(value)
+    return Arrays(value.viewed(np.from_dlpack), value.dense)
+
+
 def python_number(kind: type) -> Callable[[int, Any], Any]:
     """`int`, `float` and `str`."""
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from stoker.objects.references import is_users_module
 from stoker.planning.attributes import attribute
-from stoker.planning.programs import fillings, hdf5, libraries, pictures, sequences
-from stoker.planning.programs.accesses import AccessEvaluator
+from stoker.planning.programs import conditions, fillings, hdf5, libraries, pictures
+from stoker.planning.programs.accesses import AccessEvaluator, has_shape
+from stoker.planning.programs.conditions import Truths
 from stoker.planning.programs.expressions import Refused
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.values import ATOMS, DictView, Ints, Local, Objects, atoms, refusal
@@ -30,33 +31,36 @@ class Evaluator(AccessEvaluator):
     #: The statements of the current block, up to the one that is being run.
     _before: tuple[list[ast.stmt], int] = ([], 0)
 
-    def run(self, function: FunctionNode) -> Any:
-        """Returns the result of the function whose scope is the current one."""
-        if isinstance(function, ast.Lambda):
-            return self.visit(function.body)
-        returned = self._block(function.body)
-        return returned and returned[0]
+    def run(self, scope: Scope, function: FunctionNode) -> Any:
+        """Returns the result of a function's body, whose variables begin as in `scope`."""
+        caller = vars(self).get("_scope")
+        self._scope = scope
+        self._depth += 1
+        try:
+            if isinstance(function, ast.Lambda):
+                return self.visit(function.body)
+            returned = self._block(function.body)
+            return returned and returned[0]
+        finally:
+            self._scope = caller or scope
+            self._depth -= 1
 
     def _inline(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         if self._depth == _MAX_DEPTH:
             raise NoPlan("its calls are nested too deeply")
-        self.fits_snapshot = False
         self._allocating_call = None
         syntax = plain_syntax(function)
-        libraries.bypassed_by(function.__code__)  # Raises if any of it has been replaced.
-        caller = self._scope
-        self._scope = Scope(function, bind(function, arguments, keywords))
-        self._depth += 1
+        self._bypass(libraries.bypassed_by(function.__code__))
+        is_users = is_users_module(function.__globals__.get("__name__"))
+        self.found.has_users_code |= is_users
+        scope = Scope(function, bind(function, arguments, keywords, self._reader))
         try:
-            return self.run(syntax)
+            return self.run(scope, syntax)
         except Refused as refused:
             if is_users_module(refused.module):
                 raise
             # The user's own line says more than a library's.
-            raise NoPlan(f"{function.__qualname__} is not compiled") from refused
-        finally:
-            self._scope = caller
-            self._depth -= 1
+            raise NoPlan(f"{function.__qualname__}: {refused.why}") from refused
 
     def _block(self, statements: list[ast.stmt]) -> Outcome:
         for place, statement in enumerate(statements):
@@ -80,7 +84,7 @@ class Evaluator(AccessEvaluator):
             key = self.visit(node.targets[0].slice)  # type: ignore[attr-defined]
             variables = self._scope.variables
             value = self.visit(node.value)
-            variables[name] = fillings.overwritten(variables[name], key, value, self._count)
+            variables[name] = self._run(fillings.overwritten, variables[name], key, value)
             return
         value = self._iterable(node.value) if is_unpacked else self.visit(node.value)
         for target in node.targets:
@@ -93,7 +97,7 @@ class Evaluator(AccessEvaluator):
             match statement:
                 case ast.Assign(targets=[ast.Name(id=made)], value=value) if made == name:
                     is_new = value is self._allocating_call
-                    return is_new and sequences.has_shape(self._scope.variables[name])
+                    return is_new and self._run(has_shape, self._scope.variables[name])
             if _stored_into(statement) != name:
                 break
         return False
@@ -107,16 +111,16 @@ class Evaluator(AccessEvaluator):
     def _on_AugAssign(self, node: ast.AugAssign) -> None:
         if not isinstance(node.target, ast.Name):
             raise NoPlan("it changes something outside the method")
-        old = self._scope.read(node.target.id)
+        old = self._scope.read(node.target.id, self._reader)
         if type(old) is not Ints and type(old) not in ATOMS:
-            atoms(old, self._count)  # Anything else would be changed in place.
+            self._run(_check_atoms, old)  # Anything else would be changed in place.
         self._assign(node.target, self._combine(node.op, old, self.visit(node.value)))
 
     def _on_If(self, node: ast.If) -> Outcome:
         if type(truths := self._truths(node.test)) is bool:
             return self._block(node.body if truths else node.orelse)
         if isinstance(node.body[-1], ast.Raise):
-            self._check(not any(truths))
+            self._check(truths, False)
             return self._block(node.orelse)
         scope = self._scope
         before = scope.variables
@@ -131,20 +135,19 @@ class Evaluator(AccessEvaluator):
         if first or second:
             raise NoPlan("only some of the samples return here")
         # A name that only one branch has set is left without a value.
-        names = variables.keys() & others.keys()
+        names = [name for name in variables if name in others]
         scope.variables = {n: self._merged(truths, variables[n], others[n]) for n in names}
         return None
 
     def _on_Assert(self, node: ast.Assert) -> None:
-        truths = self._truths(node.test)
-        self._check(truths if type(truths) is bool else all(truths))
+        self._check(self._truths(node.test), True)
 
-    def _check(self, holds: bool) -> None:
-        self.fits_snapshot = False  # What a sample that fails it would run has not been seen.
-        if not holds and self._is_conditional:
-            raise NoPlan("under a condition on the sample, it has to hold for every sample")
-        if not holds:
-            raise NoPlan("a sample fails this check")
+    def _check(self, truths: Truths, wanted: bool) -> None:
+        self.found.is_complete = False  # What a sample that fails it would run has not been seen.
+        why = "a sample fails this check"
+        if self._is_conditional:
+            why = "under a condition on the sample, it has to hold for every sample"
+        self._run(conditions.check, truths, wanted, why)
 
     def _on_For(self, node: ast.For) -> Outcome:
         return self._run_loop(node, self._iterable(node.iter))
@@ -161,15 +164,15 @@ class Evaluator(AccessEvaluator):
 
     def _on_With(self, node: ast.With) -> Outcome:
         self._check_unconditional()
-        self.fits_snapshot = False  # `one_sample` cannot put off opening a file here.
         with contextlib.ExitStack() as stack:
             for item in node.items:
                 is_new = self._opens_hdf5(item.context_expr)
                 value = self.visit(item.context_expr)
                 if is_new:
-                    stack.enter_context(value)
+                    self.found.is_complete = False
+                    stack.callback(self._run, hdf5.close, value)
                 else:
-                    stack.callback(setattr, pictures.file_of(value), "is_closed", True)
+                    stack.callback(self._run, pictures.close, self._run(pictures.file_of, value))
                 if item.optional_vars is not None:
                     self._assign(item.optional_vars, value)
             return self._block(node.body)
@@ -183,16 +186,18 @@ class Evaluator(AccessEvaluator):
     def _on_ImportFrom(self, node: ast.ImportFrom) -> None:
         if node.level or node.module not in sys.modules:
             raise NoPlan("it may import a module")
-        self.fits_snapshot = False
         module: types.ModuleType = sys.modules[node.module]
         for alias in node.names:
-            self._scope.variables[alias.asname or alias.name] = attribute(module, alias.name)
+            self._scope.variables[alias.asname or alias.name] = self._reader.read(
+                attribute, module, alias.name
+            )
 
     def _assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self._scope.variables[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            for member, part in zip(target.elts, unpack(value), strict=True):
+            fields = value if type(value) is Local else self._run(unpacked, value)
+            for member, part in zip(target.elts, unpack(fields), strict=True):
                 self._assign(member, part)
         elif isinstance(target, ast.Subscript):
             self._store(self.visit(target.value), target.slice, value)
@@ -217,6 +222,15 @@ def _stored_into(statement: ast.stmt) -> str | None:
             called = [node.func for node in ast.walk(statement) if type(node) is ast.Call]
             return name if all(getattr(each, "id", None) == "len" for each in called) else None
     return None
+
+
+def _check_atoms(count: int, value: Any) -> None:
+    atoms(value, count)
+
+
+def unpacked(count: int, value: Any) -> Local:
+    """Returns `unpack` of a value as a tuple."""
+    return Local(tuple(unpack(value)))
 
 
 def unpack(value: Any) -> list[Any]:

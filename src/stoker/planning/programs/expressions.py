@@ -3,6 +3,8 @@
 It is sound by construction. Only the constructs that have a method here or in `evaluator` are
 accepted, every operation checks the exact types that it is given, and none has an effect. So
 whenever anything is refused, the batch can be left to the dataset's own code.
+
+Whatever depends on a value's content goes through `_run`, so that a `Graph` can repeat it.
 """
 
 import abc
@@ -12,34 +14,29 @@ import operator
 import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
-import torch
 
-from stoker.fetching.stacking import is_plain
 from stoker.planning.programs import (
     arithmetic,
     calls,
-    conversions,
+    conditions,
     indexing,
-    pictures,
     sequences,
     text,
 )
+from stoker.planning.programs.conditions import Truths
+from stoker.planning.programs.findings import Findings
+from stoker.planning.programs.graph import Graph
+from stoker.planning.programs.reads import Reader
 from stoker.planning.programs.scopes import Scope
 from stoker.planning.programs.values import (
-    ATOMS,
-    OPEN_END,
     DictView,
-    Ints,
     Local,
     Objects,
+    Operation,
     Ragged,
-    Tensors,
-    Varying,
-    Window,
-    atoms,
     refusal,
 )
 from stoker.planning.source import NoPlan
@@ -76,38 +73,22 @@ class ExpressionEvaluator(abc.ABC):
     _handlers: ClassVar[dict[type, Callable[[Any, Any], Any]]]
     #: Whether it is in a branch that only some of the samples take.
     _is_conditional = False
+    #: The function that is being evaluated.
+    _scope: Scope
 
     def __init_subclass__(cls) -> None:
         names = [name for name in dir(cls) if name.startswith("_on_")]
         cls._handlers = {getattr(ast, name[4:]): getattr(cls, name) for name in names}
 
-    def __init__(
-        self, dataset: Any, scope: Scope, fixed: dict[ast.AST, Any], count: int, pool: Pool
-    ) -> None:
-        """`fixed` has the values of expressions that cannot change."""
-        self._dataset = dataset
-        self._scope = scope
-        self._fixed = fixed
+    def __init__(self, count: int, pool: Pool, reader: Reader, graph: Graph | None = None) -> None:
         self._count = count
         self._pool = pool
-        #: Each image that was opened or transformed, in order, by the call that gave it.
-        self.pictures: list[tuple[ast.Call, pictures.Pictures]] = []
-        self.uses_pandas = False
-        #: Whether it has worked on `Ragged` values, and whether a rule for Hugging Face has run.
-        self.uses_sequences = False
-        self.uses_extensions = False
-        #: The dataset's attributes that were read.
-        self.read: set[str] = set()
-        #: Whether any sample could use only what `Program.snapshot` keeps: one method, with its
-        #: globals and the dataset's attributes. A batch that falls back is then safe to make in the
-        #: main process. So it is cleared by reading more, and by skipping code because of what the
-        #: samples at hand are like.
-        self.fits_snapshot = True
+        self._reader = reader
+        self._graph = graph
+        self.found = Findings(reader.reads)
 
     def visit(self, node: Any) -> Any:
         """Returns an expression's value, or runs a statement. Raises `Refused`."""
-        if node in self._fixed:
-            return self._fixed[node]
         try:
             return self._handlers[type(node)](self, node)
         except Refused:
@@ -124,11 +105,23 @@ class ExpressionEvaluator(abc.ABC):
     def _assign(self, target: ast.expr, value: Any) -> None:
         """Runs `target = value`."""
 
+    def _run(self, operation: Operation, /, *arguments: Any, **keywords: Any) -> Any:
+        """Applies an operation to this batch, and adds it to the graph."""
+        if self._is_conditional:
+            arguments = operation, *arguments
+            operation = conditions.strictly
+        if self._graph is None:
+            result = operation(self._count, *arguments, **keywords)
+        else:
+            result = self._graph.call(operation, self._count, arguments, keywords)
+        self.found.uses_sequences |= type(result) is Ragged
+        return result
+
     def _on_Constant(self, node: ast.Constant) -> Any:
         return node.value
 
     def _on_Name(self, node: ast.Name) -> Any:
-        return self._scope.read(node.id)
+        return self._scope.read(node.id, self._reader)
 
     def _on_IfExp(self, node: ast.IfExp) -> Any:
         if type(truths := self._truths(node.test)) is bool:
@@ -168,38 +161,21 @@ class ExpressionEvaluator(abc.ABC):
         return self._on_ListComp(node) if type(node) is ast.GeneratorExp else self.visit(node)
 
     def _on_Slice(self, node: ast.Slice) -> Any:
-        ends: list[Any] = [
-            part and self.visit(part) for part in (node.lower, node.upper, node.step)
-        ]
-        if torch.Tensor in map(type, ends):
-            ends = [operator.index(end) if is_plain(end) else end for end in ends]
-        if type(ends[0]) is Ints and type(ends[1]) is Ints and ends[2] is None:
-            return Window(ends[0], ends[1])
-        if indexing.is_fixed(fixed := slice(*ends)):
-            return fixed
-        if ends[2] is not None:
-            raise NoPlan("a window with a step is not compiled")
-        start, stop = (conversions.item(0, e) if type(e) is Tensors else e for e in ends[:2])
-        ends = [0 if start is None else start, OPEN_END if stop is None else stop]
-        return Window(*(arithmetic.as_ints(end, self._count) for end in ends))
+        ends = [part and self.visit(part) for part in (node.lower, node.upper, node.step)]
+        return self._run(indexing.window, *ends)
 
     def _on_BinOp(self, node: ast.BinOp) -> Any:
         return self._combine(node.op, self.visit(node.left), self.visit(node.right))
 
     def _on_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
-            truths = self._truths(node.operand)
-            return not truths if type(truths) is bool else Objects([not t for t in truths])
+            return self._run(conditions.negated, self._truths(node.operand))
         return self._negated(node.op, self.visit(node.operand))
 
     def _negated(self, symbol: ast.unaryop, value: Any) -> Any:
         if not isinstance(symbol, ast.USub):
             raise NoPlan("its operator is not compiled")
-        if type(value) is Ints or sequences.kind_of(value) is int:
-            return arithmetic.combine(operator.sub, 0, value, self._count)
-        if type(value) not in (int, float):
-            raise NoPlan("it is compiled for a fixed number")
-        return -value
+        return self._run(sequences.negative, value)
 
     def _on_Compare(self, node: ast.Compare) -> Any:
         sides = [self.visit(node.left), self.visit(node.comparators[0])]
@@ -208,32 +184,25 @@ class ExpressionEvaluator(abc.ABC):
                 sides.append(self.visit(later))
         result, *links = map(self._compare, node.ops, sides, sides[1:])
         for link in links:
-            result = text.for_each(
-                lambda first, second: first and second, self._count, result, link
-            )
+            result = self._run(conditions.both, result, link)
         return result
 
     def _compare(self, symbol: ast.cmpop, left: Any, right: Any) -> Any:
         kind = type(symbol)
-        count = self._count
-        if kind in COMPARISONS and sequences.is_compared(left, right):
-            return sequences.compare(COMPARISONS[kind], left, right, count)
         if kind in COMPARISONS:
-            return text.on_atoms(COMPARISONS[kind])(count, left, right)
+            return self._run(conditions.compare, COMPARISONS[kind], left, right)
         if kind in (ast.In, ast.NotIn):
-            found = text.contains(count, right, left)
+            found = self._run(text.contains, right, left)
         elif right is not None:
             raise NoPlan("`is` is compiled for None")
-        elif type(left) is Objects:
-            found = Objects([item is None for item in left.items])
         else:
-            found = left is None
-        return found if kind in (ast.In, ast.Is) else text.for_each(operator.not_, count, found)
+            found = self._run(conditions.is_none, left) if type(left) is Objects else left is None
+        return found if kind in (ast.In, ast.Is) else self._run(conditions.negated, found)
 
     def _on_JoinedStr(self, node: ast.JoinedStr) -> Any:
         joined = ""
         for part in node.values:
-            joined = arithmetic.combine(operator.add, joined, self.visit(part), self._count)
+            joined = self._run(sequences.combine, operator.add, joined, self.visit(part))
         return joined
 
     def _on_FormattedValue(self, node: ast.FormattedValue) -> Any:
@@ -241,16 +210,14 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("its conversion is not compiled")
         value = self.visit(node.value)
         form = node.format_spec and self.visit(node.format_spec)
-        return arithmetic.combine(format, value, "" if form is None else form, self._count)
+        return self._run(text.on_atoms(format), value, "" if form is None else form)
 
     def _combine(self, symbol: ast.operator, left: Any, right: Any) -> Any:
         if type(symbol) not in arithmetic.OPERATORS:
             raise NoPlan("its operator is not compiled")
         if type(left) is str and type(right) is Local and type(symbol) is ast.Mod:
-            return text.interpolate(self._count, left, right)
-        result = sequences.combine(arithmetic.OPERATORS[type(symbol)], left, right, self._count)
-        self.uses_sequences |= type(result) is Ragged
-        return result
+            return self._run(text.interpolate, left, right)
+        return self._run(sequences.combine, arithmetic.OPERATORS[type(symbol)], left, right)
 
     def _spread(self, nodes: list[ast.expr]) -> list[Any]:
         """The values of some expressions, with each `*iterable` among them opened."""
@@ -264,19 +231,15 @@ class ExpressionEvaluator(abc.ABC):
 
     def _spread_dict(self, value: Any) -> dict[Any, Any]:
         """The items of `**value`."""
-        self.fits_snapshot &= type(value) is not Objects  # Another batch may have other keys.
-        return calls.members_of_dict(value)
+        self.found.is_complete &= type(value) is not Objects  # Another batch may have other keys.
+        members: dict[Any, Any] = self._run(calls.new_dict, value).members
+        return members
 
     def _items(self, source: Any) -> list[Any]:
         """What a loop over `source` gives, if every sample's loop is as long."""
-        members = source.members if type(source) is Local else source
-        if type(source) is DictView:
-            members = source.listed()
-        if type(members) not in (list, tuple, dict, range):
-            raise refusal(source)
-        if len(members) > _MAX_ITERATIONS:
-            raise NoPlan(f"a loop over more than {_MAX_ITERATIONS} items is not compiled")
-        return list(members)
+        if type(source) is Local and type(source.members) in (list, tuple):
+            return list(source.members)
+        return list(self._run(_items_of, source).members)
 
     def _loop(
         self, node: ast.DictComp | ast.ListComp | ast.GeneratorExp, source: Any
@@ -304,27 +267,19 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("a key is not a fixed string or int")
         return key
 
-    def _truths(self, node: ast.expr) -> bool | list[bool]:
+    def _truths(self, node: ast.expr) -> Truths:
         """A condition's truth: one bool if every sample has the same, and else each sample's."""
         if not isinstance(node, ast.BoolOp):
-            value = self.visit(node)
-            if not isinstance(value, Varying):
-                kind = type(value)
-                has_own_truth = hasattr(kind, "__bool__") or hasattr(kind, "__len__")
-                if has_own_truth and kind not in ATOMS and kind not in indexing.CONTAINERS:
-                    raise refusal(value)
-                return bool(value)
-            # It is a list even where all agree, so that every batch reads the same names.
-            return list(map(bool, atoms(value, self._count)))
+            return cast(Truths, self._run(conditions.truths_of, self.visit(node)))
         settles = isinstance(node.op, ast.Or)
         for place, operand in enumerate(node.values):
             if (truths := self._truths(operand)) is settles:
                 return settles
-            if type(truths) is list:
+            if type(truths) is Objects:
                 with self._both_ways():
                     rest = [self._truths(later) for later in node.values[place + 1 :]]
-                columns = [t if type(t) is list else [t] * self._count for t in (truths, *rest)]
-                return list(map(any if settles else all, zip(*columns, strict=True)))
+                join = any if settles else all
+                return cast(Truths, self._run(conditions.joined, join, truths, *rest))
         return not settles
 
     @contextlib.contextmanager
@@ -340,11 +295,17 @@ class ExpressionEvaluator(abc.ABC):
         if self._is_conditional:
             raise NoPlan("it is under a condition that may differ between samples")
 
-    def _merged(self, truths: list[bool], first: Any, second: Any) -> Any:
+    def _merged(self, truths: Truths, first: Any, second: Any) -> Any:
         """Each sample's value from `first` where its condition holds, and else from `second`."""
-        if first is second:
-            return first
-        if sequences.is_sequence(first) and sequences.is_sequence(second):
-            return sequences.chosen(truths, first, second)
-        rows = zip(truths, atoms(first, self._count), atoms(second, self._count), strict=True)
-        return Objects([a if truth else b for truth, a, b in rows])
+        return first if first is second else self._run(conditions.chosen, truths, first, second)
+
+
+def _items_of(count: int, source: Any) -> Local:
+    members = source.members if type(source) is Local else source
+    if type(source) is DictView:
+        members = source.listed()
+    if type(members) not in (list, tuple, dict, range):
+        raise refusal(source)
+    if len(members) > _MAX_ITERATIONS:
+        raise NoPlan(f"a loop over more than {_MAX_ITERATIONS} items is not compiled")
+    return Local(list(members))

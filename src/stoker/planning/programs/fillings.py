@@ -94,7 +94,7 @@ def pad(count: int, data: Any, /, pad: Any, mode: Any = "constant", value: Any =
     return ragged.concatenated([ends[0], whole, ends[1]])
 
 
-def overwritten(target: Any, key: Any, value: Any, count: int) -> Ragged:
+def overwritten(count: int, target: Any, key: Any, value: Any) -> Ragged:
     """Returns what `target[key] = value` leaves in a tensor, for a mask or a slice."""
     whole = target if type(target) is Ragged else ragged.as_ragged(target, count)
     if whole.kind is not torch.Tensor or whole.flat.ndim > 1:

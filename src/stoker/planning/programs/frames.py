@@ -78,14 +78,14 @@ def handles(value: Any) -> bool:
     return type(value) in (Indexer, Rows) or is_table(value)
 
 
-def attribute(value: Any, name: str) -> Any:
+def attribute(count: int, value: Any, name: str) -> Any:
     if name in ("iloc", "loc") and type(value) is not Indexer:
         return Indexer(value, by_label=name == "loc")
     if type(value) is Rows:
         if name == "values":
             return _values(value)
         if not hasattr(sys.modules["pandas"].Series, name) and not name.startswith("_"):
-            return subscript(value, name)
+            return subscript(count, value, name)
     elif name == "values" and is_table(value) and type(value.values) is np.ndarray:
         return value.values
     raise NoPlan(f".{name} is not compiled for pandas")
@@ -112,7 +112,7 @@ def drop(count: int, value: Any, /, *arguments: Any, **keywords: Any) -> Any:
     return value.drop(columns=value.columns[np.atleast_1d(dropped)])
 
 
-def subscript(value: Any, key: Any) -> Any:
+def subscript(count: int, value: Any, key: Any) -> Any:
     table, by_label = (value.table, value.by_label) if type(value) is Indexer else (value, True)
     if type(table) is Rows:
         chosen = _columns(table.names, key, by_label, bare=type(value) is Rows)

@@ -34,7 +34,12 @@ def open_file(count: int, path: Any, /, mode: Any = "r") -> Any:
     return sys.modules["h5py"].File(path, mode)
 
 
-def subscript(container: Any, key: Any) -> Any:
+def close(count: int, file: Any) -> None:
+    """Ends the `with` block of a file that `open_file` gave."""
+    file.close()
+
+
+def subscript(count: int, container: Any, key: Any) -> Any:
     """Returns a member of a group, or each sample's row of an array."""
     library_code(((type(container), "__getitem__"),))
     if type(container) is not sys.modules["h5py"].Dataset:

@@ -1,6 +1,5 @@
 """`container[key]`."""
 
-import functools
 import operator
 from typing import Any
 
@@ -9,37 +8,44 @@ import torch
 from numpy.typing import NDArray
 
 from stoker.fetching.stacking import TORCH_DTYPES, is_plain
-from stoker.planning.programs import ragged, sequences
+from stoker.planning.programs import arithmetic, conversions, ragged, sequences
 from stoker.planning.programs.conversions import stacked, to_torch
+from stoker.planning.programs.gathering import gather
 from stoker.planning.programs.values import (
     ATOMS,
+    OPEN_END,
     Arrays,
     Ints,
     Local,
     Objects,
     Ragged,
     Tensors,
-    Ungathered,
     Varying,
     Window,
     atoms,
     each,
     refusal,
 )
-from stoker.planning.rows import select_rows
 from stoker.planning.source import NoPlan, within
 from stoker.transport.pool import Pool, memory_of
 
 CONTAINERS = frozenset({list, tuple, dict, range, str})
 ARRAYS = (np.ndarray, np.memmap)
 _INTEGERS = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours.kind in "iu"}
-# Copying the whole of a row this small costs less than putting that off.
-_SMALL_ROW_BYTES = 4096
-_SHORT_WINDOW = _SMALL_ROW_BYTES // 8
+_INDEX_TYPES = {int, np.int64, np.int32}
+_SHORT_WINDOW = 512
 
 
-def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
+def subscript(count: int, container: Any, key: Any, pool: Pool) -> Any:
+    """Returns `container[key]`, for a container that runs no code of the user's."""
     kind = type(container)
+    if kind is torch.Tensor or kind in ARRAYS:
+        if type(key) is not Local:
+            return _rows(container, key, pool)
+        first, *rest = parts_of(key)
+        rows = _rows(container, first, pool)
+        # A window keeps its dimension, so the next index is for the one after it.
+        return _inside(rows, [slice(None)] * (type(first) is Window) + rest) if rest else rows
     if kind is Local:
         if not is_fixed(key):
             raise refusal(key)
@@ -55,15 +61,13 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
         if type(key) is Local and container.kind is not list:
             return _inside(stacked(container), parts_of(key))
         return sequences.subscript(container, key)
-    if kind is torch.Tensor or kind in ARRAYS:
-        if type(key) is not Local:
-            return _rows(container, key, pool)
-        first, *rest = parts_of(key)
-        rows = _rows(container, first, pool)
-        # A window keeps its dimension, so the next index is for the one after it.
-        return _inside(rows, [slice(None)] * (type(first) is Window) + rest) if rest else rows
     if kind in CONTAINERS and is_fixed(key):
         return container[key]
+    if kind is range and type(key) is Ints:
+        bound = max(abs(container.start), abs(container.stop))
+        return Ints(within(key.array, len(container)) * container.step + container.start, bound)
+    if kind in (list, tuple, range) and type(key) is Tensors:
+        return Objects(list(map(container.__getitem__, row_numbers(key).tolist())))
     if kind in CONTAINERS:
         return Objects(list(map(container.__getitem__, _keys(key, count))))
     if kind is Objects and CONTAINERS.issuperset(map(type, container.items)):
@@ -73,6 +77,40 @@ def subscript(container: Any, key: Any, count: int, pool: Pool) -> Any:
             return Objects(list(map(operator.getitem, container.items, _keys(key, count))))
         return sequences.subscript(ragged.as_ragged(container, count), key)
     raise refusal(container)
+
+
+def window(count: int, *ends: Any) -> Any:
+    """Returns `start:stop:step`."""
+    start, stop, step = ends
+    if type(start) is Ints and type(stop) is Ints and step is None:
+        return Window(start, stop)
+    ends = tuple(operator.index(end) if is_plain(end) else end for end in ends)
+    if is_fixed(fixed := slice(*ends)):
+        return fixed
+    if step is not None:
+        raise NoPlan("a window with a step is not compiled")
+    start, stop = (conversions.item(0, e) if type(e) is Tensors else e for e in ends[:2])
+    ends = 0 if start is None else start, OPEN_END if stop is None else stop
+    return Window(*(arithmetic.as_ints(end, count) for end in ends))
+
+
+def as_index(count: int, key: Any) -> Any:
+    """Returns a dataset's index as `Ints` if it can be, on which arithmetic is quickest."""
+    if type(key) is Objects and set(map(type, key.items)) == {int}:
+        kind: type = int
+    elif type(key) is Arrays and key.stack.ndim == 1 and key.stack.dtype.type is np.int64:
+        kind = np.int64
+    else:
+        return key
+    return ints_of(positions(key), kind)
+
+
+def ints_of(numbers: NDArray[Any], kind: type) -> Ints:
+    """Returns an array of signed integers as `Ints`."""
+    if numbers.itemsize < 8:
+        return Ints(numbers.astype(np.int64), 1 << 31, kind)
+    bound = max(int(numbers[numbers.argmax()]), -int(numbers[numbers.argmin()]))
+    return Ints(numbers, bound, kind)
 
 
 def parts_of(key: Any) -> tuple[Any, ...]:
@@ -92,9 +130,20 @@ def positions(key: Any) -> NDArray[np.int64]:
         return key.array
     if type(key) is Arrays and key.stack.ndim == 1 and key.stack.dtype.kind == "i":
         return key.stack.astype(np.int64)
-    if type(key) is Objects and set(map(type, key.items)) == {int}:
+    if type(key) is Objects and _INDEX_TYPES.issuperset(map(type, key.items)):
         return np.array(key.items, np.int64)
     raise NoPlan("its index is not one integer for each sample")
+
+
+def row_numbers(key: Any) -> NDArray[np.int64]:
+    """Like `positions`, for a container that also takes a tensor with one integer."""
+    if (
+        type(key) is Tensors
+        and key.stack.ndim == 1
+        and key.stack.dtype in (torch.int64, torch.int32)
+    ):
+        return np.array(key.stack.tolist(), np.int64)
+    return positions(key)
 
 
 def _keys(key: Any, count: int) -> list[Any]:
@@ -112,13 +161,18 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
             return Objects(list(data[positions(key)]))
         raise NoPlan(f"an array of {data.dtype} is not gathered")
     dense = data.is_contiguous() if is_tensor else data.flags.c_contiguous
-    if not dense and (
-        data.ndim > (3 if type(key) is Window else 4) or (not is_tensor and not _suits_torch(data))
+    if (
+        not dense
+        and (data.ndim > 1 or type(key) is Window)
+        and (
+            data.ndim > (3 if type(key) is Window else 4)
+            or (not is_tensor and not _suits_torch(data))
+        )
     ):
         raise NoPlan("the strides of its data are not gathered")
     kind = Tensors if is_tensor else Arrays
     if type(key) is not Window:
-        return kind(_gathered(data if is_tensor else np.asarray(data), positions(key), pool), dense)
+        return kind(gather(data if is_tensor else np.asarray(data), row_numbers(key), pool), dense)
     starts = key.start.array
     length = key.stop.shift - key.start.shift
     if key.start.base is not key.stop.base:
@@ -145,7 +199,7 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
     else:
         strides = (data.strides[0], *data.strides)
         windows = np.lib.stride_tricks.as_strided(data, shape, strides, writeable=False)
-    return kind(_gathered(windows, starts, pool), dense)
+    return kind(gather(windows, starts, pool), dense)
 
 
 def _uneven_windows(data: Any, key: Window) -> Ragged:
@@ -157,21 +211,6 @@ def _uneven_windows(data: Any, key: Window) -> Ragged:
     ragged.check_size(numbers[:1].nbytes, lengths)
     kind = torch.Tensor if is_tensor else np.ndarray
     return Ragged(ragged.gathered(numbers, starts, lengths), lengths, kind)
-
-
-def _gathered(rows: Any, places: NDArray[np.int64], pool: Pool) -> Any:
-    """`rows[places]`. Large rows wait until they are needed, as only a part of them may be."""
-    size = rows.shape[0]
-    if rows.nbytes <= _SMALL_ROW_BYTES * size:
-        return _gather(places, pool, rows)
-    return Ungathered(rows, functools.partial(_gather, within(places, size), pool))
-
-
-def _gather(places: NDArray[Any], pool: Pool, rows: Any) -> Any:
-    if type(rows) is torch.Tensor:
-        return select_rows(rows, rows.nbytes // (rows.shape[0] or 1), places, pool)
-    # `take` is quicker, but would first copy the whole of any other array.
-    return rows.take(places, 0) if rows.ndim > 1 and rows.flags.carray else rows[places]
 
 
 def _suits_torch(array: NDArray[Any]) -> bool:
@@ -187,11 +226,9 @@ def _inside(value: Any, keys: Any) -> Varying:
             raise NoPlan("only a fixed int or slice is compiled after the first index")
         if type(key) is slice and (key.step or 1) < 0:
             raise NoPlan("a slice runs backwards")
-    waiting = value.ungathered
-    stack = value.stack if waiting is None else waiting.rows
-    if stack.ndim > 4 or len(keys) >= stack.ndim:
+    dimensions = (value.stack if value.ungathered is None else value.ungathered.rows).ndim
+    if dimensions > 4 or len(keys) >= dimensions:
         raise NoPlan("a sample has too many dimensions, or too few")
-    stack = stack[(slice(None), *keys)]
-    part = stack if waiting is None else waiting._replace(rows=stack)
-    result: Varying = type(value)(part, dense=stack.ndim == 1)
+    part = value.viewed(operator.itemgetter((slice(None), *keys)))
+    result: Varying = type(value)(part, dense=dimensions - [*map(type, keys)].count(int) == 1)
     return result

@@ -6,7 +6,6 @@ import sys
 import types
 
 import torch
-from torch.utils.data import Subset
 
 from stoker.objects.references import nested_code
 from stoker.planning.patches import Attribute, LibraryCode, combined, library_code
@@ -21,9 +20,14 @@ _INDEXING = {"BINARY_SUBSCR", "BINARY_SLICE"}
 _PANDAS = ("iloc", "loc", "values", "to_numpy", "drop")
 
 
-def bypassed_by(code: types.CodeType, *, in_subset: bool = False) -> LibraryCode:
+def bypassed_by(code: types.CodeType) -> LibraryCode:
     """Raises `NoPlan` if any of them has been replaced."""
-    return library_code(_roots(code, in_subset))
+    return library_code(_roots(code))
+
+
+def of_indexing() -> LibraryCode:
+    """What reads a row of a tensor that is itself the dataset."""
+    return library_code(((torch.Tensor, "__getitem__"),))
 
 
 def of_pandas() -> LibraryCode:
@@ -42,7 +46,7 @@ def _indexers() -> tuple[type, type]:
 
 
 @functools.lru_cache(maxsize=256)
-def _roots(code: types.CodeType, in_subset: bool) -> tuple[Attribute, ...]:
+def _roots(code: types.CodeType) -> tuple[Attribute, ...]:
     names = {name for each in nested_code(code) for name in each.co_names}
     steps = {step.opname for each in nested_code(code) for step in dis.get_instructions(each)}
     has_arithmetic = any(step.startswith(("BINARY_", "INPLACE_")) for step in steps - _INDEXING)
@@ -53,7 +57,5 @@ def _roots(code: types.CodeType, in_subset: bool) -> tuple[Attribute, ...]:
     # The compiled operations call some of these themselves, whatever the method calls.
     roots += [place for place in calls.FUNCTIONS_AT if place[1] in names | calls.USED_FUNCTIONS]
     if pillow := sys.modules.get("PIL.Image"):
-        roots += [(pillow, name) for name in calls.PILLOW if name in names]
-    if in_subset:
-        roots += [(Subset, "__getitem__"), (Subset, "__getitems__")]
+        roots += [(pillow, name) for name in calls.PILLOW if any(name in each for each in names)]
     return tuple(roots)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.planning.attributes import module_of
 from stoker.planning.programs.conversions import stacked
-from stoker.planning.programs.values import Arrays, Varying, atoms, refusal
+from stoker.planning.programs.values import Arrays, Local, Varying, atoms, refusal
 from stoker.planning.source import NoPlan
 
 
@@ -26,13 +26,27 @@ class OpenFiles(Varying):
 class Pictures(Varying):
     """An image for each sample, which is yet to be decoded or transformed."""
 
-    #: Paths, or an N×H×W×C array.
+    #: A list of paths or of H×W×C arrays, or one array of many images.
     sources: Any
     #: None until a file's mode is known.
     channels: int | None
+    #: One for all, or in `Objects` one for each sample.
     transform: Any = None
     #: Until the images are converted, the files that have to stay open for them.
     files: OpenFiles | None = None
+    #: With an array of many images: which one each sample has.
+    places: Any = None
+
+    @property
+    def are_files(self) -> bool:
+        """Whether the sources are paths."""
+        return type(self.sources) is list and type(self.sources[0]) is not np.ndarray
+
+    def each_source(self) -> list[Any]:
+        """Returns each sample's path or array."""
+        if self.places is None:
+            return list(self.sources)
+        return list(map(self.sources.__getitem__, self.places.tolist()))
 
 
 def open_file(count: int, path: Any, mode: Any = "r", /) -> OpenFiles:
@@ -49,7 +63,7 @@ def open_image(count: int, source: Any, /) -> Pictures:
     return Pictures(files.paths, None, files=files)
 
 
-def file_of(value: Any) -> OpenFiles:
+def file_of(count: int, value: Any) -> OpenFiles:
     """The files that `with value:` closes."""
     files = value.files if type(value) is Pictures else value
     if type(files) is not OpenFiles:
@@ -57,11 +71,21 @@ def file_of(value: Any) -> OpenFiles:
     return files
 
 
-def from_array(count: int, pixels: Any, /) -> Pictures:
-    if type(pixels := stacked(pixels)) is Arrays and pixels.stack.dtype == np.uint8:
-        stack = pixels.stack[..., None] if pixels.stack.ndim == 3 else pixels.stack
-        if stack.size and (pixels.stack.ndim == 3 or stack.shape[3:] == (3,)):
-            return Pictures(stack, stack.shape[3])
+def close(count: int, files: OpenFiles) -> None:
+    """Ends the `with` block of some files."""
+    files.is_closed = True
+
+
+def from_array(count: int, pixels: Any, /, mode: Any = None) -> Pictures:
+    """`Image.fromarray`. The images stay in the dataset's array if they are still there."""
+    if type(pixels := stacked(pixels)) is Arrays:
+        waiting = pixels.ungathered
+        rows = pixels.stack if waiting is None else waiting.rows
+        channels = 1 if rows.ndim == 3 else 3 if rows.shape[3:] == (3,) else 0
+        is_usual = mode is None or (type(mode) is str and mode == {1: "L", 3: "RGB"}.get(channels))
+        if rows.dtype == np.uint8 and rows.size and channels and is_usual:
+            places = np.arange(count) if waiting is None else waiting.places
+            return Pictures(rows[..., None] if channels == 1 else rows, channels, places=places)
     raise NoPlan("it is compiled for grey or RGB bytes")
 
 
@@ -71,7 +95,7 @@ def convert(count: int, value: Any, mode: Any) -> Pictures:
         raise NoPlan("only a conversion to RGB is compiled")
     if value.files is not None and value.files.is_closed:
         raise NoPlan("the image's file has been closed")
-    return Pictures(value.sources, 3)
+    return Pictures(value.sources, 3, places=value.places)
 
 
 def is_transform(function: Any) -> bool:
@@ -83,4 +107,16 @@ def transformed(transform: Any, arguments: list[Any]) -> Pictures:
         raise NoPlan("a transform is compiled for one Pillow image")
     if value.channels is None:
         raise NoPlan("the image's mode is not known: add .convert('RGB')")
-    return Pictures(value.sources, value.channels, transform)
+    return Pictures(value.sources, value.channels, transform, places=value.places)
+
+
+def only_picture(count: int, steps: Local) -> Pictures:
+    """Returns the last of all that was opened or made, if that is one image, transformed once."""
+    *earlier, last = steps.members
+    # Opening can fail, so even a file that is not used has to be this image's.
+    sources = [step.paths if type(step) is OpenFiles else step.sources for step in steps.members]
+    is_one_chain = all(each is sources[0] for each in sources)
+    transforms = [getattr(step, "transform", None) for step in earlier]
+    if not is_one_chain or any(transforms) or type(last) is not Pictures or not last.transform:
+        raise NoPlan("images are compiled if one is opened and given to one transform")
+    return last

@@ -1,343 +1,273 @@
-"""The plan for a user's own dataset, alone or in any nesting of `Subset`."""
+"""`BatchPlan`, the plan for a dataset whose `__getitem__` can be run on a batch at a time."""
 
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import default_collate
 
-from stoker import _torch
 from stoker.diagnostics.explanation import Level, Step
 from stoker.fetching import collation
 from stoker.fetching.config import FetchSpec
 from stoker.fetching.fetchers import Fetcher, MapFetcher
-from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
+from stoker.fetching.sample_loop import SampleLoop
+from stoker.objects.datasets import innermost
+from stoker.planning.calls import dispatch
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
-from stoker.planning.programs import extensions, probes
+from stoker.planning.programs import extensions, probes, snapshot
 from stoker.planning.programs.assembly import Assembly
-from stoker.planning.programs.collate_program import Collated, CollateProgram
-from stoker.planning.programs.lookups import Lookup, is_looked_up
-from stoker.planning.programs.nesting import Nesting
+from stoker.planning.programs.collate_program import CollateProgram
+from stoker.planning.programs.fetcher import BatchFetcher, Compiled
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.race import Race
+from stoker.planning.programs.values import Objects
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
+from stoker.planning.source import NoPlan
 from stoker.planning.worker_state import WorkerState
-from stoker.sampling.cursor import IndexArray, to_user_indices
 from stoker.transport.pool import Pool
-from stoker.transport.unconverted import replaced
 
 if TYPE_CHECKING:
     from stoker.planning.caching.cache import Cache
-    from stoker.planning.programs.pictures import Pictures
-    from stoker.planning.vision.image_maker import ImageMaker
 
-# For fewer samples than this, the dataset's own code is as quick.
-_MIN_BATCH = 8
+# For fewer samples than this, the user's own code is as quick: a `__getitem__`, a `collate_fn`,
+# the reading of a table, and a library's collator.
+_MIN_BATCH = 4
+_MIN_COLLATED_BATCH = 8
 _MIN_TABLE_BATCH = 2
 _MIN_COLLATOR_BATCH = 4
 # From this size, a collator's rule gains on a table's or a tokenizer's shortest sequences too.
 _SURE_COLLATOR_BATCH = 16
-_TOO_SMALL = "with fewer than {} samples, the dataset's own code is as quick"
-_ONE_BY_ONE = "collate_fn or default_collate_fn_map takes the samples one by one"
-# After this many batches in a row have fallen back, only one in each interval is tried.
-_MAX_MISSES = 4
-_RETRY_INTERVAL = 16
-_PAUSED = f"it was not tried, as {_MAX_MISSES} or more batches in a row had fallen back"
 # Beyond this, a step over the whole batch no longer fits in the cache, and costs more than calls.
 _MAX_SAMPLE_BYTES = 48 << 10
 
 
-class ProgramPlan:
+class BatchPlan:
+    """Stands in for a dataset and its `collate_fn`. Making one runs none of the user's code."""
+
     def __init__(self, spec: FetchSpec, cache: "Cache | None") -> None:
+        """Raises `NoPlan` if the first sample shows that it would not work, or would not pay."""
         self._spec = spec
         self._cache = cache
-        self.files = 0
-        self._nesting = Nesting(spec.dataset)
-        dataset = self._nesting.inner
-        self._program = Lookup(dataset) if is_looked_up(dataset) else Program(dataset)
-        #: None for the default `collate_fn`.
-        self.collation: CollateProgram | None = None
-        #: None unless the plan is bound.
-        self._state: WorkerState | None = None
-        # Before the first run, so that a replaced function is named, and is not called.
-        in_subset = bool(self._nesting.subsets)
-        self._program.bypassed(in_subset=in_subset)
+        self._innermost = next(innermost(spec.dataset), None)
+        self._compiled = Compiled(Program(spec.dataset))
         try:
             with extensions.trial():
-                size, pictures = self._try_out()
+                gathered, computed = self._try_out()
         except NoPlan:
             raise
         except Exception as error:
             raise NoPlan("its first sample cannot be read as planned") from error
-        self._maker = self._maker_for(pictures[0]) if pictures else None
-        self._code = self._program.bypassed(in_subset=in_subset)
-        if self._maker is not None:
-            self._code = combined(self._code, self._maker.code)
-            if self._program.fits_snapshot:
-                self._program.one_sample(self._maker)  # Raises if it cannot be rewritten.
-            elif self._maker.calls_user_code:
-                raise NoPlan("its transform calls code that could change what it reads")
+        self._found = self._compiled.program.found
+        maker = self._compiled.maker
+        #: How many files an epoch decodes.
+        self.files = length_hint(spec.dataset) if maker and maker.has_files else 0
+        #: A smaller batch is left to the dataset's own code, which is quicker for it.
         self.min_batch_size = self._min_batch_size()
         #: Set if only timing can show whether the plan gains.
         self.race = self._race()
-        is_whole = self.level == "full" and self.collation is None
-        self.can_be_bound = self._program.fits_snapshot and is_whole
-        # Most of a small batch's work holds the GIL, so threads need a larger one to pay.
-        self.sample_bytes = size // 8 if self._maker is None else 1 << 20
-        if self.min_batch_size == _MIN_BATCH and size > _MAX_SAMPLE_BYTES:
+        #: Whether `bound` can keep all that it reads, so that threads can stand in for workers.
+        self.can_be_bound = self._found.is_complete and self.level == "full" and not self.collation
+        #: A measure of the work in a sample. Most of computing one holds the GIL.
+        self.sample_bytes = gathered + computed // 8 if maker is None else 1 << 20
+        is_of_text = self._found.uses_extensions or (self.collation and self.collation.is_librarys)
+        if computed > _MAX_SAMPLE_BYTES and self._found.has_users_code and not is_of_text:
             raise NoPlan("samples this large are made as quickly one by one")
 
     @property
+    def collation(self) -> CollateProgram | None:
+        """The compiled `collate_fn`, unless it is the default one or is given images."""
+        return self._compiled.collation
+
+    @property
     def level(self) -> Level:
+        """`"full"` if its fetchers run no user code."""
         if self.collation is not None:
             return self.collation.level
-        return "full" if self._maker is None or self._maker.is_full else "partial"
+        maker = self._compiled.maker
+        is_partial = self._compiled.has_own_collate or (maker and maker.reads_shared_memory)
+        return "partial" if is_partial else "full"
 
     @property
     def draws(self) -> bool:
-        return self._maker is not None
+        """Whether it may draw from the generator that it is given."""
+        return self._compiled.maker is not None
 
     @property
     def uses_cache(self) -> bool:
+        """Whether it has anything to keep in the loader's cache."""
         return self._cache is not None and self.files > 0
 
     def cache_needs(self) -> dict[str, float]:
-        assert self._cache is not None
-        assert self._maker is not None
-        count = self._cache.samples
-        indices = list(range(0, count, count // 32 + 1))
-        (pictures,) = self._evaluate(indices, Pool(), default_collate).pictures
-        return self._maker.cache_needs(pictures)
+        """Returns the mean bytes for a sample, by the description of each thing that it keeps."""
+        assert self._compiled.maker is not None
+        _, pictures, _ = self._compiled.run(range(0, self.files, self.files // 32 + 1), Pool())
+        return self._compiled.maker.cache_needs(pictures) if pictures else {}
 
     def key(self) -> Hashable:
-        return self._program.code, self._maker is None, self.collation and self.collation.key
+        """Returns a value that is equal for plans that `agrees` need not be asked about again."""
+        codes = [read.value for read in self._found.reads if read.key == "__code__"]
+        collates = self.collation and self.collation.key
+        return type(self._innermost).__name__, frozenset(codes), self.draws, collates
 
     def agrees(self) -> bool:
-        if self._maker is not None:
+        """Compares it with the dataset on a few samples."""
+        if self.draws:
             return True  # Its stages are probed, and calling the dataset would draw.
-        if self.level != "full" and type(self._program) is Lookup:
+        is_data = type(self._innermost) in (list, tuple) or extensions.is_table(self._innermost)
+        if self.level != "full" and is_data:
             return True  # A table's rows have been compared with the library's.
         # A `collate_fn` that is not fully compiled may have effects, so it is not called.
-        plan = copy.copy(self)
-        plan.collation = self.collation if self.level == "full" else None
-        collate = self._spec.collate_fn if plan.collation else default_collate
+        compiled = copy.copy(self._compiled)
+        compiled.collation = self.collation if self.level == "full" else None
+        collate = self._spec.collate_fn if compiled.collation else default_collate
         with extensions.trial():
-            for indices in [[0], [1], [2]] + ([[0, 1, 2]] if plan.collation else []):
+            for indices in [[0], [1], [2]] + ([[0, 1, 2]] if compiled.collation else []):
                 try:
-                    planned = plan._evaluate(indices, Pool(), default_collate).batch
+                    planned: Any = compiled.evaluate(indices, Pool(), default_collate)
                 except Exception:
                     continue
                 own = collate(probes.own_samples(self._spec.dataset, indices))
-                if not probes.are_same(planned, own):
+                if not probes.are_same(planned.batch, own):
                     return False
         return True
 
     def steps(self) -> list[Step]:
-        if self._maker is not None and self._maker.calls_user_code:
-            why = "the transform calls code that could change what it reads"
-            method = Step(f"{self._program.name}.__getitem__", f"as written ({why})")
-            return [method, *self._maker.steps(), Step("collate", "into pooled memory")]
-        steps = [self._program.step()]
-        steps += [] if self._maker is None else self._maker.steps()
-        steps += self.collation.steps() if self.collation else [Step("collate", "fused")]
+        """Returns its lines for `explain()`."""
+        steps = [*dict.fromkeys(map(_describe, innermost(self._spec.dataset)))]
+        if (maker := self._compiled.maker) is not None:
+            steps += maker.steps()
+        if self.collation is not None:
+            steps += self.collation.steps()
+        elif self._compiled.has_own_collate:
+            steps.append(collation.describe(self._spec.collate_fn))
+        elif maker is not None and steps[-1].how == "fused":
+            steps.append(Step(f"{steps.pop().what} + collate", "fused"))
+        else:
+            steps.append(Step("collate", "fused"))
         return steps + (self.race.steps() if self.race else [])
 
-    def unknown_transforms(self) -> list[Any]:
-        return [] if self._maker is None else self._maker.unknown_transforms()
-
     def needs_fork(self) -> str | None:
-        of_images = None if self._maker is None else self._maker.needs_fork()
-        return self._program.needs_fork() or of_images
+        """Names what it reads that a worker which is not forked may see differently, if anything.
 
-    def bound(self, keep: Keep) -> "ProgramPlan":
+        Such a worker imports modules anew, and so misses what the main script did at run time.
+        """
+        maker = self._compiled.maker
+        return snapshot.needs_fork(self._found.reads) or (maker.needs_fork() if maker else None)
+
+    def bound(self, keep: Keep) -> "BatchPlan":
+        """Returns this plan on the dataset as it is now, which is what a worker would see."""
+        taken = snapshot.Snapshot(self._spec.dataset, self._found.reads, keep)
+        maker = self._compiled.maker
+        code = combined(*self._found.codes, *([maker.code] if maker else []))
         plan = copy.copy(self)
-        plan._program = self._program.snapshot()
-        plan._state = WorkerState(self._code)
-        plan._nesting = self._nesting.bound(plan._program.dataset, keep)
-        plan._spec = dataclasses.replace(self._spec, dataset=plan._nesting.outer, as_worker=True)
+        plan._spec = dataclasses.replace(self._spec, dataset=taken.dataset, as_worker=True)
+        plan._compiled = Compiled(
+            Program(taken.dataset, taken.frozen),
+            maker=maker and maker.bound(taken.copy_of),
+            state=WorkerState(code, taken.is_current),
+        )
         return plan
 
     def fetcher(
         self, pool: Pool, generator: torch.Generator | None, sample_loop: SampleLoop
     ) -> Fetcher:
-        stream = generator or torch.default_generator
-        if self._state is not None:
-            own_code = self._as_bound(self._state, pool, stream, sample_loop)
-            return self._state.applied_to(self._batched(pool, stream, sample_loop, own_code))
-        plain = MapFetcher(self._spec, pool, sample_loop).fetch
-        if self._maker is not None and self._maker.calls_user_code:
-            return self._in_turn(self._maker, pool, sample_loop, plain)
-        return self._batched(pool, stream, sample_loop, plain)
+        """Returns one worker's fetcher. See `Plan.fetcher`."""
+        spec = self._spec
+        compiled = self._compiled
+        generator = generator or torch.default_generator
+        own_code = MapFetcher(spec, pool, sample_loop).fetch
+        if compiled.state is not None:
+            own_code = functools.partial(_as_bound, compiled, generator, own_code)
+        fetch: Fetcher = BatchFetcher(
+            compiled,
+            dispatch.for_collation(spec),
+            pool,
+            generator,
+            sample_loop,
+            own_code=own_code,
+            min_batch_size=self.min_batch_size,
+        ).fetch
+        if self.race is not None:
+            fetch = self.race.between(fetch, own_code, sample_loop)
+        return fetch if compiled.state is None else compiled.state.applied_to(fetch)
 
-    def _batched(
-        self, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop, own_code: Fetcher
-    ) -> Fetcher:
-        """Runs the method on a batch at a time, and leaves what it refuses to `own_code`."""
-        default = collation.Collator(pool, as_worker=self._spec.as_worker)
-        table = _torch.collate_fn_map.copy()
-        state = self._state
-        too_small = _TOO_SMALL.format(self.min_batch_size)
-        misses = 0
+    def _try_out(self) -> tuple[int, int]:
+        """Compiles for the first sample, and returns the bytes that it gathers and computes."""
+        compiled = self._compiled
+        result, pictures, _ = compiled.run([0], Pool())
+        self._only_hands_on = type(result) is Objects
+        is_default = collation.is_default(self._spec.collate_fn)
+        if pictures is not None:
+            require_vision()
+            from stoker.planning.vision.image_maker import ImageMaker
 
-        def start(indices: Any, collate: collation.Collate) -> Assembly | Collated:
-            """Raises if the dataset's own code is to give the batch, or the usual error."""
-            if state is None and not (table == _torch.collate_fn_map and self._is_unchanged()):
-                raise GiveWay(CHANGED)
-            size = len(indices.array if type(indices) is IndexArray else indices)
-            is_small = size < self.min_batch_size
-            is_paused = misses >= _MAX_MISSES and misses % _RETRY_INTERVAL
-            # The dataset's own code would see a setting that was changed after binding.
-            if (is_small or is_paused) and (state is None or state.is_current()):
-                raise GiveWay(too_small if is_small else _PAUSED)
-            assembly = self._evaluate(indices, pool, collate)
-            if not self._suits(assembly.pictures, live=state is None):
-                raise GiveWay(CHANGED)
-            return assembly
-
-        def fetch(indices: Any) -> Any:
-            nonlocal misses
-            collate = default if state is None else state.collate(default)
-            try:
-                assembly = start(indices, collate)
-            except Exception as error:
-                assembly = None
-                sample_loop.fallback = fallback_reason(error)
-            if assembly is None:
-                misses += sample_loop.fallback != too_small
-                return own_code(indices)
-            misses = 0
-            if isinstance(assembly, Collated):
-                return assembly.finished(sample_loop)
-            if self._maker is None:
-                return assembly.batch
-            (pictures,) = assembly.pictures
-            rows, images = self._maker.make(
-                pictures, pool, generator, sample_loop, collate, as_bytes=self._spec.sends_bytes
+            compiled.has_own_collate = not is_default or collation.has_additions()
+            examples = compiled.program.found.transformed
+            compiled.maker = ImageMaker(
+                examples, self._cache, collated=not compiled.has_own_collate
             )
-            if sample_loop.failed:
-                assembly = self._evaluate(
-                    sample_loop.without_skipped([*to_user_indices(indices)]), pool, collate
-                )
-            batch = replaced(assembly.batch, assembly.pictures[0], images)
-            return rows.finished(batch) if images is rows.batch else batch
-
-        return fetch if self.race is None else self.race.between(fetch, own_code, sample_loop)
-
-    def _in_turn(
-        self, maker: "ImageMaker", pool: Pool, sample_loop: SampleLoop, plain: Fetcher
-    ) -> Fetcher:
-        """Runs the method as written, for each sample, with only its transform compiled."""
-        hooked = self._program.one_sample(maker.hook(torch.default_generator, live=True))
-        dataset = self._program.dataset
-
-        def sample(index: Any) -> Any:
-            return hooked(index) if self._program.is_current() else dataset[index]
-
-        def fetch(indices: Any) -> Any:
-            if self._is_unchanged() and maker.has_same_circumstances():
-                return self._plain_with(sample, pool, sample_loop)(indices)
-            sample_loop.fallback = CHANGED
-            return plain(indices)
-
-        return fetch
-
-    def _as_bound(
-        self, state: WorkerState, pool: Pool, generator: torch.Generator, sample_loop: SampleLoop
-    ) -> Fetcher:
-        """The dataset's own code, with the method, globals and transform that were bound."""
-        maker = self._maker
-        sample = self._program.one_sample(maker and maker.hook(generator, live=False))
-        plain = self._plain_with(sample, pool, sample_loop)
-
-        def fetch(indices: Any) -> Any:
-            if maker is None:
-                return plain(indices)
-            with maker.drawing_from(generator):
-                return plain(indices)
-
-        return functools.partial(state.run_as_written, fetch)
-
-    def _plain_with(
-        self, sample: Callable[[Any], Any], pool: Pool, sample_loop: SampleLoop
-    ) -> Fetcher:
-        """The plain fetcher, with `sample` in the place of the dataset's method."""
-        dataset = self._nesting.around(FunctionDataset(sample))
-        spec = dataclasses.replace(self._spec, dataset=dataset)
-        return MapFetcher(spec, pool, sample_loop).fetch
-
-    def _evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly | Collated:
-        result, pictures, count = self._run(indices, pool)
-        if self.collation is not None:
-            return self.collation.run(_without_images(result, pictures), count, pool)
-        assembly = Assembly(result, count, collate)
-        if assembly.pictures != ([] if pictures is None else [pictures]):
-            raise NoPlan("images are compiled if the transformed one is returned, once")
-        return assembly
-
-    def _try_out(self) -> "tuple[int, list[Pictures]]":
-        """Shows whether a plan is worth trying, and returns a sample's bytes and its images."""
-        if not collation.is_default(self._spec.collate_fn):
-            self.collation = CollateProgram(self._spec.collate_fn, self._program, self._first_few)
-            return self.collation.sample_bytes, []
-        first = self._evaluate([0], Pool(), default_collate)
-        if collation.has_additions():
-            raise NoPlan(_ONE_BY_ONE)
-        return probes.tensor_bytes(first.batch), first.pictures
-
-    def _min_batch_size(self) -> int:
-        if self._maker is not None:
-            return 1
-        if extensions.is_table(self._program.dataset):
-            return _MIN_TABLE_BATCH
-        return _MIN_COLLATOR_BATCH if self.collation and self.collation.is_librarys else _MIN_BATCH
-
-    def _race(self) -> Race | None:
-        program = self._program
-        if self.collation is not None:
-            gains_when_large = self.collation.is_librarys and program.uses_extensions
-            return Race(_SURE_COLLATOR_BATCH) if gains_when_large else Race()
-        is_in_doubt = self._maker is None and program.uses_sequences and not program.uses_extensions
-        return Race() if is_in_doubt else None
+        elif not is_default:
+            is_table = extensions.is_table(self._innermost)
+            compiled.collation = CollateProgram(self._spec.collate_fn, is_table, self._first_few)
+            return 0, compiled.collation.sample_bytes
+        elif collation.has_additions():
+            raise NoPlan("default_collate_fn_map takes the samples one by one")
+        first = compiled.assemble(result, pictures, 1, default_collate)
+        if not isinstance(first, Assembly):
+            return 0, 0
+        size = probes.tensor_bytes(first.batch)
+        gathered = first.gathered_bytes if compiled.program.found.has_users_code else size
+        return gathered, size - gathered
 
     def _first_few(self) -> tuple[Any, int]:
         """Some samples, and their number. The first alone is often an empty line."""
         try:
-            result, pictures, count = self._run(range(_MIN_BATCH - 1), Pool())
+            result, _, count = self._compiled.run(range(_MIN_COLLATED_BATCH - 1), Pool())
         except Exception:
-            result, pictures, count = self._run([0], Pool())
-        return _without_images(result, pictures), count
+            result, _, count = self._compiled.run([0], Pool())
+        return result, count
 
-    def _run(self, indices: Any, pool: Pool) -> "tuple[Any, Pictures | None, int]":
-        """The samples, the images in them that are still to be made, and their number."""
-        block, kind = self._nesting.inner_indices(indices)
-        return *self._program.run(block, kind, pool), len(block)
+    def _min_batch_size(self) -> int:
+        if extensions.is_table(self._innermost):
+            return _MIN_TABLE_BATCH
+        if self.collation is not None:
+            return _MIN_COLLATOR_BATCH if self.collation.is_librarys else _MIN_COLLATED_BATCH
+        if self.draws or not self._found.has_users_code:
+            return 1
+        is_of_text = self._found.uses_extensions or self._found.uses_sequences
+        return _MIN_COLLATED_BATCH if is_of_text or self._only_hands_on else _MIN_BATCH
 
-    def _maker_for(self, pictures: "Pictures") -> "ImageMaker":
-        require_vision()
-        from stoker.planning.vision.image_maker import ImageMaker
-
-        if isinstance(pictures.sources, list):
-            self.files = length_hint(self._program.dataset)
-        return ImageMaker(pictures, self._cache if self.files else None)
-
-    def _suits(self, pictures: "list[Pictures]", *, live: bool) -> bool:
-        if self._maker is None or not pictures:
-            return self._maker is None and not pictures
-        return self._maker.suits(pictures[0], live=live)
-
-    def _is_unchanged(self) -> bool:
-        if _torch.function_modes() or not self._code.is_unchanged():
-            return False
-        return self._nesting.is_unchanged()
+    def _race(self) -> Race | None:
+        found = self._found
+        if self.collation is not None:
+            gains_when_large = self.collation.is_librarys and found.uses_extensions
+            return Race(_SURE_COLLATOR_BATCH) if gains_when_large else Race()
+        is_in_doubt = not self.draws and found.uses_sequences and not found.uses_extensions
+        return Race() if is_in_doubt else None
 
 
-def _without_images(result: Any, pictures: "Pictures | None") -> Any:
-    if pictures is not None:
-        raise NoPlan(_ONE_BY_ONE)
-    return result
+def _describe(dataset: Any) -> Step:
+    name = type(dataset).__name__
+    if extensions.is_table(dataset):
+        return Step(name, "read from Arrow's columns")
+    if type(dataset) in (list, tuple):
+        return Step(name, "indexed")
+    return Step(f"{name}.__getitem__", "run on a batch at a time")
+
+
+def _as_bound(compiled: Compiled, generator: torch.Generator, fetch: Fetcher, indices: Any) -> Any:
+    """Runs the dataset's own code on the snapshot, with its worker's generator."""
+    assert compiled.state is not None
+    if (maker := compiled.maker) is None:
+        return compiled.state.run_as_written(fetch, indices)
+
+    def drawing(indices: Any) -> Any:
+        with maker.drawing_from(generator):
+            return fetch(indices)
+
+    return compiled.state.run_as_written(drawing, indices)

@@ -142,8 +142,10 @@ def to_list(count: int, value: Any, /) -> Ragged:
     return as_lists(whole)
 
 
-def copied_list(value: Any, count: int) -> Ragged:
+def copied_list(count: int, value: Any) -> Ragged:
     """`list(value)`, of each sample's list of numbers."""
+    if kind_of(value) is not list:
+        raise refusal(value)
     whole = ragged.as_ragged(value, count)
     return Ragged(whole.flat, whole.lengths, list)
 
@@ -179,8 +181,10 @@ def ends_of(key: Any) -> tuple[Any, Any]:
     return key.start or 0, OPEN_END if key.stop is None else key.stop
 
 
-def combine(apply: arithmetic.Operator, left: Any, right: Any, count: int) -> Any:
+def combine(count: int, apply: arithmetic.Operator, left: Any, right: Any) -> Any:
     """Extends `arithmetic.combine` to joining and repeating lists, and to `Ragged` values."""
+    if type(left) is Ints and type(right) is int:
+        return arithmetic.combine(apply, left, right, count)
     if apply is operator.add and kind_of(left) is list and kind_of(right) is list:
         return ragged.concatenated([ragged.as_ragged(side, count) for side in (left, right)])
     if apply is operator.mul and type(right) is Local:
@@ -199,6 +203,15 @@ def combine(apply: arithmetic.Operator, left: Any, right: Any, count: int) -> An
         )
     left, right = (conversions.stacked(s) if type(s) is Ragged else s for s in (left, right))
     return arithmetic.combine(apply, left, right, count)
+
+
+def negative(count: int, value: Any) -> Any:
+    """`-value`."""
+    if type(value) is Ints or kind_of(value) is int:
+        return arithmetic.combine(operator.sub, 0, value, count)
+    if type(value) not in _NUMBERS:
+        raise NoPlan("it is compiled for a fixed number")
+    return -value
 
 
 def is_compared(left: Any, right: Any) -> bool:

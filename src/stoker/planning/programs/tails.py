@@ -6,7 +6,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from stoker.planning.programs.rewriting import last_code
 from stoker.planning.programs.scopes import plain_syntax
 from stoker.planning.reading import compile_like
 from stoker.planning.source import CHANGED, GiveWay
@@ -59,7 +58,7 @@ class Tail:
             module: Any = ast.parse(f"def outer({', '.join(self._code.co_freevars)}): pass")
             module.body[0].body = [_function(self._node, self._statements, names)]
             compiled = compile_like(self._code, ast.fix_missing_locations(module))
-            self._compiled[names] = last_code(last_code(compiled))
+            self._compiled[names] = _last_code(_last_code(compiled))
         code = self._compiled[names]
         cells = dict(zip(self._code.co_freevars, function.__closure__ or (), strict=True))
         closure = tuple(cells[name] for name in code.co_freevars)
@@ -72,6 +71,11 @@ def _tails(code: types.CodeType, node: ast.FunctionDef) -> list[Tail]:
     tails = (Tail(code, node, place) for place in range(len(node.body) - 1, 0, -1))
     # A function that calls itself would find the tail under its name.
     return [tail for tail in tails if tail.names.isdisjoint({*_INTROSPECTING, node.name})]
+
+
+def _last_code(code: types.CodeType) -> types.CodeType:
+    """Returns the code of the last function that `code` defines."""
+    return [constant for constant in code.co_consts if isinstance(constant, types.CodeType)][-1]
 
 
 def _function(

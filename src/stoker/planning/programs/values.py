@@ -10,12 +10,13 @@ import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.planning.programs.gathering import Ungathered
 from stoker.planning.source import NoPlan
 
 #: Types whose operations run no user code and change nothing.
@@ -74,27 +75,28 @@ class Ints(Varying):
 class Stacked(Varying):
     """Values of one shape and dtype, stacked in memory that the dataset does not hold."""
 
+    ungathered: Ungathered | None = None
+
     def __init__(self, stack: Any, dense: bool = True) -> None:
         """`stack` may be `Ungathered` rows, which are then copied when it is first read."""
         #: Whether each sample's own value is known to be contiguous.
         self.dense = dense
-        self.ungathered = stack if type(stack) is Ungathered else None
-        if self.ungathered is None:
+        if type(stack) is Ungathered:
+            self.ungathered = stack
+        else:
             self.stack = stack
 
     @functools.cached_property
     def stack(self) -> Any:
         assert self.ungathered is not None
-        stack = self.ungathered.gather(self.ungathered.rows)
+        stack = self.ungathered.gathered()
         self.ungathered = None
         return stack
 
-
-class Ungathered(NamedTuple):
-    """A view of the dataset's rows, and the function that copies a batch out of such a view."""
-
-    rows: Any
-    gather: Callable[[Any], Any]
+    def viewed(self, view: Callable[[Any], Any]) -> Any:
+        """Returns a view of every sample's value, without gathering rows that are still waiting."""
+        waiting = self.ungathered
+        return view(self.stack) if waiting is None else waiting._replace(rows=view(waiting.rows))
 
 
 class Tensors(Stacked):

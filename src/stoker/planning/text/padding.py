@@ -37,7 +37,7 @@ def columns_of(batch: Any) -> Columns:
     value = batch.value
     if type(value) is Objects and sequences.kind_of(value) is encoding_class():
         value = Objects([item.data for item in value.items])
-    return dict(calls.members_of_dict(value))
+    return dict(calls.new_dict(1, value).members)
 
 
 def encoding_class() -> Any:

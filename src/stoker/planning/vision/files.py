@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import statistics
 import traceback
 from time import perf_counter
@@ -19,6 +20,7 @@ from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
+from stoker.planning.vision.stages.base import Form
 from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
 from stoker.planning.vision.watch import options_of
 
@@ -26,29 +28,23 @@ _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
 
 
 class FileReader:
-    """Reads a file and applies the first steps of `pipeline`, the `number`th of its plan."""
+    """Reads a file and applies the first steps of a fused pipeline, the `number`th of a plan."""
 
     def __init__(self, pipeline: Pipeline, cache: Cache | None, number: int) -> None:
         self._decoder = current_decoder()
-        # Workers that were forked before these were replaced would not see it.
-        self.open_image = Image.open
-        self._keeps_info = pipeline.shows_info
-        self._steps = pipeline.steps
-        self._is_fused = bool(self._steps) and isinstance(self._steps[0], Fused)
-        self._rest = list(pipeline.steps)
+        (run,) = self._steps = pipeline.steps
+        assert isinstance(run, Fused)
+        self._keeps_info = run.gives is Form.PILLOW
         #: The stages before the first random step, whose result is cached.
         self._fixed: list[Any] = []
-        first = self._rest[0] if self._rest else None
-        self._splices = isinstance(first, Fused) and first.crops and jpeg_crops.agrees_with_pillow()
+        self._splices = run.crops and jpeg_crops.agrees_with_pillow()
         self._cache = None
         if cache is None:
             return
-        if isinstance(first, Fused):
-            for stage, transform in first.stages:
-                if stage.random:
-                    break
-                self._fixed.append((stage, transform))
-            self._rest[0] = dataclasses.replace(first, stages=first.stages[len(self._fixed) :])
+        self._fixed += itertools.takewhile(lambda pair: not pair[0].random, run.stages)
+        self._rest: list[Fused | AsWritten] = [
+            dataclasses.replace(run, stages=run.stages[len(self._fixed) :])
+        ]
         fixed = [(type(each), options_of(each), stage.given) for stage, each in self._fixed]
         what = " + ".join(["decode", *(name_of(each) for _, each in self._fixed)])
         self._cache = ImageCache(
@@ -102,7 +98,7 @@ class FileReader:
                 return images
             with io.BufferedReader(unbuffered) as stream:
                 image = self._decoder.with_pillow(stream)
-        return Images.of_pillow(image) if self._is_fused and not self._keeps_info else image
+        return Images.of_pillow(image) if not self._keeps_info else image
 
     def _without_pillow(self, file: File, cached: CachedFile | None) -> Images | None:
         if isinstance(file, jpeg.File):

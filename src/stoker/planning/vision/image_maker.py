@@ -1,97 +1,167 @@
-"""Making the images of a user's own dataset, from its paths or arrays and its transform."""
+"""`ImageMaker`, which makes the images that a batched `__getitem__` leaves for last."""
 
+import contextlib
+import copy
+import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.diagnostics.explanation import Step
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.caching.cache import Cache
+from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs.pictures import Pictures
-from stoker.planning.source import NoPlan
-from stoker.planning.vision.hook import ImageHook
+from stoker.planning.programs.values import Objects
+from stoker.planning.source import CHANGED, GiveWay, NoPlan
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import DrawingFrom, drawing_in_turn
 from stoker.planning.vision.runner import Rows, Runner, describe
-from stoker.planning.vision.steps import Fused
+from stoker.planning.vision.steps import for_user
 from stoker.planning.vision.watch import check_circumstances, circumstances
 from stoker.transport.pool import Pool
 
+# A transform that changes more often in an epoch would spend longer on probes than it gains.
+_MAX_RECOMPILES = 2
+
+#: A transform's `id`, the channels of its images, and whether those come from files.
+_Key = tuple[int, int | None, bool]
+
 
 class ImageMaker:
-    """Compiles the one transform that a batched `__getitem__` gives its image to."""
+    """Compiles each transform that is given a dataset's images, or raises `NoPlan`."""
 
-    def __init__(self, first: Pictures, cache: Cache | None) -> None:
+    def __init__(self, examples: list[Pictures], cache: Cache | None, *, collated: bool) -> None:
+        """`collated` says that the images go to default collation, and not to the user's code."""
         check_circumstances()
         self._circumstances = circumstances()
-        self._first = first
-        pipeline = Pipeline(first.transform, first.channels or 3, collated=True)
-        if cache is None and not any(isinstance(step, Fused) for step in pipeline.steps):
-            raise NoPlan("none of its transforms is fused")
-        self._runner = Runner(pipeline, cache, files=isinstance(first.sources, list))
-        self.code = self._runner.code
-        #: If so, `make` would read the dataset out of order with that code, and `hook` is used.
-        self.calls_user_code = pipeline.calls_user_code
-        self.is_full = pipeline.is_fused and not pipeline.watch.reads_shared_memory
+        self._cache = cache
+        self._collated = collated
+        self._recompiles = 0
+        self._is_bound = False
+        #: Each transform with its runner.
+        self._runners: dict[_Key, tuple[Any, Runner]] = {}
+        for pictures in examples:
+            if _key(pictures.transform, pictures) not in self._runners:
+                self._compile(pictures.transform, pictures)
+        runners = self._all_runners()
+        self.has_files = any(runner.reader for runner in runners)
+        #: If so, a bound plan would keep the values that it first read.
+        self.reads_shared_memory = any(r.pipeline.watch.reads_shared_memory for r in runners)
+        # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
+        # spend more time handing it over than working, so they take turns up to the one kernel.
+        computes = any(runner.pipeline.computes for runner in runners)
+        self.lock = contextlib.nullcontext() if computes else threading.Lock()
+
+    @property
+    def code(self) -> LibraryCode:
+        """The library code that it bypasses."""
+        return combined(*dict.fromkeys(runner.code for runner in self._all_runners()))
 
     def steps(self) -> list[Step]:
-        return describe(self._runner)
-
-    def unknown_transforms(self) -> list[Any]:
-        return self._runner.pipeline.unknown_transforms()
+        """Returns its lines for `explain()`."""
+        groups = dict.fromkeys(tuple(describe(runner)) for runner in self._all_runners())
+        return [step for group in groups for step in group]
 
     def needs_fork(self) -> str | None:
-        return self._runner.needs_fork()
+        """Names what it reads that a worker which is not forked may see differently."""
+        return next(filter(None, map(Runner.needs_fork, self._all_runners())), None)
 
     def cache_needs(self, pictures: Pictures) -> dict[str, float]:
-        assert self._runner.reader is not None
-        return self._runner.reader.cache_needs(pictures.sources)
+        """Returns the mean bytes that the cache keeps of these images, by their description."""
+        runners = self.runners_for(pictures)
+        needs: dict[str, float] = {}
+        for runner, path in zip(runners * len(pictures.sources), pictures.sources, strict=False):
+            for what, size in runner.reader.cache_needs([path]).items() if runner.reader else ():
+                needs[what] = needs.get(what, 0) + size / len(pictures.sources)
+        return needs
 
-    def suits(self, pictures: Pictures, *, live: bool) -> bool:
-        first = self._first
-        if pictures.transform is not first.transform or pictures.channels != first.channels:
-            return False
-        if type(pictures.sources) is not type(first.sources):
-            return False
-        watch = self._runner.pipeline.watch
-        return not live or (watch.is_unchanged() and self.has_same_circumstances())
+    def bound(self, copy_of: Callable[[Any], Any]) -> "ImageMaker":
+        """Returns the maker for a snapshot, in which `copy_of` gives each transform."""
+        maker = copy.copy(self)
+        maker._is_bound = True
+        maker._runners = {
+            (id(copy_of(transform)), *key[1:]): (copy_of(transform), runner)
+            for key, (transform, runner) in self._runners.items()
+        }
+        return maker
 
-    def has_same_circumstances(self) -> bool:
-        return self._circumstances == circumstances()
+    def runners_for(self, pictures: Pictures) -> list[Runner]:
+        """Returns one runner for all of the images, or one for each. Raises if there is none."""
+        if not self._is_bound and self._circumstances != circumstances():
+            raise GiveWay(CHANGED)
+        if type(pictures.transform) is not Objects:
+            return [self._current(pictures.transform, pictures)]
+        transforms = {id(each): each for each in pictures.transform.items}
+        runners = {key: self._current(each, pictures) for key, each in transforms.items()}
+        return [runners[id(each)] for each in pictures.transform.items]
 
-    def hook(self, generator: torch.Generator, *, live: bool) -> ImageHook:
-        return ImageHook(self._runner, self._first.transform, generator, live=live)
+    def rows(self, pictures: Pictures, pool: Pool, *, as_bytes: bool) -> Rows:
+        """Returns the batch that these images are to be written into."""
+        places = pictures.sources if pictures.places is None else pictures.places
+        return Rows(len(places), pool, as_bytes=as_bytes)
+
+    def begin(
+        self,
+        pictures: Pictures,
+        runners: list[Runner],
+        rows: Rows | None,
+        generator: torch.Generator,
+        sample_loop: SampleLoop,
+    ) -> Callable[[], list[Any]]:
+        """Returns what makes the images: into `rows`, or without those as the user's code has them.
+
+        A batch of small images has been drawn for by then. The function returns what stands for
+        each image that was not skipped, or nothing if it has filled the rows at once.
+        """
+        if pictures.places is not None and len(runners) == 1:
+            whole = runners[0].whole_batch
+            made = whole.run(pictures.sources, pictures.places, generator, sample_loop.seeds)
+            if made is not None:
+                if rows is None:
+                    return lambda: made.lookup.samples(made.images)
+                return rows.filler(made)
+        sources = pictures.each_source()
+        jobs = [*zip(runners * len(sources), sources, strict=False)]
+        finish = for_user if rows is None else rows.write
+
+        def make_in_turn() -> list[Any]:
+            alone = sample_loop.seeds is None
+            with drawing_in_turn(generator, len(jobs), alone=alone) as rng:
+                images = sample_loop.each(
+                    FunctionDataset(lambda job: job[0].run(job[1], rng, finish)), jobs
+                )
+            return sample_loop.without_skipped(images)
+
+        return make_in_turn
 
     def drawing_from(self, generator: torch.Generator) -> DrawingFrom:
         """For a batch that a thread leaves to the dataset's own code."""
         return DrawingFrom(generator)
 
-    def make(
-        self,
-        pictures: Pictures,
-        pool: Pool,
-        generator: torch.Generator,
-        sample_loop: SampleLoop,
-        collate: Callable[[Any], Any],
-        *,
-        as_bytes: bool,
-    ) -> tuple[Rows, Any]:
-        """Returns the rows, and the batch's images, which are `rows.batch` if all are alike."""
-        rows = Rows(len(pictures.sources), pool, as_bytes=as_bytes)
-        if self._runner.reader is None:
-            pixels = pictures.sources
-            places = np.arange(len(pixels))
-            if made := self._runner.whole_batch.run(pixels, places, generator, sample_loop.seeds):
-                rows.write(made)
-                return rows, rows.batch
-        run = self._runner.from_file if self._runner.reader else self._runner.from_pixels
-        sources = FunctionDataset(lambda source: run(source, rng, rows.write))
-        alone = self.is_full and sample_loop.seeds is None
-        with drawing_in_turn(generator, len(pictures.sources), alone=alone) as rng:
-            images = sample_loop.each(sources, pictures.sources)
-        images = sample_loop.without_skipped(images)
-        if rows.is_full and not sample_loop.failed:
-            return rows, rows.batch
-        return rows, sample_loop.collate(collate, [*map(rows.image, images)])
+    def _all_runners(self) -> list[Runner]:
+        return [runner for _, runner in self._runners.values()]
+
+    def _current(self, transform: Any, pictures: Pictures) -> Runner:
+        _, runner = self._runners.get(_key(transform, pictures), (None, None))
+        if runner is not None and (self._is_bound or runner.is_unchanged()):
+            return runner
+        if self._is_bound or self._recompiles == _MAX_RECOMPILES:
+            raise GiveWay(CHANGED)
+        self._recompiles += 1
+        return self._compile(transform, pictures)
+
+    def _compile(self, transform: Any, pictures: Pictures) -> Runner:
+        pipeline = Pipeline(transform, pictures.channels or 3, collated=self._collated)
+        if why := pipeline.why_not_fused():
+            raise NoPlan(why)
+        key = _key(transform, pictures)
+        number = [*self._runners, key].index(key)
+        runner = Runner(pipeline, self._cache, files=pictures.are_files, number=number)
+        self._runners[key] = transform, runner
+        return runner
+
+
+def _key(transform: Any, pictures: Pictures) -> _Key:
+    return id(transform), pictures.channels, pictures.are_files

@@ -43,9 +43,16 @@ _BLIND = {
 
 
 class Pipeline:
-    def __init__(self, transform: Any, channels: int, *, collated: bool) -> None:
-        """`collated` says that the result goes to default collation, not to the user's code."""
-        originals = [] if transform is None else list(flatten(transform))
+    def __init__(self, transform: Any, channels: int, *, collated: bool, skipped: int = 0) -> None:
+        """Compiles a transform, or a `Compose` without its first `skipped` steps.
+
+        `collated` says that the result goes to default collation, and not to the user's code.
+        """
+        originals = [
+            (member, position)
+            for member, position in flatten(transform)
+            if not skipped or position[-1][1] >= skipped
+        ]
         watched = [t for t in walk(transform) if is_known(t) or is_compose(t) or _is_blind(t)]
         codes = [of_conversions()]
         for each in watched:
@@ -73,19 +80,15 @@ class Pipeline:
         return all(isinstance(step, Fused) for step in self.steps)
 
     @property
-    def calls_user_code(self) -> bool:
-        return any(isinstance(step, AsWritten) and not step.is_blind for step in self.steps)
+    def computes(self) -> bool:
+        """Whether any stage computes pixels, and does not only move the window."""
+        runs = [step for step in self.steps if isinstance(step, Fused)]
+        return any(stage.computes for run in runs for stage, _ in run.stages)
 
-    @property
-    def shows_info(self) -> bool:
-        """Whether code that may read a Pillow image's `info` is given one."""
-        for step in self.steps:
-            if isinstance(step, Fused):
-                if step.gives is not Form.PILLOW:
-                    return False
-            elif not step.is_blind:
-                return True
-        return True
+    def why_not_fused(self) -> str:
+        """Returns the reason for each transform that is left as written."""
+        left = [step for step in self.steps if isinstance(step, AsWritten)]
+        return "; ".join(f"{name_of(step.transform)}: {step.why}" for step in left)
 
     def run(self, value: Any, steps: list[Fused | AsWritten], rng: OneAtATime) -> Any:
         """Applies `steps`, which may lack the first ones. Notices a change made by user code."""
@@ -98,13 +101,6 @@ class Pipeline:
                     value = transform(value)
                 break
         return value
-
-    def unknown_transforms(self) -> list[Any]:
-        """Returns the transforms that it calls which have no kernel, or hold others."""
-        called = [step.transform for step in self.steps if isinstance(step, AsWritten)]
-        return [
-            transform for transform in called if not is_known(transform) or members_of(transform)
-        ]
 
     def describe(self) -> list[Step]:
         """Returns a line of `explain()` for each step."""

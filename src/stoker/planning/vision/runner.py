@@ -19,7 +19,6 @@ from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import Pending, for_user
 from stoker.planning.vision.whole_batch import WholeBatchRunner
 from stoker.transport.pool import Pool, memory_of
-from stoker.transport.segments import Bytes
 from stoker.transport.unconverted import Unconverted
 
 #: Turns the last step's value into the sample's image.
@@ -27,6 +26,8 @@ Finish = Callable[[Any], Any]
 
 
 class Runner:
+    """A fused pipeline, with the reading of the files or arrays that it is given."""
+
     def __init__(
         self, pipeline: Pipeline, cache: Cache | None, *, files: bool, number: int = 0
     ) -> None:
@@ -37,32 +38,32 @@ class Runner:
         self.reader = FileReader(pipeline, cache, number) if files else None
         self.whole_batch = WholeBatchRunner(pipeline)
 
-    def from_pixels(self, pixels: Bytes, rng: OneAtATime, finish: Finish) -> Any:
-        return finish(self.pipeline.run(Images.of_array(pixels), self.pipeline.steps, rng))
-
-    def from_value(self, value: Any, rng: OneAtATime, finish: Finish) -> Any:
-        """`value` is whatever the user's code gives to the transform."""
-        return finish(self.pipeline.run(value, self.pipeline.steps, rng))
+    def is_unchanged(self) -> bool:
+        """Returns whether the transform and the libraries are as they were compiled."""
+        return self.pipeline.watch.is_unchanged() and self.code.is_unchanged()
 
     def needs_fork(self) -> str | None:
         """What it reads that a worker which is not forked may have another value of."""
         setting = None if self.reader is None else changed_pillow_setting()
         return self.pipeline.watch.needs_fork() or setting
 
-    def from_file(self, path: Any, rng: OneAtATime, finish: Finish) -> Any:
-        assert self.reader is not None
+    def run(self, source: Any, rng: OneAtATime, finish: Finish) -> Any:
+        """Makes the image of one path or array."""
+        if self.reader is None:
+            return finish(self.pipeline.run(Images.of_array(source), self.pipeline.steps, rng))
         position = rng.position()
         try:
-            return finish(self.pipeline.run(*self.reader.read(path, rng), rng))
+            return finish(self.pipeline.run(*self.reader.read(source, rng), rng))
         except Exception as error:
             if is_undecodable(error):
                 rng.rewind(position)  # torch fails before it draws.
-            add_note(error, f"The sample's file is {path}.")
+            add_note(error, f"The sample's file is {source}.")
             raise
 
 
-def describe(runner: Runner, source: str = "") -> list[Step]:
-    steps = [Step(f"{'decode' if runner.reader else 'read'} {source}".strip(), "fused")]
+def describe(runner: Runner) -> list[Step]:
+    """Returns a runner's lines for `explain()`."""
+    steps = [Step("decode" if runner.reader else "read", "fused")]
     if runner.reader and not jpeg.agrees_with_pillow():
         steps = [Step(steps[0].what, "by Pillow (the installed simplejpeg disagrees with it)")]
     for step in runner.pipeline.describe():
@@ -90,14 +91,26 @@ class Rows:
         return self.batch is not None and self.written == self._size
 
     def write(self, value: Any) -> Any:
-        """Writes one image or all, and returns what stands for it in a sample."""
-        if type(value) is not Pending or (write := self.writer(value)) is None:
+        """Writes one image, and returns what stands for it in a sample."""
+        if type(value) is not Pending or (write := self._writer(value)) is None:
             return for_user(value)
         write()
-        self.written += value.images.count
+        self.written += 1
         return _Row(self.written - 1)
 
-    def writer(self, pending: Pending) -> Callable[[], object] | None:
+    def filler(self, pending: Pending) -> Callable[[], list[Any]]:
+        """Returns what writes all of the batch's images, with one call of a kernel."""
+        write = self._writer(pending)
+        assert write is not None
+        self.written = pending.images.count
+
+        def fill() -> list[Any]:
+            write()
+            return []
+
+        return fill
+
+    def _writer(self, pending: Pending) -> Callable[[], object] | None:
         """Returns what fills the next rows, or None if the images do not match the first."""
         images, lookup = pending.images, pending.lookup
         shape = channels, height, width = images.channels, images.height, images.width
