@@ -127,7 +127,7 @@ def test_every_leaf_in_a_loader(workers, collate_fn):
 
 @pytest.mark.parametrize("leaf", ["array large", "tensor large", "tensor bfloat16"])
 def test_large_leaves_are_written_into_the_pool(leaf):
-    assert is_pooled(Collator(Pool())([LEAVES[leaf](n) for n in range(4)]))
+    assert is_pooled(Collator(Pool())([LEAVES[leaf](n) for n in range(40)]))
 
 
 @pytest.mark.parametrize("leaf", ["int", "float", "array"])

@@ -13,7 +13,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 import stoker
 from stoker.fetching.fetchers import MapFetcher
 from stoker.planning import planner
-from stoker.planning.programs import indexing
+from stoker.planning.programs.assembly import Assembly
+from stoker.planning.programs.program import Program
 from tests.helpers import assert_parity, assert_same
 
 pytestmark = pytest.mark.parity
@@ -181,13 +182,12 @@ def test_a_patched_method_is_compiled_in_its_place(monkeypatch):
 
 
 def test_optimize_false_gathers_nothing(monkeypatch):
-    monkeypatch.setattr(indexing, "gather", lambda *arguments: pytest.fail("gathered"))
+    monkeypatch.setattr(Program, "run", lambda *arguments: pytest.fail("gathered"))
     assert_parity(lambda: dict(dataset=table(), batch_size=4), level="none", optimize=False)
 
 
 def test_a_wrong_plan_warns_once_and_is_not_used(monkeypatch):
-    gather = indexing.gather
-    monkeypatch.setattr(indexing, "gather", lambda *arguments: gather(*arguments) + 1)
+    monkeypatch.setattr(Assembly, "_field", lambda *arguments: torch.zeros(1))
     with pytest.warns(stoker.DataWarning, match="gave other values") as caught:
         assert_parity(lambda: dict(dataset=table(), batch_size=4), level="none")
     assert len(caught) == 1

@@ -25,7 +25,7 @@ def segment_of(tensor):
 
 
 def row(index):
-    return ROWS[index].clone()
+    return ROWS[index].mul(1)  # This is not compiled, so there are real workers.
 
 
 PATHS = {

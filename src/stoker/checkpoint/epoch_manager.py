@@ -1,6 +1,7 @@
 """`EpochManager`, which begins each epoch: anew, with torch's draws, or from a loaded state."""
 
 from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from torch.utils.data import IterableDataset
@@ -17,6 +18,7 @@ from stoker.fetching.config import EpochConfig, SeedKeys
 from stoker.fetching.datapipes import PipeSeeder, is_iter_pipe, seed_pipe
 from stoker.fetching.held_generators import find_held_generators, with_globals
 from stoker.objects.selection import selection_checksum
+from stoker.planning.attributes import instance_dict
 from stoker.randomness.discovered import DiscoveredGenerators
 from stoker.randomness.generators import GeneratorStates
 from stoker.randomness.seeds import SeedDomain, derive
@@ -27,6 +29,9 @@ from stoker.sampling.orders import draw_seed
 from stoker.sampling.sampler_info import SamplerInfo
 
 T = TypeVar("T")
+
+_SHARE_OF_TIME = 0.01
+_MAX_PAUSE = 0.1
 
 
 class _BeforeBegin(NamedTuple):
@@ -64,6 +69,8 @@ class EpochManager:
 
         self._pipe_seeder: PipeSeeder | None = None
         self._held_generators: DiscoveredGenerators | None = None
+        #: What was searched last, and until when it is taken to hold no generator.
+        self._empty_search: tuple[tuple[int, ...], float] = (), 0.0
         self._selection: int | None = None
         self._before_begin: _BeforeBegin | None = None
 
@@ -74,9 +81,17 @@ class EpochManager:
 
     def held_generators(self, config: LoaderConfig) -> DiscoveredGenerators:
         """Returns the generators that the dataset and the `collate_fn` hold now."""
+        start = perf_counter()
         found = find_held_generators(config.dataset, config.collate_fn, self._held_generators)
         self._held_generators = found
+        pause = 0 if found else min((perf_counter() - start) / _SHARE_OF_TIME, _MAX_PAUSE)
+        self._empty_search = _identities(config), start + pause
         return found
+
+    def holds_no_generator(self, config: LoaderConfig) -> bool:
+        """Returns whether a search found none so recently that very short epochs may go by it."""
+        subject, holds_until = self._empty_search
+        return perf_counter() < holds_until and subject == _identities(config)
 
     def all_generators(self, config: LoaderConfig) -> DiscoveredGenerators:
         """Returns the held generators and the global ones."""
@@ -331,3 +346,9 @@ def _data_share(sampler_info: SamplerInfo, dataset: UserDataset) -> int:
     if (kind.__module__, kind.__name__) == ("accelerate.data_loader", "IterableDatasetShard"):
         return 0
     return sampler_info.share(dataset if isinstance(dataset, IterableDataset) else None)
+
+
+def _identities(config: LoaderConfig) -> tuple[int, ...]:
+    """Returns the `id`s of the dataset, of its attributes and of the `collate_fn`."""
+    fields = instance_dict(config.dataset).values()
+    return id(config.dataset), id(config.collate_fn), *map(id, fields)

@@ -34,16 +34,18 @@ class Collator:
 
     def __init__(self, pool: Pool | None, *, as_worker: bool = False) -> None:
         self.stacker = Stacker(pool, as_worker=as_worker)
-        #: The entries of torch's table, and a copy of it with the stacker's functions.
-        self._tables: tuple[list[Any], Table] = ([], {})
+        #: The entries of torch's table, a copy with the stacker's functions, and whether it has
+        #: only torch's types.
+        self._tables: tuple[list[Any], Table, bool] = ([], {}, False)
 
     def __call__(self, batch: Sequence[Sample]) -> Batch:
-        entries, table = self._tables
+        entries, table, is_usual = self._tables
         # Users may edit torch's table at any time, and its order matters.
         if entries != (current := list(_torch.collate_fn_map.items())):
             table = self._table_for(current)
-            self._tables = current, table
-        return _collate(batch, table)
+            is_usual = table.keys() == _TORCH_ENTRIES.keys()
+            self._tables = current, table, is_usual
+        return _collate(batch, table) if is_usual else _torch.collate(batch, collate_fn_map=table)
 
     def _table_for(self, entries: list[Any]) -> Table:
         table = dict(entries)
@@ -59,8 +61,7 @@ def _collate(batch: Sequence[Sample], table: Table) -> Batch:
     kind = type(batch[0])
     if kind in table:
         return table[kind](batch, collate_fn_map=table)
-    is_usual = (kind is tuple or kind is dict) and table.keys() == _TORCH_ENTRIES.keys()
-    if is_usual and len(set(map(type, batch))) == 1:
+    if (kind is tuple or kind is dict) and len(set(map(type, batch))) == 1:
         if kind is dict:
             return {key: _collate([each[key] for each in batch], table) for key in batch[0]}
         if len(set(map(len, batch))) == 1:

@@ -57,18 +57,21 @@ class MapFetcher:
         loop = self._loop
         if not self._batched:
             return self._finish(loop.each(dataset, [indices]))
-        if not hasattr(indices, "__len__") and not reads_whole_batches(dataset):
+        if (
+            type(indices) is not list
+            and not hasattr(indices, "__len__")
+            and not reads_whole_batches(dataset)
+        ):
             indices = list(indices)
             loop.indices = indices
         found = self._locate(dataset, indices)
         if isinstance(found, GetitemsResult):
             return loop.collate(self._collate, found.samples)
         collate = self._collate
-        if self._batches_until_retry:
-            self._batches_until_retry -= 1
-            return self._finish(loop.each(*found))
-        if len(indices) < 2 or not isinstance(collate, Collator):
-            return self._finish(loop.each(*found))
+        if self._batches_until_retry or type(collate) is not Collator or len(indices) < 2:
+            self._batches_until_retry -= self._batches_until_retry > 0
+            samples = loop.each(*found)
+            return self._finish(samples) if loop.skip_errors else loop.collate(collate, samples)
         stacker = EagerStacker(len(indices), self._pool)
         samples = loop.each(found.source, found.items, stacker.take)
         self._batches_until_retry = 0 if stacker.columns else 16
@@ -93,7 +96,7 @@ class MapFetcher:
         torch's wrappers are looked through, as their `__getitems__` would hide the samples.
         """
         if not (getitems := getattr(dataset, "__getitems__", None)):
-            return SampleLocations(dataset, indices)
+            return tuple.__new__(SampleLocations, (dataset, indices))  # This spares a Python call.
         function = getattr(getitems, "__func__", None)
         is_torchs = getattr(function, "__globals__", {}).get("__name__") == Dataset.__module__
         if is_torchs and isinstance(dataset, Subset):

@@ -34,7 +34,7 @@ TORCH_DTYPES: dict[np.dtype[Any], torch.dtype] = {
 # With fewer runs in a sample, torch's cost for each sample outweighs NumPy's for each run.
 _MIN_RUNS = 512
 _SHORT_RUN = 32
-# The bytes of strided tensors from which pooling in the main process repays its checks.
+# The bytes of tensors from which pooling in the main process repays its checks.
 _MIN_POOLED = 512 << 10
 # Below this, a second copy costs the main process less than the pool does.
 _MAX_COPIED_TWICE = 128 << 10
@@ -69,15 +69,17 @@ class Stacker:
         if self.ready and (stacked := self._already_stacked(batch)) is not None:
             return stacked
         first = batch[0]
+        in_worker = self._as_worker or get_worker_info() is not None
+        is_strided = type(first) is torch.Tensor and first.layout is torch.strided
+        is_small = is_strided and not first.is_nested and first.nbytes * len(batch) < _MIN_POOLED
+        if is_small and not in_worker:
+            return torch.stack(batch)  # type: ignore[arg-type]
         if self._pool is None or not is_plain(first) or _torch.function_modes():
             return _torch.collate_tensors(batch, collate_fn_map=collate_fn_map)
         # In a worker torch too stacks into a contiguous tensor of the first sample's dtype.
         # Elsewhere it promotes dtypes, tracks gradients and keeps a channels-last layout.
-        in_worker = self._as_worker or get_worker_info() is not None
         if not in_worker and (
-            first.nbytes * len(batch) < (MIN_POOLED_BYTES if first.is_contiguous() else _MIN_POOLED)
-            or (first.ndim > 3 and not first.is_contiguous())
-            or not _all_alike(batch, _tensor_kind)
+            (first.ndim > 3 and not first.is_contiguous()) or not _all_alike(batch, _tensor_kind)
         ):
             return torch.stack(batch)  # type: ignore[arg-type]
         if not all(map(isinstance, batch, itertools.repeat(torch.Tensor))):

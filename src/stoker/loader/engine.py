@@ -47,7 +47,7 @@ class Engine:
         config = read_config(loader)
         if self._autotuner is not None:
             config = self._autotuner.preview(config)
-        self._resources.planner.forget_refusal()
+        self._resources.planner.forget()
         progress = self.epochs.progress
         return explain(self._resources.plan(config), None if progress is None else progress.stats)
 

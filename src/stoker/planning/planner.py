@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stoker import _torch
 from stoker.diagnostics.data_warnings import warn
@@ -21,14 +21,14 @@ from stoker.planning.protocol import Plan, uses_cache
 from stoker.planning.source import NoPlan
 
 _SHARE_OF_TIME = 0.01
-_MAX_PAUSE = 0.1
+_MAX_PAUSE = 1.0
 
 
-class _Refusal(NamedTuple):
-    """What was to be planned, why it could not be, and until when that answer is given again."""
+class _Answer(NamedTuple):
+    """What was to be planned, its plan or the reason for none, and until when that stands."""
 
     request: Hashable
-    reason: str
+    planned: Plan | str
     holds_until: float
 
 
@@ -38,29 +38,39 @@ class Planner:
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, bool] = {}
         self._races: dict[Hashable, Race] = {}
-        self._refusal: _Refusal | None = None
+        self._last: _Answer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
 
     def plan(self, spec: FetchSpec, cache: Cache | None) -> Plan | str:
         """Returns a plan, or the reason why there is none.
 
-        Running as written is always right, so after the same refusal twice in a row, the search is
-        repeated only as often as keeps it a small share of the time.
+        A `BatchPlan` is used again for as long as its guards hold. Running as written is always
+        right, so after the same refusal twice in a row, the search is repeated only as often as
+        keeps it a small share of the time.
         """
         start = perf_counter()
-        request = id(spec.dataset), id(spec.collate_fn), spec.batched, cache is None
-        last = self._refusal
-        if last is not None and last.request == request and start < last.holds_until:
-            return last.reason
-        self._refusal = None
-        if isinstance(planned := self._search(spec, cache), str):
-            is_repeat = last is not None and (last.request, last.reason) == (request, planned)
+        request = id(spec.dataset), id(spec.collate_fn), spec.batched, spec.sends_bytes, id(cache)
+        last = self._last if self._last is not None and self._last.request == request else None
+        if last is not None and not _torch.function_modes():
+            if isinstance(last.planned, BatchPlan) and last.planned.is_current():
+                return last.planned
+            if start < last.holds_until:
+                return last.planned
+        self._last = None
+        planned = self._search(spec, cache)
+        if isinstance(planned, str):
+            is_repeat = last is not None and last.planned == planned
             pause = min((perf_counter() - start) / _SHARE_OF_TIME, _MAX_PAUSE) if is_repeat else 0
-            self._refusal = _Refusal(request, planned, start + pause)
+            self._last = _Answer(request, planned, start + pause)
+        elif isinstance(planned, BatchPlan) and planned.is_worth_keeping():
+            self._last = _Answer(request, planned, start)
         return planned
 
-    def forget_refusal(self) -> None:
+    def forget(self) -> None:
         """Makes the next call of `plan` search."""
-        self._refusal = None
+        self._last = None
 
     def _search(self, spec: FetchSpec, cache: Cache | None) -> Plan | str:
         if spec.is_stream:

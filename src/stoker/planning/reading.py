@@ -20,6 +20,7 @@ _IMAGE_LIBRARIES = ("PIL", "torchvision")
 _READ_MODULES = {
     *("torch.utils.data.dataset", "PIL.ImageEnhance"),
     *("datasets.arrow_dataset", "datasets.formatting.formatting"),
+    *("datasets.features.features", "datasets.features.image"),
     *("stoker", "stoker.files.sharded"),  # `ShardedDataset` says that it is of the first.
 }
 _FUTURE_FLAGS = __future__.annotations.compiler_flag

@@ -165,6 +165,29 @@ class Generators(dict[str, Any]):
             seeder(0)
 
 
+class RepeatedReads:
+    """Reads the same generators before every batch. Their memory shows if nothing was drawn."""
+
+    def __init__(self, generators: Generators) -> None:
+        self._generators = generators
+        views = [getattr(generator, "views", None) for generator in generators.values()]
+        is_known = generators.keys() == {*GLOBAL_NAMES} and None not in views
+        self._views = [view for own in views for view in own or ()] if is_known else None
+        self._latest: tuple[bytes | None, float | None, GeneratorStates] = None, None, {}
+
+    def read(self) -> GeneratorStates:
+        """Returns every generator's state. The result must not be changed."""
+        if self._views is None:
+            return self._generators.read()
+        known, normal, states = self._latest
+        if (memory := b"".join(self._views)) != known or _PYTHON_GLOBAL.gauss_next is not normal:
+            normal = _PYTHON_GLOBAL.gauss_next
+            states = self._generators.read()
+            # Another thread may have drawn in between.
+            self._latest = memory if b"".join(self._views) == memory else None, normal, states
+        return states
+
+
 def global_generators() -> Generators:
     """Returns the global generators of torch, NumPy and `random`."""
     return Generators(_globals(_NUMPY_GLOBAL._bit_generator))

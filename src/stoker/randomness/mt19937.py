@@ -30,6 +30,9 @@ _MAX_REFILLS = 4096
 class _Twister:
     """The `GeneratorAdapter` for a Mersenne Twister. Subclasses read and write the state."""
 
+    #: Memory that changes whenever the state does, apart from `random`'s `gauss_next`.
+    views: list[memoryview] | None = None
+
     def __init__(self, generator: Any) -> None:
         self._generator = generator
 
@@ -94,6 +97,7 @@ class _DirectPython(_Twister):
         memory = _memory(id(generator) + object.__basicsize__, 4 + _SIZE)
         self._position = memory[:4].cast("i")
         self._words: memoryview = memory[4:]
+        self.views = [memory]
 
     def read(self) -> bytes:
         normal = self._generator.gauss_next
@@ -122,9 +126,11 @@ class _DirectNumPy(_Twister):
         memory = _memory(self._bits.ctypes.state_address, _SIZE + 4)
         self._words: memoryview = memory[:_SIZE]
         self._position = memory[_SIZE:].cast("i")
+        self.views = [memory]
         memory = _memory(id(generator) + _normal_offset() - 8, 16)
         self._has_normal = memory[:4].cast("i")
         self._normal = memory[8:].cast("d")
+        self.views.append(memory)
 
     def read(self) -> bytes:
         has_normal = self._has_normal[0]

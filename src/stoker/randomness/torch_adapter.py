@@ -35,6 +35,8 @@ class TorchAdapter:
         self._generator = generator
         offset = state_offset() if generator.device.type == "cpu" else None
         self._memory = None if offset is None else _memory_at(generator, offset)
+        #: Memory that changes whenever the state does, if that is known.
+        self.views = None if self._memory is None else [memoryview(self._memory).cast("B")]
         #: The latest state that was read, the generator's memory then, and the state as a tensor.
         self._latest: tuple[bytes, bytes | None, torch.Tensor | None] = b"", None, None
 

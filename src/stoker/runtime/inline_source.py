@@ -12,7 +12,7 @@ from stoker.fetching.stream_tracker import StreamStateTracker
 from stoker.fetching.worker_state import WorkerState
 from stoker.objects.stateful import has_stateful_dataset
 from stoker.randomness.discovered import MAX_CHEAP_GENERATORS
-from stoker.randomness.generators import Generators, global_generators
+from stoker.randomness.generators import Generators, RepeatedReads, global_generators
 from stoker.runtime.batch_source import BatchSource
 from stoker.runtime.execution_plan import ExecutionPlan
 from stoker.runtime.producer_factory import make_producer
@@ -56,17 +56,24 @@ class InlineSource(BatchSource):
         self._undoable = Generators()
         plan = execution.compiled
         may_draw = plan is None or plan.level != "full" or plan.draws
+        #: Whether it goes by a recent search, which found no generator in the dataset.
+        self._has_skipped_search = False
+        # Another rank may be given this one's state, and has to know whether draws matter.
+        self._watches_draws = progress.sampler_info.world_size > 1 and not progress.has_drawn
         if may_draw and progress.config.seed_keys is None:
-            found = self._context.find_generators()
-            self._undoable = found
-            self._context.find_generators = lambda: found  # No second search.
+            self._has_skipped_search = resources.epochs.holds_no_generator(config)
+            if self._has_skipped_search and not self._watches_draws:
+                self._undoable = global_generators()
+            else:
+                found = self._context.find_generators()
+                self._undoable = found
+                self._context.find_generators = lambda: found  # No second search.
         if len(self._undoable) > MAX_CHEAP_GENERATORS:
             self._undoable = global_generators()
             progress.irreversible = "the many generators that the dataset holds"
         if not config.is_stream and has_stateful_dataset(config.dataset):
             progress.irreversible = "the dataset's own state"
-        # Another rank may be given this one's state, and has to know whether draws matter.
-        self._watches_draws = progress.sampler_info.world_size > 1 and not progress.has_drawn
+        self._read_generators = RepeatedReads(self._undoable).read if self._undoable else dict
         self._open(progress.delivered_states[0])
 
     def stage_next(self) -> None:
@@ -76,7 +83,7 @@ class InlineSource(BatchSource):
         except Exception:
             progress.is_source_changing = False  # The sampler's end, or its own error.
             raise
-        before = self._undoable.read() if self._undoable else {}
+        before = self._read_generators()
         progress.before_batch = before
         try:
             batch = self._producer.fetch(index_batch.indices, progress.task_options(index_batch))
@@ -90,9 +97,10 @@ class InlineSource(BatchSource):
             self._stage(index_batch, None, error)
         except BaseException:
             self._undoable.write(before)
+            self._search_if_skipped()
             raise
         else:
-            if self._watches_draws and self._undoable.read() != before:
+            if self._watches_draws and self._read_generators() != before:
                 progress.has_drawn = True
                 self._watches_draws = False
             self._stage(index_batch, batch, None)
@@ -106,9 +114,14 @@ class InlineSource(BatchSource):
         self._open(progress.delivered_states[0] if self._execution.config.is_stream else {})
         progress.before_batch = None
         progress.is_source_changing = False
+        self._search_if_skipped()
         if was_in_batch and progress.irreversible is not None:
             self._checks.warn_interrupted_batch(progress.irreversible)
         self._checks.check_replay(progress, self._dataset)
+
+    def _search_if_skipped(self) -> None:
+        if self._has_skipped_search and len(self._context.find_generators()) > len(self._undoable):
+            self._progress.irreversible = "a generator that the dataset has just been given"
 
     def stop(self, reason: str) -> None:
         self.stopped = reason

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import random
+import textwrap
 
 import numpy as np
 import pytest
@@ -140,3 +141,40 @@ def test_a_damaged_file_fails_where_it_does_in_pillow(paths, opening, tmp_path):
     lines = attempt, "except OSError as error:\n    return str(error)", "return self.tensor(part)"
     seen = assert_parity(reading(damaged, *lines), [None], level="partial")
     assert "truncated" in seen[1][0]
+
+
+@pytest.mark.parametrize("cache", [0, "9MB"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        # An image outlives its file's contents.
+        """
+        if i == 0 and not os.path.exists(own := self.own):
+            Path(own).write_bytes(path.read_bytes())
+        before = Image.open(self.own).convert('RGB')
+        Path(self.own).write_bytes(self.paths[i - 2].read_bytes())
+        return self.tensor(Image.open(self.own).convert('RGB')), self.tensor(before)
+        """,
+        # An edit of one image's `info` is not the file's.
+        """
+        edited = Image.open(path)
+        edited.info['note'] = lambda: None
+        return self.tensor(edited.convert('RGB')), repr(Image.open(path).convert('RGB').info)
+        """,
+        """
+        image = Image.open(path).convert('RGB')
+        image.info['notes'] = []
+        (part := image.crop((0, 0, 90, 90))).info['notes'].append(1)
+        return self.tensor(part), len(image.info['notes'])
+        """,
+        """
+        with open(path, 'rb') as file:
+            return self.tensor(Image.open(file).convert('RGB')), file.tell()
+        """,
+    ],
+    ids=["rewritten file", "edited info", "list in info", "position"],
+)
+def test_an_image_is_independent_of_its_file_and_of_other_images(paths, lines, cache, tmp_path):
+    arguments = reading(paths, textwrap.dedent(lines))
+    arguments()["dataset"].own = str(tmp_path / "own.jpg")
+    assert_parity(arguments, [None] * 3, compiled=True, cache=cache)

@@ -2,6 +2,7 @@
 
 import collections
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.utils import data
 
 import stoker
 from stoker.planning.programs.evaluator import Evaluator
+from stoker.planning.programs.plan import BatchPlan
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
@@ -42,6 +44,20 @@ def test_later_batches_walk_no_syntax(workers, monkeypatch):
     monkeypatch.setattr(Evaluator, "visit", None)
     monkeypatch.setattr("stoker.fetching.fetchers.MapFetcher._locate", None)
     assert len(list(batches)) == 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plan_is_kept_between_epochs_unless_it_holds_much_data(workers, monkeypatch):
+    plans, make = [], BatchPlan.__init__
+    monkeypatch.setattr(BatchPlan, "__init__", lambda *given: plans.append(make(*given)))
+    loader = stoker.DataLoader(program(), 6, num_workers=workers)
+    list(loader), list(loader)
+    assert len(plans) == 1
+    loader.dataset.other = np.zeros(1 << 24)
+    large = weakref.ref(loader.dataset.other)
+    list(loader)
+    loader.dataset.other = None
+    assert (len(plans), large()) == (2, None)
 
 
 def function(dataset):
@@ -145,3 +161,36 @@ def test_a_wrapper_with_helpers_needs_no_worker_process():
     inner = define("return self.row(i)", "def row(self, i): return self.x[i]", x=np.eye(SIZE))
     loader = stoker.DataLoader(define("return self.inner[i], i", inner=inner), 8, num_workers=2)
     assert "fully compiled, in the training process" in str(loader.explain())
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("scale", ["SETTINGS['scale']", "self.get()", "self.space.scales[0]"])
+def test_a_short_last_batch_sees_no_change_that_workers_would_not(scale):
+    def batches(loader_class):
+        settings = {"scale": 2}
+        space = types.SimpleNamespace(scales=[2])
+        dataset = define(f"return i * {scale}", names={"SETTINGS": settings}, scale=2, space=space)
+        dataset.get = lambda: dataset.scale
+        iterator = iter(loader_class(dataset, SIZE // 2 - 1, num_workers=1, prefetch_factor=1))
+        settings["scale"] = dataset.scale = space.scales[0] = 100
+        return [batch.tolist() for batch in iterator]
+
+    assert batches(stoker.DataLoader) == batches(data.DataLoader)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [torch.ones(SIZE, 4, 5, 1), torch.ones(SIZE, 1, 1, 3), torch.ones(SIZE, 40, 50, 1)],
+    ids=lambda rows: str(rows.shape),
+)
+def test_a_side_of_one_has_torchs_stride(rows):
+    dataset = define("return self.rows[i].permute(2, 0, 1), self.rows[i][::2]", rows=rows)
+    assert_compiled(dataset)
+    ours, theirs = (next(iter(each.DataLoader(dataset, 12))) for each in (stoker, data))
+    assert [each.stride() for each in ours] == [each.stride() for each in theirs]
+
+
+def test_samples_that_torch_takes_for_channels_last_keep_their_strides():
+    dataset = data.TensorDataset(torch.ones(9, 2, 1, 1, 3).permute(0, 1, 4, 2, 3))
+    (ours,), (theirs,) = (next(iter(each.DataLoader(dataset, 4))) for each in (stoker, data))
+    assert ours.stride() == theirs.stride()

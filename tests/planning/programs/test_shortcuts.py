@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from stoker.planning.programs import conversions, indexing
+from stoker.planning.programs import conversions, indexing, rows
 from stoker.runtime.on_demand_source import OnDemandSource
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
@@ -28,7 +28,7 @@ def test_windows_of_integers_are_gathered_by_numpy(dtype, monkeypatch):
     tokens = torch.randint(
         120, (2 * SIZE,), dtype=dtype, generator=torch.Generator().manual_seed(0)
     )
-    views = watch(monkeypatch, indexing, "memory_of")
+    views = watch(monkeypatch, rows, "to_torch")
     monkeypatch.delattr(indexing, "gather")
     assert_compiled(define("return self.tokens[i : i + 5]", tokens=tokens), shuffle=True)
     assert len(views) >= 2

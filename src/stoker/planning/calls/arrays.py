@@ -51,8 +51,8 @@ def _from_array(code: LibraryCode, /, *arguments: Any, **keywords: Any) -> Any:
     """`Image.fromarray`, of RGB bytes. A grey image would share the array's memory."""
     if len(arguments) != 1 or keywords or type(pixels := arguments[0]) is not np.ndarray:
         return DECLINED
-    is_rgb = pixels.dtype == np.uint8 and pixels.shape[2:] == (3,) and pixels.size
-    if not is_rgb or not code.is_unchanged():
+    is_rgb = pixels.dtype == np.uint8 and pixels.shape[2:] == (3,)
+    if not is_rgb or pixels.size < 3 * MIN_PIXELS or not code.is_unchanged():
         return DECLINED
     images = Images(pixels.flatten(), 0, pixels.shape, (3 * pixels.shape[1], 3, 1))
     images.can_wait = True

@@ -61,7 +61,7 @@ def callee(function: Any) -> Any:
 
 
 def opener(function: Any) -> Any:
-    """Like `callee`, for a call that `single_use` has found."""
+    """Like `callee`, for an `Image.open` or an `image.load()` that `single_use` has found."""
     dispatcher = ACTIVE.get()
     if dispatcher is None or (rule := dispatcher.opening) is None:
         return callee(function)
@@ -69,7 +69,7 @@ def opener(function: Any) -> Any:
         return functools.partial(_apply, rule, function)
     is_known = type(function) is types.MethodType or module_of(function).startswith("stoker.")
     if is_known and getattr(function, "__name__", "") == "load":
-        return lambda: load_later(function.__self__) or function()
+        return lambda: load_later(function.__self__) or callee(function)()
     return callee(function)
 
 

@@ -79,7 +79,9 @@ class OpenRule:
             return False
         cached, found = self._find(image.fp)
         if isinstance(found, jpeg.File) and jpeg.cannot_fail(found):
-            found = self._undecoded(found, image.info.copy(), cached)
+            # The user's code may have edited the image's own `info`.
+            info = None if cached is None else self._decoder.info_of(found)
+            found = self._undecoded(found, info or {}, None if info is None else cached)
         if not isinstance(found, Images) or (found.width, found.height) != image.size:
             return False
         found.channels = 3
@@ -96,7 +98,9 @@ class OpenRule:
             return None, None
         with contextlib.suppress(OSError, ValueError):
             cached = None if self._cache is None else self._cache.find(source)
-            if cached and (images := cached.images(self._way_to_decode(source))):
+            if cached and (images := cached.copied_images()):
+                if type(source) in _STREAMS:
+                    source.seek(0, io.SEEK_END)
                 return cached, images
             if type(source) in _STREAMS:
                 return cached, self._read(source, cached)
@@ -110,17 +114,6 @@ class OpenRule:
         if cached is not None:
             cached.check_version(stream)
         return file
-
-    def _way_to_decode(self, source: Any) -> Callable[[], Images]:
-        """Returns what decodes a source anew, should the cache drop its pixels while they wait."""
-        data = source.getvalue() if type(source) is io.BytesIO else None
-        path = source.name if type(source) is io.BufferedReader else source
-
-        def decode() -> Images:
-            with open(path, "rb") if data is None else io.BytesIO(data) as stream:
-                return Images.of_pillow(self._decoder.with_pillow(stream))
-
-        return decode
 
     def _decode(self, file: File, info: dict[Any, Any], cached: CachedFile | None) -> Images | None:
         if isinstance(file, jpeg.File) and jpeg.cannot_fail(file):

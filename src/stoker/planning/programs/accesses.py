@@ -18,6 +18,7 @@ from stoker.planning.programs import (
     libraries,
     memmaps,
     pictures,
+    rows,
     sequences,
     text,
 )
@@ -86,6 +87,8 @@ class AccessEvaluator(ExpressionEvaluator):
                 return extensions.rows_of(container, indexing.positions(key), together=False)
             if method := self._special_method(container, "__getitem__"):
                 return self._inline(method, [container, key], {})
+        if kind is torch.Tensor and self._graph is not None and self._graph.is_constant(container):
+            return self._run(rows.specialised(container, key), container, key, self._pool)
         return self._run(indexing.subscript, container, key, self._pool)
 
     def _on_Attribute(self, node: ast.Attribute) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from stoker.fetching.stacking import is_plain
+from stoker.planning.programs import fusion
 from stoker.planning.programs.values import (
     ATOMS,
     DEFAULT_DTYPE,
@@ -48,7 +49,7 @@ def combine(apply: Operator, left: Any, right: Any, count: int) -> Any:
     if kinds <= {Ints, int} and apply is not operator.truediv:
         return _integers(apply, left, right)
     if Tensors in kinds or (Arrays in kinds and _NUMPY_IS_UNIFORM and type(left) is not str):
-        return _elementwise(apply, left, right)
+        return fusion.combine(apply, left, right) or _elementwise(apply, left, right)
     return Objects(list(map(apply, atoms(left, count), atoms(right, count))))
 
 
@@ -77,9 +78,12 @@ def as_ints(value: Any, count: int) -> Ints:
     return Ints(np.array(items, np.int64), bound)
 
 
+def shifted(count: int, value: Ints, shift: int) -> Ints:
+    """`value + shift`."""
+    return Ints(value.base, value.bound + abs(shift), value.kind, value.shift + shift)
+
+
 def _integers(apply: Operator, left: Any, right: Any) -> Ints:
-    if type(right) is int and apply in (operator.add, operator.sub):
-        return Ints(left.base, left.bound + abs(right), left.kind, apply(left.shift, right))
     (a, bound_a), (b, bound_b) = (
         (side.array, side.bound) if type(side) is Ints else (side, abs(side))
         for side in (left, right)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.fetching.stacking import copy_to_tensor
 from stoker.planning.programs.conversions import stacked, to_torch
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.values import (
@@ -54,38 +55,47 @@ class Assembly:
 
     #: How much of it went straight from the dataset's memory into the batch.
     gathered_bytes = 0
+    pictures: tuple[Pictures, ...] = ()
 
     def __init__(self, result: Any, count: int, collate: Callable[[Any], Any]) -> None:
         self._count = count
         self._collate = collate
-        self._addresses: set[int] = set()
-        self.pictures: list[Pictures] = []
+        self._addresses: list[int] = []
         self.batch = self._field(result, list)
 
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
-        if (kind := type(value)) is Objects:
-            return self._of_objects(value.items, holder)
-        if kind is Ragged:
-            kind = type(value := stacked(value))
-        if (kind is Tensors or kind is Arrays) and value.ungathered is not None:
-            self.gathered_bytes += value.ungathered.nbytes
-            return value.ungathered.as_tensor()
-        if kind is Tensors:
-            return self._own(value.stack)
-        if kind is Arrays or kind is Ints:
-            stack = value.array if kind is Ints else value.stack
-            made = to_torch(stack)
-            return made if stack.nbytes < MIN_POOLED_BYTES else self._own(made)
+        kind = type(value)
+        if kind is Tensors or kind is Arrays:
+            if (waiting := value.ungathered or value.rowwise) is not None:
+                self.gathered_bytes += waiting.nbytes
+                return waiting.as_tensor()
+            if kind is Arrays:
+                return self._of_array(value.stack)
+            stack = value.stack
+            if not value.is_whole or (address := stack.data_ptr()) in self._addresses:
+                return self._own(stack)
+            self._addresses.append(address)
+            return stack
         if kind is Local and type(value.members) is dict:
             fields = {key: self._field(member, list) for key, member in value.members.items()}
             return fields if value.first is None else mapping_like(value.first, fields)
         if kind is Local:
             return [self._field(member, tuple) for member in value.members]
+        if kind is Ints:
+            return copy_to_tensor(value.array, torch.int64)
+        if kind is Ragged and value.kind is not list:
+            return self._field(stacked(value), holder)
         if kind is Pictures:
-            self.pictures.append(value)
+            self.pictures += (value,)
             return value
-        return self._of_objects(each(value, self._count), holder)
+        return self._of_objects(
+            value.items if kind is Objects else each(value, self._count), holder
+        )
+
+    def _of_array(self, stack: Any) -> torch.Tensor:
+        made = to_torch(stack)
+        return made if stack.nbytes < MIN_POOLED_BYTES else self._own(made)
 
     def _of_objects(self, items: list[Any], holder: type) -> Any:
         kinds = set(map(type, items))
@@ -101,5 +111,6 @@ class Assembly:
         is_whole = stack.is_contiguous() and stack.untyped_storage().nbytes() == stack.nbytes
         if not is_whole or address in self._addresses:
             return stack.clone(memory_format=torch.contiguous_format)
-        self._addresses.add(address)
-        return stack
+        self._addresses.append(address)
+        # A side of 1 may have any stride, and a convolution chooses its layout by that.
+        return stack.view(-1).view(stack.shape) if 1 in stack.shape else stack

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,6 @@ class Collated:
     """A batch, or the `Unfinished` step that makes it."""
 
     batch: Any
-    pictures: list[Any] = field(default_factory=list)
 
     def finished(self, sample_loop: SampleLoop) -> Any:
         """Returns the batch. A last step is seeded and timed as a `collate_fn` is."""

@@ -8,6 +8,7 @@ import torch
 
 from stoker.fetching.numbers import read_numbers
 from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor, is_plain
+from stoker.planning.programs import fusion
 from stoker.planning.programs.values import (
     ATOMS,
     DEFAULT_DTYPE,
@@ -74,6 +75,7 @@ def to_torch(stack: np.typing.NDArray[Any]) -> torch.Tensor:
 def tensor(count: int, data: Any, dtype: Any = None) -> Tensors:
     """`torch.as_tensor`."""
     data = stacked(data)
+    data = (type(data) is Arrays and fusion.as_tensors(data)) or data
     if type(data) is Arrays and data.stack.ndim > 1:
         if dtype is torch.float32 and data.stack.dtype.char == "d":
             # One pass, with the same rounding.
@@ -127,7 +129,9 @@ def new_tensor(count: int, data: Any, /, *, dtype: Any = None) -> Tensors:
 
 
 def from_numpy(count: int, data: Any, /) -> Tensors:
-    if type(data := stacked(data)) is not Arrays or data.stack.ndim == 1:
+    if type(data := stacked(data)) is Arrays and (fused := fusion.as_tensors(data)):
+        return fused
+    if type(data) is not Arrays or data.stack.ndim == 1:
         raise refusal(data)
     return Tensors(to_torch(data.stack), data.dense)
 
@@ -140,7 +144,7 @@ def typed_tensor(dtype: torch.dtype | None) -> Callable[[int, Any], Tensors]:
         data = stacked(data)
         is_rows = type(data) is Objects and set(map(type, data.items)) == {list}
         is_list = type(data) is Local and type(data.members) is list
-        is_array = type(data) is Arrays and data.stack.ndim > 1
+        is_array = type(data) is Arrays and data.ndim > 1
         if not (is_rows or is_list or is_array):
             raise refusal(data)
         return tensor(count, data, wanted)
@@ -159,7 +163,7 @@ def array(count: int, data: Any, dtype: Any = None) -> Arrays:
         if numbers is not None and dtype is None and numbers.dtype.kind == "i":
             numbers = _as_default_ints(numbers)
         data = data if numbers is None else Arrays(numbers)
-    if type(data) is not Arrays or data.stack.ndim == 1:
+    if type(data) is not Arrays or data.ndim == 1:
         raise refusal(data)
     return data if dtype is None else astype(count, data, dtype)
 
@@ -176,6 +180,8 @@ def _as_default_ints(numbers: np.typing.NDArray[Any]) -> Any:
 def cast(count: int, value: Any, dtype: Any) -> Tensors:
     if type(value) is not Tensors or type(dtype) is not torch.dtype:
         raise refusal(value, dtype)
+    if fused := fusion.cast(value, dtype):
+        return fused
     stack = value.stack
     if stack.dtype == dtype:
         return value
@@ -196,8 +202,9 @@ def cast_to(dtype: torch.dtype) -> Callable[[int, Any], Tensors]:
 def astype(count: int, value: Any, dtype: Any) -> Arrays:
     if type(value) is not Arrays:
         raise refusal(value)
+    if fused := fusion.cast(value, dtype := numpy_dtype(dtype)):
+        return fused
     stack = value.stack
-    dtype = numpy_dtype(dtype)
     if stack.dtype.kind not in "biuf" or dtype.kind not in "biuf":
         raise NoPlan(f"a cast from {stack.dtype} to {dtype} is not compiled")
     if stack.dtype.kind == "f" and dtype.kind in "iu":
@@ -232,14 +239,19 @@ def reshaping(name: str) -> Callable[..., Varying]:
         sizes = [n for a in flat for n in (a if type(a) in (tuple, list) else (a,))]
         if type(value) not in (Tensors, Arrays) or not all(type(n) is int for n in sizes):
             raise refusal(value, *arguments)
-        if not value.dense and (name == "view" or value.stack.ndim > 4):
+        if not value.dense and (name == "view" or value.ndim > 4):
             raise NoPlan("its input may not be contiguous")
         if type(value) is Arrays and name == "view":
             raise refusal(value)
-        shape = getattr(value.stack[0], name)(*flat).shape
+        if (rows := value.rowwise) is None:
+            sample = value.stack[0]
+        else:
+            sample = (torch.empty if type(value) is Tensors else np.empty)(rows.shape)
+        shape = tuple(getattr(sample, name)(*flat).shape)
         if (type(value) is Arrays and not shape) or (len(shape) > 3 and not value.dense):
             raise NoPlan("the result has too few dimensions, or too many")
-        result: Varying = type(value)(value.stack.reshape(count, *shape), value.dense)
+        fused = fusion.viewed(value, lambda row: row.reshape(shape), value.dense)
+        result: Varying = fused or type(value)(value.stack.reshape(count, *shape), value.dense)
         return result
 
     return reshape
@@ -253,7 +265,10 @@ def permute(count: int, value: Any, *order: Any) -> Tensors:
         or not all(type(n) is int and n >= 0 for n in order)
     ):
         raise refusal(value)
-    return Tensors(value.stack.permute(0, *(n + 1 for n in order)), dense=False)
+    if fused := fusion.viewed(value, lambda row: row.transpose(order), dense=False):
+        return fused
+    moved = value.viewed(lambda rows: rows.permute(0, *(n + 1 for n in order)))
+    return Tensors(moved, dense=False)
 
 
 def transpose(count: int, value: Arrays, *order: Any) -> Arrays:
@@ -261,6 +276,8 @@ def transpose(count: int, value: Arrays, *order: Any) -> Arrays:
     order = tuple(order[0].members) if len(order) == 1 and type(order[0]) is Local else order
     if not 0 < len(order) <= 3 or not all(type(n) is int and n >= 0 for n in order):
         raise refusal(value)
+    if fused := fusion.viewed(value, lambda row: row.transpose(order), dense=False):
+        return fused
     moved = value.viewed(lambda rows: rows.transpose(0, *(n + 1 for n in order)))
     return Arrays(moved, dense=False)
 

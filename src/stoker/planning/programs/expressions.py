@@ -33,6 +33,7 @@ from stoker.planning.programs.reads import Reader
 from stoker.planning.programs.scopes import Scope
 from stoker.planning.programs.values import (
     DictView,
+    Ints,
     Local,
     Objects,
     Operation,
@@ -217,6 +218,8 @@ class ExpressionEvaluator(abc.ABC):
             raise NoPlan("its operator is not compiled")
         if type(left) is str and type(right) is Local and type(symbol) is ast.Mod:
             return self._run(text.interpolate, left, right)
+        if type(left) is Ints and type(right) is int and type(symbol) in (ast.Add, ast.Sub):
+            return self._run(arithmetic.shifted, left, right if type(symbol) is ast.Add else -right)
         return self._run(sequences.combine, arithmetic.OPERATORS[type(symbol)], left, right)
 
     def _spread(self, nodes: list[ast.expr]) -> list[Any]:
@@ -239,6 +242,10 @@ class ExpressionEvaluator(abc.ABC):
         """What a loop over `source` gives, if every sample's loop is as long."""
         if type(source) is Local and type(source.members) in (list, tuple):
             return list(source.members)
+        if type(source) is tuple and self._graph is not None and self._graph.is_constant(source):
+            for member in _items_of(self._count, source).members:
+                self._graph.fix(member)
+            return list(source)
         return list(self._run(_items_of, source).members)
 
     def _loop(

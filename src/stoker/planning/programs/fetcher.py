@@ -18,7 +18,7 @@ from stoker.planning.programs.uncollated import Uncollated
 from stoker.planning.programs.values import DEFAULT_DTYPE
 from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.planning.worker_state import WorkerState
-from stoker.sampling.cursor import IndexArray, to_user_indices
+from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
 from stoker.transport.unconverted import replaced
 
@@ -55,6 +55,8 @@ class Compiled:
     def evaluate(self, indices: Any, pool: Pool, collate: Any) -> Assembly | Collated | Uncollated:
         """Does all of a batch's work that has no effect. Raises if it cannot."""
         result, pictures, count = self.run(indices, pool)
+        if pictures is None and self.maker is None and self.collation is None:
+            return Assembly(result, count, collate)
         if (pictures is None) != (self.maker is None):
             raise GiveWay(CHANGED)
         if self.collation is not None:
@@ -68,7 +70,7 @@ class Compiled:
         made = (
             Uncollated(result, count) if self.has_own_collate else Assembly(result, count, collate)
         )
-        if made.pictures != ([] if pictures is None else [pictures]):
+        if made.pictures != (() if pictures is None else (pictures,)):
             raise NoPlan("images are compiled if the transformed one is returned, once")
         return made
 
@@ -123,8 +125,7 @@ class BatchFetcher:
         state = self._compiled.state
         if state is None and (self._table != _torch.collate_fn_map or _torch.function_modes()):
             raise GiveWay(CHANGED)
-        size = len(indices.array if type(indices) is IndexArray else indices)
-        is_small = size < self._min_batch_size
+        is_small = self._min_batch_size > 1 and len(indices) < self._min_batch_size
         is_paused = self._misses >= _MAX_MISSES and self._misses % _RETRY_INTERVAL
         # The dataset's own code would see a setting that was changed after binding.
         if (is_small or is_paused) and (state is None or state.suits_own_code()):

@@ -4,8 +4,8 @@ For `return self.x[i : i + self.n], self.y[i]`, it prints as
 
     def batch(count, index, pool):
         if type(c0).__mro__ is not c1 or c0.x is not c2 or c0.n is not c3 ...: return MISS
-        v0 = combine(count, c4, index, c3)
-        if type(v0) is not Ints: return MISS
+        v1 = shifted(count, index, c3)
+        if type(v1) is not Ints: return MISS
         ...
 
 The evaluator decides what to do from the types of values, from fixed values, and from what it reads
@@ -48,6 +48,7 @@ class Graph:
         self._guards: dict[tuple[str, int], Guard] = {}
         self._lines: list[str] = []
         #: By `id`, the name of each value that has been met, which is kept alive beside it.
+        #: Constants are named `c0`, `c1` and so on, and the results of operations `v1`, `v2`.
         self._names: dict[int, tuple[str, Any]] = {
             id(index): ("index", index),
             id(pool): ("pool", pool),
@@ -60,11 +61,14 @@ class Graph:
         """Adds a condition for every later batch."""
         self._guards.setdefault((guard.source, id(guard.owner)), guard)
 
+    def is_constant(self, value: Any) -> bool:
+        """Returns whether every batch has this very object."""
+        return self._names.get(id(value), ("", None))[0] in self._constants
+
     def fix(self, value: Any) -> None:
         """Makes a value a constant. If an operation gave it, a later batch must get this object."""
-        known, _ = self._names.get(id(value), ("c", None))
-        if not known.startswith("c"):
-            del self._names[id(value)]
+        if id(value) in self._names and not self.is_constant(value):
+            known, _ = self._names.pop(id(value))
             self._check(f"{known} is not {self._constant(value)}")
         self._constant(value)
 
@@ -79,15 +83,17 @@ class Graph:
         call = self._call_of(operation, arguments, keywords)  # It may change a `Local`.
         return self._result(call, operation(count, *arguments, **keywords))
 
-    def emit(self, result: Any) -> Callable[[int, Any, Any], Any]:
-        """Returns the function from a batch's size, its index and a pool to `result`, or `MISS`."""
+    def emit(self, *results: Any) -> Callable[[int, Any, Any], Any]:
+        """Returns the function from a batch's size, index and pool to `results`, or `MISS`."""
         misses = []
         for guard in self._guards.values():
             actual = guard.source.format(self._constant(guard.owner))
             relation = "!=" if guard.by_value else "is not"
             misses.append(f"{actual} {relation} {self._constant(guard.expected)}")
         guards = f"if {' or '.join(misses) or False}: return MISS"
-        lines = [guards, *self._lines, f"return {self._term(result, {})}"]
+        built: dict[int, str] = {}
+        returned = "".join(f"{self._term(result, built)}, " for result in results)
+        lines = [guards, *self._lines, f"return {returned}"]
         code = _compiled("def batch(count, index, pool):\n    " + "\n    ".join(lines))
         return types.FunctionType(code, _HELPERS | self._constants)
 
@@ -148,9 +154,8 @@ class Graph:
         return f"({built[id(value)]} := Local({contents}))"
 
     def _constant(self, value: Any) -> str:
-        known, _ = self._names.get(id(value), ("", None))
-        if known.startswith("c"):
-            return known
+        if self.is_constant(value):
+            return self._names[id(value)][0]
         name = f"c{len(self._constants)}"
         self._constants[name] = value
         self._names.setdefault(id(value), (name, value))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.fetching.stacking import TORCH_DTYPES, is_plain
 from stoker.planning.programs import arithmetic, conversions, ragged, sequences
-from stoker.planning.programs.conversions import stacked, to_torch
+from stoker.planning.programs.conversions import stacked
 from stoker.planning.programs.gathering import gather
 from stoker.planning.programs.values import (
     ATOMS,
@@ -27,13 +27,11 @@ from stoker.planning.programs.values import (
     refusal,
 )
 from stoker.planning.source import NoPlan, within
-from stoker.transport.pool import Pool, memory_of
+from stoker.transport.pool import Pool
 
 CONTAINERS = frozenset({list, tuple, dict, range, str})
 ARRAYS = (np.ndarray, np.memmap)
-_INTEGERS = {theirs: ours for ours, theirs in TORCH_DTYPES.items() if ours.kind in "iu"}
 _INDEX_TYPES = {int, np.int64, np.int32}
-_SHORT_WINDOW = 512
 
 
 def subscript(count: int, container: Any, key: Any, pool: Pool) -> Any:
@@ -161,6 +159,8 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
             return Objects(list(data[positions(key)]))
         raise NoPlan(f"an array of {data.dtype} is not gathered")
     dense = data.is_contiguous() if is_tensor else data.flags.c_contiguous
+    if dense and data.ndim > 3 and 1 in data.shape[1:]:
+        dense = _has_usual_strides(data)  # torch may take it for channels-last.
     if (
         not dense
         and (data.ndim > 1 or type(key) is Window)
@@ -186,12 +186,6 @@ def _rows(data: Any, key: Any, pool: Pool) -> Varying:
     ):
         return _uneven_windows(data, key)
     shape = (size - length + 1, length, *rest)
-    if is_tensor and dense and not rest and data.dtype in _INTEGERS and length <= _SHORT_WINDOW:
-        # With each window as one item, NumPy takes half of torch's time.
-        dtype = _INTEGERS[data.dtype]
-        step = dtype.itemsize
-        items = np.ndarray(shape[0], f"V{length * step}", memory_of(data), 0, (step,))
-        return Tensors(to_torch(items[starts].view(dtype).reshape(-1, length)))
     if is_tensor:
         windows = data.as_strided(shape, (data.stride(0), *data.stride()))
     elif dense:
@@ -213,6 +207,13 @@ def _uneven_windows(data: Any, key: Window) -> Ragged:
     return Ragged(ragged.gathered(numbers, starts, lengths), lengths, kind)
 
 
+def _has_usual_strides(contiguous: Any) -> bool:
+    usual = contiguous.reshape(-1).reshape(contiguous.shape)
+    if type(contiguous) is torch.Tensor:
+        return bool(contiguous.stride() == usual.stride())
+    return bool(contiguous.strides == usual.strides)
+
+
 def _suits_torch(array: NDArray[Any]) -> bool:
     return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
@@ -226,7 +227,7 @@ def _inside(value: Any, keys: Any) -> Varying:
             raise NoPlan("only a fixed int or slice is compiled after the first index")
         if type(key) is slice and (key.step or 1) < 0:
             raise NoPlan("a slice runs backwards")
-    dimensions = (value.stack if value.ungathered is None else value.ungathered.rows).ndim
+    dimensions = value.ndim
     if dimensions > 4 or len(keys) >= dimensions:
         raise NoPlan("a sample has too many dimensions, or too few")
     part = value.viewed(operator.itemgetter((slice(None), *keys)))

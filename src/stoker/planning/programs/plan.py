@@ -3,10 +3,13 @@
 import copy
 import dataclasses
 import functools
+import itertools
+import sys
 from collections.abc import Hashable
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -19,7 +22,7 @@ from stoker.objects.datasets import innermost
 from stoker.planning.calls import dispatch
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
-from stoker.planning.programs import extensions, probes, snapshot
+from stoker.planning.programs import extensions, frames, probes, snapshot
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.collate_program import CollateProgram
 from stoker.planning.programs.fetcher import BatchFetcher, Compiled
@@ -44,6 +47,8 @@ _MIN_COLLATOR_BATCH = 4
 _SURE_COLLATOR_BATCH = 16
 # Beyond this, a step over the whole batch no longer fits in the cache, and costs more than calls.
 _MAX_SAMPLE_BYTES = 48 << 10
+# An epoch over more data repays planning it anew.
+_MAX_KEPT_BYTES = 64 << 20
 
 
 class BatchPlan:
@@ -71,7 +76,12 @@ class BatchPlan:
         #: Set if only timing can show whether the plan gains.
         self.race = self._race()
         #: Whether `bound` can keep all that it reads, so that threads can stand in for workers.
-        self.can_be_bound = self._found.is_complete and self.level == "full" and not self.collation
+        self.can_be_bound = (
+            self._found.is_complete
+            and self.level == "full"
+            and not self.collation
+            and snapshot.is_self_contained(self._found.reads)
+        )
         #: A measure of the work in a sample. Most of computing one holds the GIL.
         self.sample_bytes = gathered + computed // 8 if maker is None else 1 << 20
         is_of_text = self._found.uses_extensions or (self.collation and self.collation.is_librarys)
@@ -107,6 +117,24 @@ class BatchPlan:
         assert self._compiled.maker is not None
         _, pictures, _ = self._compiled.run(range(0, self.files, self.files // 32 + 1), Pool())
         return self._compiled.maker.cache_needs(pictures) if pictures else {}
+
+    def is_worth_keeping(self) -> bool:
+        """Returns whether to keep it between epochs, when it may hold data that was replaced."""
+        if self.race is not None or not self._compiled.program.is_one_graph:
+            return False
+        return sum(_rough_size(read.value) for read in self._found.reads) <= _MAX_KEPT_BYTES
+
+    def is_current(self) -> bool:
+        """Returns whether planning anew would give this plan again."""
+        compiled = self._compiled
+        try:
+            _, pictures, _ = compiled.run([0], Pool())
+        except Exception:
+            return False
+        if compiled.program.found is not self._found or collation.has_additions():
+            return False
+        is_same_size = not self.files or self.files == length_hint(self._spec.dataset)
+        return is_same_size and (compiled.maker is None or compiled.maker.is_current(pictures))
 
     def key(self) -> Hashable:
         """Returns a value that is equal for plans that `agrees` need not be asked about again."""
@@ -249,6 +277,18 @@ class BatchPlan:
             return Race(_SURE_COLLATOR_BATCH) if gains_when_large else Race()
         is_in_doubt = not self.draws and found.uses_sequences and not found.uses_extensions
         return Race() if is_in_doubt else None
+
+
+def _rough_size(value: Any, depth: int = 3) -> int:
+    """Returns the bytes of some data, by taking a long container's members to be like its first."""
+    if type(value) in (torch.Tensor, np.ndarray):
+        return int(value.nbytes)
+    if frames.is_table(value):
+        return 64 * int(value.size)
+    if type(value) not in (list, tuple, dict) or not value or not depth:
+        return sys.getsizeof(value) if type(value) in (str, bytes) else 64
+    members = [*itertools.islice(value.values() if type(value) is dict else value, 8)]
+    return sum(_rough_size(each, depth - 1) for each in members) * len(value) // len(members)
 
 
 def _describe(dataset: Any) -> Step:

@@ -15,7 +15,7 @@ from stoker.planning.programs.findings import Findings
 from stoker.planning.programs.graph import MISS, Graph, Guard
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.reads import Frozen, Reader
-from stoker.planning.programs.values import Arrays, Local, Objects, Tensors
+from stoker.planning.programs.values import Arrays, Objects, Tensors
 from stoker.planning.source import GiveWay, NoPlan
 from stoker.sampling.cursor import IndexArray
 from stoker.transport.pool import Pool
@@ -42,6 +42,11 @@ class Program:
         #: What the latest evaluation met.
         self.found = Findings([])
 
+    @property
+    def is_one_graph(self) -> bool:
+        """Whether one graph has all of it, so that any batch checks all that it reads."""
+        return self._function is not None and not self._concatenations
+
     def run(self, index: Any, count: int, pool: Pool) -> tuple[Any, Pictures | None]:
         """Returns the samples, and the images in them that are still to be made."""
         if self._function is not None:
@@ -53,7 +58,7 @@ class Program:
                 pass
             else:
                 if result is not MISS:
-                    return result.members  # type: ignore[no-any-return]
+                    return result  # type: ignore[no-any-return]
                 self._function = None
         return self._evaluate(index, count, pool)
 
@@ -75,7 +80,7 @@ class Program:
         if graph is not None and evaluator.has_graph:
             if self._frozen is None:
                 graph.guard(Guard("{}.is_unchanged()", combined(*found.codes), True))
-            self._function = graph.emit(Local((result, images)))
+            self._function = graph.emit(result, images)
         self._graphs += is_recorded
         return result, images
 

@@ -119,7 +119,7 @@ def _guards(read: Read) -> Iterator[Guard]:
         yield Guard(f"type({{}}).{key}", owner, value)
     elif lookup is batch_method and value is MISSING:
         yield from _class_guards(owner)
-        if instance_dict(owner):
+        if type(owner).__dictoffset__:
             yield Guard(f"({key!r} in {{}}.__dict__)", owner, False)
     elif read.is_field and class_attribute(type(owner), key) is MISSING and key.isidentifier():
         yield from _class_guards(owner)

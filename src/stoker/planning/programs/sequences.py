@@ -183,8 +183,6 @@ def ends_of(key: Any) -> tuple[Any, Any]:
 
 def combine(count: int, apply: arithmetic.Operator, left: Any, right: Any) -> Any:
     """Extends `arithmetic.combine` to joining and repeating lists, and to `Ragged` values."""
-    if type(left) is Ints and type(right) is int:
-        return arithmetic.combine(apply, left, right, count)
     if apply is operator.add and kind_of(left) is list and kind_of(right) is list:
         return ragged.concatenated([ragged.as_ragged(side, count) for side in (left, right)])
     if apply is operator.mul and type(right) is Local:

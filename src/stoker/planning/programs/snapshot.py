@@ -97,6 +97,24 @@ class Snapshot:
         return made
 
 
+def is_self_contained(reads: list[Read]) -> bool:
+    """Returns whether the dataset's own code, run on a snapshot, would meet only its copies.
+
+    It would not if a global, a closure or an object that is not copied leads to one that is.
+    """
+    owners = {id(read.owner) for read in reads}
+
+    def is_copied(value: Any) -> bool:
+        if type(value) is tuple:
+            return any(map(is_copied, value[:_MAX_COLUMNS]))
+        if type(value) is types.MethodType:
+            return is_copied(value.__self__)
+        is_data = type(value) in (list, dict, set) or frames.is_table(value)
+        return is_data or pictures.is_transform(value) or (id(value) in owners and _is_plain(value))
+
+    return not any(is_copied(read.value) for read in reads if not _is_plain(read.owner))
+
+
 def needs_fork(reads: list[Read]) -> str | None:
     """Names something that was read, and that pickling the dataset would not carry."""
     for read in reads:

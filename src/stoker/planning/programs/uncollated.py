@@ -15,7 +15,7 @@ class Uncollated:
         self._count = count
         self._images = Objects([])
         self._containers: set[int] = set()
-        self.pictures: list[Pictures] = []
+        self.pictures: tuple[Pictures, ...] = ()
         self._result = self._with_place_for_images(result)
 
     def samples(self, images: list[Any]) -> list[Any]:
@@ -26,7 +26,7 @@ class Uncollated:
     def _with_place_for_images(self, value: Any) -> Any:
         kind = type(value)
         if kind is Pictures:
-            self.pictures.append(value)
+            self.pictures += (value,)
             return self._images
         if kind is Local and value.first is None and id(value) not in self._containers:
             self._containers.add(id(value))

@@ -17,6 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from stoker.planning.programs.gathering import Ungathered
+from stoker.planning.programs.rowwise import RowWise
 from stoker.planning.source import NoPlan
 
 #: Types whose operations run no user code and change nothing.
@@ -53,45 +54,70 @@ class Varying:
     __slots__ = ()
 
 
-@dataclass(slots=True, eq=False)
 class Ints(Varying):
     """Integers of the type `kind`: `base + shift`. None is further from zero than `bound`."""
 
-    base: NDArray[np.int64]
-    bound: int
-    kind: type = int
-    #: Kept apart, so that `i : i + n` is seen to have one length.
-    shift: int = 0
+    __slots__ = ("_tensor", "base", "bound", "kind", "shift")
 
-    def __post_init__(self) -> None:
-        if self.bound >= 1 << 62:
+    def __init__(
+        self, base: NDArray[np.int64], bound: int, kind: type = int, shift: int = 0
+    ) -> None:
+        if bound >= 1 << 62:
             raise NoPlan("an integer may be too large")
+        self.base = base
+        self.bound = bound
+        self.kind = kind
+        #: Kept apart, so that `i : i + n` is seen to have one length.
+        self.shift = shift
+        self._tensor: torch.Tensor | None = None
 
     @property
     def array(self) -> NDArray[np.int64]:
         return self.base + self.shift if self.shift else self.base
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The same numbers, only to be read."""
+        if self._tensor is None:
+            self._tensor = torch.from_numpy(self.array)
+        return self._tensor
 
 
 class Stacked(Varying):
     """Values of one shape and dtype, stacked in memory that the dataset does not hold."""
 
     ungathered: Ungathered | None = None
+    rowwise: RowWise | None = None
 
-    def __init__(self, stack: Any, dense: bool = True) -> None:
-        """`stack` may be `Ungathered` rows, which are then copied when it is first read."""
+    def __init__(self, stack: Any, dense: bool = True, is_whole: bool = False) -> None:
+        """`stack` may be `Ungathered` or `RowWise`, and is then made when it is first read."""
         #: Whether each sample's own value is known to be contiguous.
         self.dense = dense
+        #: Whether the stack is known to be contiguous, and all of its memory.
+        self.is_whole = is_whole
         if type(stack) is Ungathered:
             self.ungathered = stack
+        elif type(stack) is RowWise:
+            self.rowwise = stack
         else:
             self.stack = stack
 
     @functools.cached_property
     def stack(self) -> Any:
+        if (rows := self.rowwise) is not None:
+            self.rowwise = None
+            return rows.as_tensor() if type(self) is Tensors else rows.as_array()
         assert self.ungathered is not None
         stack = self.ungathered.gathered()
         self.ungathered = None
         return stack
+
+    @property
+    def ndim(self) -> int:
+        """The stack's number of dimensions, for which it need not be made."""
+        if self.rowwise is not None:
+            return len(self.rowwise.shape) + 1
+        return int((self.stack if self.ungathered is None else self.ungathered.rows).ndim)
 
     def viewed(self, view: Callable[[Any], Any]) -> Any:
         """Returns a view of every sample's value, without gathering rows that are still waiting."""

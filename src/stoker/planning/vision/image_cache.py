@@ -97,17 +97,28 @@ class CachedFile:
         self._wants_index = False
 
     def images(self, make_again: Callable[[], Images]) -> Images | None:
-        """Returns the stored image, if there is one. Its pixels are read when they are needed."""
+        """Returns the stored image, if there is one, of which only the part in use will be read.
+
+        It must be read at once, as its room is reused when the file changes.
+        """
         if self._entry is None or self._header is None or not self._entry.body:
             return None
-        _, seconds, shape, info = self._header
-        self._cache.count_hit(self._owner.what, len(self._entry.body), seconds)
+        shape = self._header.shape
         read = functools.partial(self._read, self._entry, shape, make_again)
-        images = Images(read, 0, shape, (shape[1] * 4, 4, 1))
-        if info:
-            images.info = pickle.loads(info)
+        return self._as_hit(Images(read, 0, shape, (shape[1] * 4, 4, 1)))
+
+    def copied_images(self) -> Images | None:
+        """Returns a copy of the stored image, if there is one, which the user's code may keep."""
+        if self._entry is None or self._header is None or not self._entry.body:
+            return None
+        pixels = np.frombuffer(self._entry.body, np.uint8).copy()
+        if not self._store.is_intact(self._entry):
+            self._header = None
+            return None
+        _, width, channels = shape = self._header.shape
+        images = Images(pixels, 0, shape, (width * channels, channels, 1))
         images.can_wait = True
-        return images
+        return self._as_hit(images)
 
     def check_version(self, stream: IO[bytes]) -> None:
         """Forgets the index if the file that has been read is no longer the one that was found."""
@@ -150,6 +161,14 @@ class CachedFile:
             header = _Header(self._version, index.seconds / 2, shape, index.words.tobytes())
             self._store.put(self._key, marshal.dumps(tuple(header)))
         return region
+
+    def _as_hit(self, images: Images) -> Images:
+        assert self._entry is not None
+        assert self._header is not None
+        self._cache.count_hit(self._owner.what, len(self._entry.body), self._header.seconds)
+        if self._header.data:
+            images.info = pickle.loads(self._header.data)
+        return images
 
     def _read(
         self,

@@ -87,6 +87,13 @@ class ImageMaker:
         }
         return maker
 
+    def is_current(self, pictures: Pictures | None) -> bool:
+        """Returns whether its one transform is still that of these images, and is unchanged."""
+        if pictures is None or [*self._runners] != [_key(pictures.transform, pictures)]:
+            return False
+        is_same = not self._recompiles and self._circumstances == circumstances()
+        return is_same and self._all_runners()[0].is_unchanged()
+
     def runners_for(self, pictures: Pictures) -> list[Runner]:
         """Returns one runner for all of the images, or one for each. Raises if there is none."""
         if not self._is_bound and self._circumstances != circumstances():

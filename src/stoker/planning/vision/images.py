@@ -121,7 +121,7 @@ class Images:
             pixel_bytes, channels = (4, 3) if image.mode == "RGB" else (1, 1)
             images = cls(image, 0, (height, width, channels), (width * pixel_bytes, pixel_bytes, 1))
         images._original = images._pixels
-        images.info = image.info.copy()
+        images.info = getattr(image, "_copy_info", image.info.copy)()  # Pillow 13 copies lists too.
         return images
 
     def view(self) -> "Images":
