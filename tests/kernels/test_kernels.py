@@ -21,7 +21,7 @@ from tests.helpers import can_mount, run_script
 from tests.planning.vision.samples import noise
 
 SIDES = st.integers(1, 40) | st.integers(1, 700)
-METHODS = [InterpolationMode.NEAREST, InterpolationMode.BILINEAR, InterpolationMode.BICUBIC]
+METHODS = [InterpolationMode[name] for name in ("NEAREST", "BILINEAR", "BICUBIC", "LANCZOS")]
 
 
 @pytest.mark.skipif(os.environ["NUMBA_BOUNDSCHECK"] != "1", reason="bounds checks are off")

@@ -91,6 +91,7 @@ def pack(source, windows, layout, columns, out, terms, floats):
                     pixels = view(load(source, at, 32), np.uint32)
                     pixels = pixels if gap else (pixels & 255) * 0x010101
                 elif pixel_stride == 3:
+                    prefetch(source, at + 6 * row_stride)  # A cached photo's rows lie apart too.
                     both = _widened(load(source, at, 16), load(source, at + 8, 16))
                     pixels = view(both, np.uint32)
                 else:

@@ -5,13 +5,15 @@ Both passes run down the columns, where rows are vectors. For the horizontal one
 time are transposed into a strip and back. So every buffer must reach as far as an image of 8×8.
 """
 
+import math
+
 import numpy as np
 
 from stoker.kernels.jit import INT, helper, kernel, reads, subroutine, u, writes
 from stoker.kernels.simd import clip, convert, load, shuffler, splat, store, view
 
 #: The last is torch's, for tensors of bytes. It keeps 15 bits of each weight.
-NEAREST, BILINEAR, BICUBIC, TORCH_BILINEAR = range(4)
+NEAREST, BILINEAR, BICUBIC, LANCZOS, TORCH_BILINEAR = range(5)
 
 _BITS = 22
 
@@ -26,11 +28,18 @@ _high_halves = shuffler([4, 5, 6, 7, 12, 13, 14, 15])
 
 def table_length(size: int, new_size: int) -> int:
     """Returns how many numbers `resize` may need for the weights of one pass."""
-    return 4 * size + 7 * new_size
+    return 6 * size + 9 * new_size
+
+
+@helper
+def _sinc(x):
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
 
 
 @helper
 def _weight(x, method):
+    if method == LANCZOS:
+        return _sinc(x) * _sinc(x / 3) if -3.0 <= x < 3.0 else 0.0
     x = -x if x < 0 else x
     if method != BICUBIC:
         return 1.0 - x if x < 1.0 else 0.0
@@ -44,7 +53,10 @@ def _weigh(size, new_size, method, table):
     """Lists for each new row its first source row, how many it reads, and their weights."""
     scale = size / new_size
     spread = scale if scale > 1.0 else 1.0
-    support, inverse = (2 if method == BICUBIC else 1) * spread, 1.0 / spread
+    support, inverse = (
+        (3 if method == LANCZOS else 2 if method == BICUBIC else 1) * spread,
+        1.0 / spread,
+    )
     nearest = scale * 0.5
     bits = _BITS
     # torch's precision depends on the largest weight, so it takes a second round.

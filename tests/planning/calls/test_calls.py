@@ -217,7 +217,7 @@ def test_rewritten_code_means_what_it_did(name):
         "resize([150, 160], 2)",
         "resize(size=(200, 30), resample=Image.Resampling.BILINEAR)",
         "resize((160, 170))",
-        "resize((90, 90), Image.LANCZOS)",
+        "resize((90, 90), Image.HAMMING)",
         "resize((90, 90), 2, (1, 1, 50, 50))",
         "resize((40, 40), reducing_gap=2.0)",
         "resize((90, 90), True)",

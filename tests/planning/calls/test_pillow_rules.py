@@ -33,7 +33,9 @@ ARGUMENTS = {
     "convert": dict(mode=st.sampled_from(["RGB", "L"])),
     "crop": dict(box=st.tuples(*[st.floats(-9, 0.4)] * 2, SIDES, SIDES.map(np.int64))),
     "transpose": dict(method=st.sampled_from([0, 1, Image.ROTATE_180])),
-    "resize": dict(size=st.tuples(st.integers(91, 200), SIDES), resample=METHODS),
+    "resize": dict(
+        size=st.tuples(st.integers(91, 200), SIDES), resample=METHODS | st.just(Image.LANCZOS)
+    ),
     "transform": dict(
         size=SIZES,
         method=st.just(Image.AFFINE),

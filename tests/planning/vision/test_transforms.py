@@ -261,7 +261,7 @@ def test_a_change_is_seen_when_torch_would_see_it(change, options):
 @pytest.mark.parametrize(
     ("step", "why"),
     [
-        (transforms.Resize(9, InterpolationMode.LANCZOS), "lanczos interpolation is not fused"),
+        (transforms.Resize(9, InterpolationMode.HAMMING), "hamming interpolation is not fused"),
         (transforms.Pad(-1), "padding=-1 is not fused"),
         (transforms.Pad(1, fill=300), "fill=300 is not fused"),
         (transforms.RandomPerspective(), "it has no kernel"),
@@ -274,10 +274,10 @@ def test_a_change_is_seen_when_torch_would_see_it(change, options):
 def test_explain_says_which_stage_runs_as_written_and_why(step, why):
     dataset = cifar(training(step))
     first, middle, last = str(stoker.DataLoader(dataset).explain()).splitlines()[2:5]
-    assert first.split("  ")[2] == "RandomCrop + RandomHorizontalFlip"
+    assert "RandomCrop + RandomHorizontalFlip   " in first
     assert "as written" in middle
     assert why in middle
-    assert last.split("  ")[2] == "ToTensor + Normalize"
+    assert last.lstrip().startswith("ToTensor + Normalize")
     check(dataset, level="partial")
 
 

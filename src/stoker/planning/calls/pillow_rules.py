@@ -33,6 +33,7 @@ MIN_PIXELS = 80 * 80
 
 _BILINEAR, _BICUBIC = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC
 _METHODS = {_BILINEAR: resample.BILINEAR, _BICUBIC: resample.BICUBIC}
+_RESIZING = _METHODS | {Image.Resampling.LANCZOS: resample.LANCZOS}
 _FLIPS = (
     Image.Transpose.FLIP_LEFT_RIGHT,
     Image.Transpose.FLIP_TOP_BOTTOM,
@@ -160,9 +161,9 @@ def _size(size: Any) -> tuple[int, int]:
     return height, width
 
 
-def _method(method: Any) -> int:
-    require(type(method) in (int, Image.Resampling) and method in _METHODS)
-    return _METHODS[method]
+def _method(method: Any, known: dict[Any, int] = _METHODS) -> int:
+    require(type(method) in (int, Image.Resampling) and method in known)
+    return known[method]
 
 
 def _fill(images: Images, fill: Any) -> int:
@@ -208,11 +209,17 @@ def transpose(images: Images, /, method: Any) -> None:
     images.flip_vertically(method != Image.Transpose.FLIP_LEFT_RIGHT)
 
 
-@rule(Image.Image, "resize", ((40, 120),), ((130, 30), _BILINEAR), ((57, 61), _BILINEAR))
+@rule(
+    Image.Image,
+    "resize",
+    ((40, 120),),
+    ((130, 30), _BILINEAR),
+    ((57, 161), Image.Resampling.LANCZOS),
+)
 def resize(images: Images, /, size: Any, resample: Any = None) -> None:
     height, width = _size(size)
     _require_large(images, height * width)
-    method = _method(_BICUBIC if resample is None else resample)
+    method = _method(_BICUBIC if resample is None else resample, _RESIZING)
     require(pass_order())
     Resizer(method).resize(images, height, width)
 

@@ -99,7 +99,7 @@ class BatchPlan:
         if self.collation is not None:
             return self.collation.level
         maker = self._compiled.maker
-        is_partial = self._compiled.has_own_collate or (maker and maker.reads_shared_memory)
+        is_partial = self._compiled.has_own_collate or (maker and not maker.is_full)
         return "partial" if is_partial else "full"
 
     @property
@@ -235,9 +235,8 @@ class BatchPlan:
             from stoker.planning.vision.image_maker import ImageMaker
 
             compiled.has_own_collate = not is_default or collation.has_additions()
-            examples = compiled.program.found.transformed
             compiled.maker = ImageMaker(
-                examples, self._cache, collated=not compiled.has_own_collate
+                compiled.program, self._cache, collated=not compiled.has_own_collate
             )
         elif not is_default:
             is_table = extensions.is_table(self._innermost)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,17 @@ from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs.pictures import Pictures
+from stoker.planning.programs.program import Program
 from stoker.planning.programs.values import Objects
 from stoker.planning.source import CHANGED, GiveWay, NoPlan
+from stoker.planning.vision.batched_prefix import BatchedPrefix
+from stoker.planning.vision.isolation import are_isolated
 from stoker.planning.vision.pipeline import Pipeline
-from stoker.planning.vision.random_sources import DrawingFrom, drawing_in_turn
+from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, drawing_in_turn
 from stoker.planning.vision.runner import Rows, Runner, describe
-from stoker.planning.vision.steps import for_user
+from stoker.planning.vision.steps import AsWritten, for_user
 from stoker.planning.vision.watch import check_circumstances, circumstances
+from stoker.planning.vision.whole_batch import MAX_PIXELS
 from stoker.transport.pool import Pool
 
 # A transform that changes more often in an epoch would spend longer on probes than it gains.
@@ -32,23 +37,31 @@ _Key = tuple[int, int | None, bool]
 class ImageMaker:
     """Compiles each transform that is given a dataset's images, or raises `NoPlan`."""
 
-    def __init__(self, examples: list[Pictures], cache: Cache | None, *, collated: bool) -> None:
+    def __init__(self, program: Program, cache: Cache | None, *, collated: bool) -> None:
         """`collated` says that the images go to default collation, and not to the user's code."""
         check_circumstances()
         self._circumstances = circumstances()
+        self._program = program
         self._cache = cache
         self._collated = collated
         self._recompiles = 0
         self._is_bound = False
+        #: Set if the plan was made with no step of the user's, and so may be given none.
+        self._is_fused = False
         #: Each transform with its runner.
         self._runners: dict[_Key, tuple[Any, Runner]] = {}
-        for pictures in examples:
+        for pictures in program.found.transformed:
             if _key(pictures.transform, pictures) not in self._runners:
                 self._compile(pictures.transform, pictures)
         runners = self._all_runners()
         self.has_files = any(runner.reader for runner in runners)
-        #: If so, a bound plan would keep the values that it first read.
-        self.reads_shared_memory = any(r.pipeline.watch.reads_shared_memory for r in runners)
+        self._is_fused = all(runner.pipeline.is_fused for runner in runners)
+        #: Whether it runs no user code, and reads no shared memory, which a bound plan would miss.
+        self.is_full = self._is_fused and not any(
+            runner.pipeline.watch.reads_shared_memory for runner in runners
+        )
+        #: Set once the user's transform has been seen to draw from torch.
+        self._draws_between = False
         # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
         # spend more time handing it over than working, so they take turns up to the one kernel.
         computes = any(runner.pipeline.computes for runner in runners)
@@ -92,7 +105,7 @@ class ImageMaker:
         if pictures is None or [*self._runners] != [_key(pictures.transform, pictures)]:
             return False
         is_same = not self._recompiles and self._circumstances == circumstances()
-        return is_same and self._all_runners()[0].is_unchanged()
+        return is_same and self._is_fused and self._all_runners()[0].is_unchanged()
 
     def runners_for(self, pictures: Pictures) -> list[Runner]:
         """Returns one runner for all of the images, or one for each. Raises if there is none."""
@@ -122,23 +135,32 @@ class ImageMaker:
         A batch of small images has been drawn for by then. The function returns what stands for
         each image that was not skipped, or nothing if it has filled the rows at once.
         """
-        if pictures.places is not None and len(runners) == 1:
-            whole = runners[0].whole_batch
-            made = whole.run(pictures.sources, pictures.places, generator, sample_loop.seeds)
-            if made is not None:
-                if rows is None:
-                    return lambda: made.lookup.samples(made.images)
-                return rows.filler(made)
+        seeds = sample_loop.seeds
+        prefix = None
+        if pictures.places is not None and len(runners) == 1 and not self._draws_between:
+            is_fused = runners[0].pipeline.is_fused
+            drawn = generator if is_fused else torch.Generator().set_state(generator.get_state())
+            if batch := runners[0].whole_batch.run(pictures.sources, pictures.places, drawn, seeds):
+                made, draws = batch
+                if is_fused:
+                    return rows.filler(made) if rows else lambda: made.lookup.samples(made.images)
+                prefix = BatchedPrefix(made, draws, generator, is_seeded=seeds is not None)
         sources = pictures.each_source()
-        jobs = [*zip(runners * len(sources), sources, strict=False)]
         finish = for_user if rows is None else rows.write
 
+        def make(rng: OneAtATime, position: int) -> Any:
+            runner = runners[position % len(runners)]
+            if prefix is None or (tensor := prefix.take(position)) is None:
+                return runner.run(sources[position], rng, finish)
+            return finish(runner.pipeline.run(tensor, runner.pipeline.steps[1:], rng))
+
         def make_in_turn() -> list[Any]:
-            alone = sample_loop.seeds is None
-            with drawing_in_turn(generator, len(jobs), alone=alone) as rng:
-                images = sample_loop.each(
-                    FunctionDataset(lambda job: job[0].run(job[1], rng, finish)), jobs
-                )
+            alone = seeds is None and self._is_fused
+            with drawing_in_turn(generator, len(sources), alone=alone) as rng:
+                maker = FunctionDataset(functools.partial(make, rng))
+                images = sample_loop.each(maker, range(len(sources)))
+            if prefix is not None and prefix.is_void and not sample_loop.failed:
+                self._draws_between = True
             return sample_loop.without_skipped(images)
 
         return make_in_turn
@@ -153,6 +175,7 @@ class ImageMaker:
     def _current(self, transform: Any, pictures: Pictures) -> Runner:
         _, runner = self._runners.get(_key(transform, pictures), (None, None))
         if runner is not None and (self._is_bound or runner.is_unchanged()):
+            self._check_own_steps(runner.pipeline, pictures)
             return runner
         if self._is_bound or self._recompiles == _MAX_RECOMPILES:
             raise GiveWay(CHANGED)
@@ -161,13 +184,27 @@ class ImageMaker:
 
     def _compile(self, transform: Any, pictures: Pictures) -> Runner:
         pipeline = Pipeline(transform, pictures.channels or 3, collated=self._collated)
-        if why := pipeline.why_not_fused():
-            raise NoPlan(why)
+        self._check_own_steps(pipeline, pictures)
         key = _key(transform, pictures)
         number = [*self._runners, key].index(key)
         runner = Runner(pipeline, self._cache, files=pictures.are_files, number=number)
         self._runners[key] = transform, runner
         return runner
+
+    def _check_own_steps(self, pipeline: Pipeline, pictures: Pictures) -> None:
+        """Raises `NoPlan` unless the steps that are not fused may run after the batch's reads.
+
+        Larger images gain as much from a `CallPlan`, which also has rules for such steps' calls.
+        """
+        if not (own := [step.transform for step in pipeline.steps if isinstance(step, AsWritten)]):
+            return
+        is_small = pictures.places is not None and pictures.sources[0, ..., 0].size <= MAX_PIXELS
+        reads = self._program.found.reads
+        read = {id(each) for read in reads for each in (read.owner, read.value)}
+        read |= pipeline.fused_ids
+        gains = is_small and len(own) < len(pipeline.steps)
+        if self._is_fused or not (gains and are_isolated(own, read)):
+            raise NoPlan(pipeline.why_not_fused())
 
 
 def _key(transform: Any, pictures: Pictures) -> _Key:

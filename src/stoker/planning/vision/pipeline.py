@@ -70,6 +70,8 @@ class Pipeline:
                 written[leave.place] = leave.why
         kept = [each for place, (each, _) in enumerate(originals) if place not in written]
         fused = {id(inner): inner for each in kept for inner in walk(each)}
+        #: The `id` of each of the user's transform objects that a stage stands in for.
+        self.fused_ids = set(fused)
         called = [each for each in watched if id(each) not in fused and not is_compose(each)]
         self.watch = Watch(transform, [*fused.values()], called)
         #: Whether it is quicker than the transform on an image that is already Pillow's.

@@ -21,7 +21,7 @@ from stoker.sampling.orders import Block
 from stoker.transport.segments import Bytes
 
 # Larger images go one at a time, so that what lies between two stages stays in the cache.
-_MAX_PIXELS = 96 * 96
+MAX_PIXELS = 96 * 96
 
 
 class _Trial(NamedTuple):
@@ -33,12 +33,13 @@ class _Trial(NamedTuple):
 
 
 class WholeBatchRunner:
-    """Runs a pipeline on many images at once, where all of its stages can."""
+    """Runs a pipeline's first fused steps on many images at once, where all their stages can."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         steps = pipeline.steps
         self._batching = Batching.NONE
-        if len(steps) == 1 and isinstance(run := steps[0], Fused) and run.lookups:
+        run = steps[0]
+        if isinstance(run, Fused) and run.lookups and (len(steps) == 1 or not run.erases):
             self._run = run
             self._batching = min((s.batching for s, _ in run.stages), default=Batching.WHOLE)
         #: By an image's shape. None if such images go in turn.
@@ -46,8 +47,11 @@ class WholeBatchRunner:
 
     def run(
         self, pixels: Bytes, places: Block, generator: torch.Generator, seeds: Seeds | None
-    ) -> Pending | None:
-        """Transforms `pixels[places]`. Returns None, before any draw, if they must go in turn."""
+    ) -> tuple[Pending, list[int]] | None:
+        """Transforms `pixels[places]`, and counts each image's draws.
+
+        Returns None, before any draw, if they must go in turn.
+        """
         count = len(places)
         if self._batching is Batching.NONE or count < 2:
             return None
@@ -55,33 +59,38 @@ class WholeBatchRunner:
             self._trials[shape] = _try(self._run, pixels[0])
         if (trial := self._trials[shape]) is None:
             return None
-        drawn = self._draw(trial, count, generator, seeds)
+        drawn, counts = self._draw(trial, count, generator, seeds)
         images = Images.of_array(pixels, places)
         for (stage, _, _), params in zip(trial.stages, drawn, strict=True):
             stage.apply(images, *params)
-        return Pending(images, self._run.lookups[Image.Image], self._run.erases)
+        return Pending(images, self._run.lookups[Image.Image], self._run.erases), counts
 
     def _draw(
         self, trial: _Trial, count: int, generator: torch.Generator, seeds: Seeds | None
-    ) -> list[Params]:
-        """Returns each stage's draws for the whole batch."""
+    ) -> tuple[list[Params], list[int]]:
+        """Returns each stage's draws for the whole batch, and how many each image has taken."""
+        counts = [trial.draws] * count
         if self._batching is Batching.WHOLE:
             if seeds is None or not trial.draws:
-                return _draw_each(trial, WholeBatch(generator, count, trial.draws))
+                return _draw_each(trial, WholeBatch(generator, count, trial.draws)), counts
             if SeededBatch.can_take(trial.draws):
-                return _draw_each(trial, SeededBatch(seeds.of_samples(count), trial.draws))
-        if seeds is None:
-            ahead = ReadAhead(generator, count * (trial.draws + 8))
-            rows = [_draw_each(trial, ahead) for _ in range(count)]
-            ahead.synchronised()
-        else:
-            rng = OneAtATime(torch.Generator())
-            rows = []
-            for seed in seeds.of_samples(count).tolist():
-                rng.synchronised().manual_seed(seed)
-                rows.append(_draw_each(trial, rng))
+                return _draw_each(trial, SeededBatch(seeds.of_samples(count), trial.draws)), counts
+        rng = (
+            OneAtATime(torch.Generator())
+            if seeds
+            else ReadAhead(generator, count * (trial.draws + 8))
+        )
+        numbers = seeds.of_samples(count).tolist() if seeds else None
+        rows = []
+        for position in range(count):
+            if numbers:
+                rng.synchronised().manual_seed(numbers[position])
+            before = rng.taken
+            rows.append(_draw_each(trial, rng))
+            counts[position] = rng.taken - before
+        rng.synchronised()
         columns = zip(trial.stages, zip(*rows, strict=True), strict=True)
-        return [stage.stack([*column]) for (stage, _, _), column in columns]
+        return [stage.stack([*column]) for (stage, _, _), column in columns], counts
 
 
 def _draw_each(trial: _Trial, rng: RandomSource) -> list[Params]:
@@ -99,6 +108,6 @@ def _try(run: Fused, pixels: Bytes) -> _Trial | None:
             stage.run(images, rng)
         except Refused:
             return None
-        if stage.computes and max(area, images.height * images.width) > _MAX_PIXELS:
+        if stage.computes and max(area, images.height * images.width) > MAX_PIXELS:
             return None
     return _Trial(stages, rng.taken)

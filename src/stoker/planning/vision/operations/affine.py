@@ -16,6 +16,8 @@ Matrix = Sequence[float]
 
 def check_method(method: int) -> None:
     """Raises `NoPlan` if this interpolation cannot match the installed Pillow."""
+    if method == resample.LANCZOS:
+        raise NoPlan("Pillow has Lanczos interpolation only for resizing")
     if method != resample.NEAREST and rounding.of_pillow() != "separate":
         raise NoPlan("the installed Pillow fuses multiplication and addition, which shows here")
 

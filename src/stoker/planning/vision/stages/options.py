@@ -11,7 +11,7 @@ from stoker.planning.source import NoPlan
 from stoker.planning.vision.images import packed_pixel
 
 # In the order of the kernels' constants.
-_METHODS = ("nearest", "bilinear", "bicubic")
+_METHODS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
 def is_v2(transform: Any) -> bool:
@@ -53,7 +53,9 @@ def fill_of(transform: Any, channels: int) -> int:
 def interpolation_of(transform: Any) -> int:
     """Returns the transform's interpolation as one of `resample`'s methods."""
     mode = transform.interpolation
-    name = {0: "nearest", 2: "bilinear", 3: "bicubic"}.get(mode, getattr(mode, "value", mode))
+    name = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}.get(
+        mode, getattr(mode, "value", mode)
+    )
     name = "nearest" if name == "nearest-exact" else name
     if name not in _METHODS:
         raise NoPlan(f"{name} interpolation is not fused")
