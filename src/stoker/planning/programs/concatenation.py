@@ -147,6 +147,8 @@ class _Join:
         return type(values[0])(out, all([value.dense for value in values]))
 
     def _pictures(self, values: list[Pictures]) -> Pictures:
+        if any(value.earlier_views for value in values):
+            raise NoPlan("a ConcatDataset of samples with several views is not batched")
         if len({(value.channels, value.are_files) for value in values}) > 1:
             raise NoPlan(_PARTS_DIFFER)
         first = values[0]

@@ -10,7 +10,7 @@ from stoker.planning.attributes import MISSING
 from stoker.planning.programs import extensions, indexing
 from stoker.planning.programs.concatenation import Concatenation
 from stoker.planning.programs.evaluator import Evaluator
-from stoker.planning.programs.pictures import Pictures, only_picture
+from stoker.planning.programs.pictures import Pictures, last_picture
 from stoker.planning.programs.reads import batch_method, special_method
 from stoker.planning.programs.values import Arrays, Ints, Local, Tensors, Varying
 from stoker.planning.source import NoPlan
@@ -49,9 +49,9 @@ class DatasetEvaluator(Evaluator):
         """Returns `dataset[index]`."""
         return self._subscript(dataset, index)
 
-    def only_picture(self) -> Pictures | None:
+    def last_picture(self) -> Pictures | None:
         """Returns the images that are still to be made, if there are any."""
-        return self._run(only_picture, Local(self.pictures)) if self.pictures else None
+        return self._run(last_picture, Local(self.pictures)) if self.pictures else None
 
     def _inline(self, function: Any, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         if function.__name__ != "__getitem__" or keywords or len(arguments) != 2:

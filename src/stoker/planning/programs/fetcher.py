@@ -70,8 +70,10 @@ class Compiled:
         made = (
             Uncollated(result, count) if self.has_own_collate else Assembly(result, count, collate)
         )
-        if made.pictures != (() if pictures is None else (pictures,)):
-            raise NoPlan("images are compiled if the transformed one is returned, once")
+        views = () if pictures is None else pictures.views
+        if len(made.pictures) != len(views) or {*made.pictures} != {*views}:
+            raise NoPlan("images are batched if each transformed one is returned, once")
+        made.pictures = views
         return made
 
 
@@ -136,25 +138,39 @@ class BatchFetcher:
         self._misses += self._loop.fallback != self._too_small
 
     def _with_images(self, maker: "ImageMaker", indices: Any, collate: Any) -> Any:
-        loop = self._loop
         with maker.lock:
             try:
                 self._check(indices)
                 made: Any = self._compiled.evaluate(indices, self._pool, collate)
-                (pictures,) = made.pictures
-                runners = maker.runners_for(pictures)
+                pictures = made.pictures[-1]
+                if pictures.earlier_views:
+                    views = maker.batched_views(pictures, self._loop)
+                else:
+                    runners = maker.runners_for(pictures)
             except Exception as error:
                 self._give_way(error)
                 made = None
             else:
                 self._misses = 0
                 rows = None
-                if type(made) is Assembly:
-                    rows = maker.rows(pictures, self._pool, as_bytes=self._spec.sends_bytes)
-                make = maker.begin(pictures, runners, rows, self._generator, loop)
+                if pictures.earlier_views:
+                    make = maker.begin_views(views, self._pool, self._generator, self._loop.seeds)
+                else:
+                    if type(made) is Assembly:
+                        rows = maker.rows(pictures, self._pool, as_bytes=self._spec.sends_bytes)
+                    make = maker.begin(pictures, runners, rows, self._generator, self._loop)
         if made is None:
             return self._own_code(indices)
-        images = make()
+        if not pictures.earlier_views:
+            return self._finish(made, make(), rows, indices, collate)
+        batch = made.batch
+        for view, images in zip(made.pictures, make(), strict=True):
+            batch = replaced(batch, view, images)
+        return batch
+
+    def _finish(self, made: Any, images: list[Any], rows: Any, indices: Any, collate: Any) -> Any:
+        """Returns the batch with its one image for each sample, less the skipped samples."""
+        loop = self._loop
         if loop.failed:
             kept = loop.without_skipped([*to_user_indices(indices)])
             made = self._compiled.evaluate(kept, self._pool, collate)

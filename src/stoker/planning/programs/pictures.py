@@ -36,6 +36,13 @@ class Pictures(Varying):
     files: OpenFiles | None = None
     #: With an array of many images: which one each sample has.
     places: Any = None
+    #: The other images of the same samples, which are transformed before this one.
+    earlier_views: tuple["Pictures", ...] = ()
+
+    @property
+    def views(self) -> tuple["Pictures", ...]:
+        """All the samples' transformed images, in the order of their draws."""
+        return *self.earlier_views, self
 
     @property
     def are_files(self) -> bool:
@@ -110,13 +117,15 @@ def transformed(transform: Any, arguments: list[Any]) -> Pictures:
     return Pictures(value.sources, value.channels, transform, places=value.places)
 
 
-def only_picture(count: int, steps: Local) -> Pictures:
-    """Returns the last of all that was opened or made, if that is one image, transformed once."""
+def last_picture(count: int, steps: Local) -> Pictures:
+    """Returns the last of all that was opened or made: a file's one image, or a view of arrays."""
     *earlier, last = steps.members
+    views = [view for step in earlier if getattr(step, "transform", None) for view in step.views]
     # Opening can fail, so even a file that is not used has to be this image's.
     sources = [step.paths if type(step) is OpenFiles else step.sources for step in steps.members]
-    is_one_chain = all(each is sources[0] for each in sources)
-    transforms = [getattr(step, "transform", None) for step in earlier]
-    if not is_one_chain or any(transforms) or type(last) is not Pictures or not last.transform:
-        raise NoPlan("images are compiled if one is opened and given to one transform")
+    are_arrays = all(type(each) is np.ndarray for each in sources)
+    is_one_chain = not views and all(each is sources[0] for each in sources)
+    if not (are_arrays or is_one_chain) or type(last) is not Pictures or not last.transform:
+        raise NoPlan("a file is batched if it is opened and given to one transform")
+    last.earlier_views = *views, *last.earlier_views
     return last

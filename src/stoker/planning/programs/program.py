@@ -70,7 +70,7 @@ class Program:
         found = evaluator.found
         found.codes[libraries.of_indexing()] = None
         result = (evaluator.sample if self._is_part else evaluator.fetch)(self.dataset, index)
-        images = evaluator.only_picture()
+        images = evaluator.last_picture()
         if self._frozen is not None and not found.is_complete:
             raise NoPlan("it reads more than it did when the epoch began")
         if images is not None and not found.transformed:

@@ -24,7 +24,8 @@ from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, drawi
 from stoker.planning.vision.runner import Rows, Runner, describe
 from stoker.planning.vision.steps import AsWritten, for_user
 from stoker.planning.vision.watch import check_circumstances, circumstances
-from stoker.planning.vision.whole_batch import MAX_PIXELS
+from stoker.planning.vision.whole_batch import MAX_PIXELS, Views, run_whole_batch
+from stoker.randomness.seeds import Seeds
 from stoker.transport.pool import Pool
 
 # A transform that changes more often in an epoch would spend longer on probes than it gains.
@@ -50,9 +51,12 @@ class ImageMaker:
         self._is_fused = False
         #: Each transform with its runner.
         self._runners: dict[_Key, tuple[Any, Runner]] = {}
-        for pictures in program.found.transformed:
+        for pictures in (view for last in program.found.transformed for view in last.views):
             if _key(pictures.transform, pictures) not in self._runners:
                 self._compile(pictures.transform, pictures)
+        for pictures in program.found.transformed:
+            if pictures.earlier_views:
+                self.batched_views(pictures)
         runners = self._all_runners()
         self.has_files = any(runner.reader for runner in runners)
         self._is_fused = all(runner.pipeline.is_fused for runner in runners)
@@ -137,11 +141,11 @@ class ImageMaker:
         """
         seeds = sample_loop.seeds
         prefix = None
-        if pictures.places is not None and len(runners) == 1 and not self._draws_between:
+        if len(runners) == 1 and not self._draws_between:
             is_fused = runners[0].pipeline.is_fused
             drawn = generator if is_fused else torch.Generator().set_state(generator.get_state())
-            if batch := runners[0].whole_batch.run(pictures.sources, pictures.places, drawn, seeds):
-                made, draws = batch
+            if batch := run_whole_batch([(runners[0].whole_batch, pictures)], drawn, seeds):
+                (made,), draws = batch
                 if is_fused:
                     return rows.filler(made) if rows else lambda: made.lookup.samples(made.images)
                 prefix = BatchedPrefix(made, draws, generator, is_seeded=seeds is not None)
@@ -164,6 +168,38 @@ class ImageMaker:
             return sample_loop.without_skipped(images)
 
         return make_in_turn
+
+    def batched_views(self, last: Pictures, sample_loop: SampleLoop | None = None) -> Views:
+        """Returns each of the samples' views with its runner. Raises if they would go in turn.
+
+        Those are left to a `CallPlan`, which decodes a file once for all of its views.
+        """
+        views = []
+        for pictures in last.views:
+            (runner,) = self.runners_for(pictures)
+            is_fused = runner.pipeline.is_fused and self._collated
+            if not (is_fused and runner.whole_batch.trial(pictures)):
+                raise NoPlan("several views are batched if they are small and wholly fused")
+            views.append((runner.whole_batch, pictures))
+        if sample_loop is not None and (sample_loop.failed or len(last.places) < 2):
+            raise GiveWay("it has too few samples to make their views together")
+        return views
+
+    def begin_views(
+        self, views: Views, pool: Pool, generator: torch.Generator, seeds: Seeds | None
+    ) -> Callable[[], list[Any]]:
+        """Draws for samples that have several views, and returns what makes each view's batch."""
+        batch = run_whole_batch(views, generator, seeds)
+        assert batch is not None
+        rows = [self.rows(pictures, pool, as_bytes=False) for _, pictures in views]
+        fillers = list(map(Rows.filler, rows, batch[0]))
+
+        def fill() -> list[Any]:
+            for filler in fillers:
+                filler()
+            return [each.batch for each in rows]
+
+        return fill
 
     def drawing_from(self, generator: torch.Generator) -> DrawingFrom:
         """For a batch that a thread leaves to the dataset's own code."""
