@@ -1,4 +1,4 @@
-"""An opened JPEG is decoded only where it is used, and no code can tell."""
+"""An opened file is decoded by Stoker, a JPEG only where it is used, and no code can tell."""
 
 import copy
 import io
@@ -8,11 +8,11 @@ import textwrap
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision import jpeg, jpeg_crops, png
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import define
 from tests.planning.vision.samples import picture
@@ -178,3 +178,33 @@ def test_an_image_is_independent_of_its_file_and_of_other_images(paths, lines, c
     arguments = reading(paths, textwrap.dedent(lines))
     arguments()["dataset"].own = str(tmp_path / "own.jpg")
     assert_parity(arguments, [None] * 3, compiled=True, cache=cache)
+
+
+@pytest.fixture(scope="module")
+def pngs(tmp_path_factory):
+    """An RGB and a grey file with text, and one that has its text after its pixels."""
+    root = tmp_path_factory.mktemp("pngs")
+    (text := PngImagePlugin.PngInfo()).add_text("note", "a text")
+    for name, mode in (("a", "RGB"), ("b", "L"), ("c", "RGB")):
+        picture(100, 120).convert(mode).save(root / f"{name}.png", pnginfo=text)
+    raw = (root / "c.png").read_bytes()
+    start, stop = raw.index(b"tEXt") - 4, raw.index(b"IDAT") - 4
+    (root / "c.png").write_bytes(raw[:start] + raw[stop:-12] + raw[start:stop] + raw[-12:])
+    return sorted(root.iterdir())
+
+
+@pytest.mark.parametrize("opening", ["as opened", "loaded"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "x = image.crop((5, 6, 70, 80))\nx.putpixel((0, 0), 9)",
+        "x = image.resize((90, 100))\nx.info['text'] = image.text",
+        "x = self.crop(image)\nimage.paste(1, (0, 0, 50, 50))",
+        "x = Image.fromarray(np.array(image))\nimage.seek(0)",
+    ],
+)
+def test_a_png_that_is_not_converted_at_once(pngs, opening, use, monkeypatch):
+    heights, decode = [], png.decode
+    monkeypatch.setattr(png, "decode", lambda file: heights.append(file.height) or decode(file))
+    assert_parity(reading(pngs, OPENINGS[opening], use, SEEN), [None])
+    assert heights == [100, 100]

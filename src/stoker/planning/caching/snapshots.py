@@ -129,23 +129,33 @@ def load(description: Any, body: memoryview, resolve: Callable[[Any], Any]) -> A
         at += length
     by_place = dict(loaded)
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            match key:
-                case "array", place:
-                    return by_place[place]
-                case "image", place, info, palette:
-                    if palette is not None:
-                        pictures[place].putpalette(*palette[1:])
-                        pictures[place].load()
-                        pictures[place].palette = palette[0]
-                    pictures[place].info = info
-                    return pictures[place]
-                case "nan", module:
-                    return sys.modules[module].nan
-            return resolve(key[1])
+    def persistent_load(key: Any) -> Any:
+        match key:
+            case "array", place:
+                return by_place[place]
+            case "image", place, info, palette:
+                if palette is not None:
+                    pictures[place].putpalette(*palette[1:])
+                    pictures[place].load()
+                    pictures[place].palette = palette[0]
+                pictures[place].info = info
+                return pictures[place]
+            case "nan", module:
+                return sys.modules[module].nan
+        return resolve(key[1])
 
-    return Unpickler(io.BytesIO(stream)).load()
+    return _Unpickler(stream, persistent_load).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    """Gives each persistent id to a function."""
+
+    def __init__(self, stream: bytes, look_up: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(stream))
+        self._look_up = look_up
+
+    def persistent_load(self, key: Any) -> Any:
+        return self._look_up(key)
 
 
 class _Pickler(pickle.Pickler):

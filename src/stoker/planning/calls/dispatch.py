@@ -74,7 +74,7 @@ def opener(function: Any) -> Any:
 
 
 def load_later(image: Any) -> bool:
-    """Stands in for the `load` of an opened JPEG. Returns False if it has done nothing."""
+    """Stands in for the `load` of an opened file. Returns False if it has done nothing."""
     dispatcher = ACTIVE.get()
     if dispatcher is None or dispatcher.opening is None or not dispatcher.opening.load(image):
         return False

@@ -19,8 +19,8 @@ from stoker.planning.caching import recording
 from stoker.planning.caching.cache import Cache
 from stoker.planning.calls.dispatch import DECLINED, unmemoized
 from stoker.planning.patches import combined, library_code
-from stoker.planning.vision import deferred, jpeg, jpeg_crops, pillow_memory
-from stoker.planning.vision.decoding import File, current_decoder, images_of, of_jpeg
+from stoker.planning.vision import deferred, jpeg, jpeg_crops, pillow_memory, png
+from stoker.planning.vision.decoding import ACTED_ON, File, current_decoder, images_of, of_jpeg
 from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Box, Decode, Images, Region
 from stoker.planning.vision.libraries import of_decoding
@@ -29,18 +29,19 @@ from stoker.transport.segments import Bytes
 
 _PATHS = (str, pathlib.PosixPath, pathlib.WindowsPath)
 _STREAMS = (io.BufferedReader, io.BytesIO)
+_LOADED_MODES = {JpegImageFile: ("RGB",), PngImageFile: ("RGB", "L")}
 # After a file has been used twice, as for two views, this many more are decoded whole at once.
 _WHOLE_AFTER_REUSE = 8
 
 
 class OpenRule:
-    """Stands in for an `Image.open` that `single_use` has found, and for an opened JPEG's `load`.
+    """Stands in for an `Image.open` that `single_use` has found, and for an opened file's `load`.
 
     Raises `NoPlan` if Pillow's code for opening, converting or copying is replaced.
     """
 
     def __init__(self, cache: Cache | None) -> None:
-        roots = (PngImageFile, "copy"), (JpegImageFile, "copy"), (JpegImageFile, "load")
+        roots = [(kind, name) for kind in _LOADED_MODES for name in ("copy", "load")]
         self._code = combined(library_code((*roots, (Image, "new"))), of_decoding())
         self.original = Image.open
         self._decoder = current_decoder()
@@ -70,21 +71,29 @@ class OpenRule:
         return image
 
     def load(self, image: Any) -> bool:
-        """Leaves an opened JPEG as its `load` would, but with pixels that are yet to be decoded."""
-        if type(image) is not JpegImageFile or not image.tile or image.mode != "RGB":
+        """Leaves an opened file as its `load` would. A JPEG's pixels are yet to be decoded then."""
+        modes = _LOADED_MODES.get(type(image))
+        if modes is None or image.mode not in modes or not image.tile:
             return False
-        if image.decoderconfig or type(image.fp) not in _STREAMS or not _loads_as_expected():
+        if image.decoderconfig or type(image.fp) not in _STREAMS:
             return False
-        if not self._code.is_unchanged():
+        if not (_loads_as_expected(image.format) and self._code.is_unchanged()):
             return False
-        cached, found = self._find(image.fp)
-        if isinstance(found, jpeg.File) and jpeg.cannot_fail(found):
-            # The user's code may have edited the image's own `info`.
-            info = None if cached is None else self._decoder.info_of(found)
-            found = self._undecoded(found, info or {}, None if info is None else cached)
+        found: Images | File | None
+        if type(image) is JpegImageFile:
+            cached, found = self._find(image.fp)
+            if isinstance(found, jpeg.File) and jpeg.cannot_fail(found):
+                # The user's code may have edited the image's own `info`.
+                info = None if cached is None else self._decoder.info_of(found)
+                found = self._undecoded(found, info or {}, None if info is None else cached)
+        else:
+            # A stored PNG may have text after its pixels, so `caching.pixels` keeps those.
+            is_plain = self._cache is None and ACTED_ON.isdisjoint(image.info)
+            file = self._find(image.fp)[1] if is_plain else None
+            found = images_of(file) if isinstance(file, png.File) else None
         if not isinstance(found, Images) or (found.width, found.height) != image.size:
             return False
-        found.channels = 3
+        found.channels = len(image.mode)
         _mark_as_loaded(image)
         deferred.defer(image, found)
         return True
@@ -226,21 +235,26 @@ def _offer(cached: CachedFile | None, images: Images, start: float) -> None:
 
 
 def _mark_as_loaded(image: Any) -> None:
-    """Does to an opened JPEG's attributes what its `load` does."""
+    """Does to an opened file's attributes what its `load` does."""
     vars(image).pop("load", None)
     image.map = None
     image.tile = []
     image.readonly = 0
+    if image.format == "PNG":
+        image._PngImageFile__idat = 0
+        image._text = image.png.im_text
+        image.png.close()
+        image.png = None
     if image._exclusive_fp:
         image.fp.close()
     image.fp = None
 
 
 @functools.cache
-def _loads_as_expected() -> bool:
+def _loads_as_expected(format: str) -> bool:
     """Compares `_mark_as_loaded` with the installed Pillow."""
-    Image.new("RGB", (2, 2)).save(stream := io.BytesIO(), "JPEG")
-    ours, theirs = (Image.open(io.BytesIO(stream.getvalue())) for _ in range(2))
+    Image.new("RGB", (2, 2)).save(stream := io.BytesIO(), format)
+    ours, theirs = (Image.open(stream) for _ in range(2))
     _mark_as_loaded(ours)
     theirs.load()
     return deferred.is_supported() and vars(ours) == vars(theirs) | {"_im": None}

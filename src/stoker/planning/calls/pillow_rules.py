@@ -81,7 +81,7 @@ class PillowRule:
         if not arguments or not is_plain(image := arguments[0]):
             return DECLINED
         is_waiting = deferred.source_of(image) is not None
-        if self._is_window and not (is_waiting or type(image) is JpegImageFile):
+        if self._is_window and not (is_waiting or type(image) is not Image.Image):
             return DECLINED
         if not self._code.is_unchanged():
             return DECLINED

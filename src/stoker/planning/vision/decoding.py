@@ -19,8 +19,8 @@ File = jpeg.File | png.File
 #: Decodes only the blocks around a box, or returns None.
 Splice = Callable[[jpeg.File, Box], Region | None]
 
-# A text chunk can have any name, and Pillow takes these for its own.
-_ACTED_ON = frozenset({"bbox", "default_image", "interlace", "transparency"})
+#: A text chunk can have any name, and Pillow takes these for its own.
+ACTED_ON = frozenset({"bbox", "default_image", "interlace", "transparency"})
 _MAX_METADATA_BYTES = 256
 _MAX_KNOWN_METADATA = 256
 
@@ -60,7 +60,7 @@ class Decoder:
             info = self._open_image(io.BytesIO(file.raw)).info
         except (OSError, ValueError):
             return None
-        if not _ACTED_ON.isdisjoint(info):
+        if not ACTED_ON.isdisjoint(info):
             return None
         is_small = key is not None and len(key) <= _MAX_METADATA_BYTES
         if key is not None and is_small and len(self._infos) < _MAX_KNOWN_METADATA:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 from torchvision import tv_tensors
 
 from stoker.planning.calls.dispatch import callee, followed, load_later
@@ -86,12 +87,14 @@ class Fused:
     def accepts(self, value: Any) -> bool:
         """Whether what the user's code gave is what this run was planned for."""
         if self.takes is Form.PILLOW:
-            if type(value) is JpegImageFile:
+            if type(value) in (JpegImageFile, PngImageFile):
                 # Decoding can fail, so it has to come where torchvision's would among the draws.
                 loads = not self.stages or self.stages[0][0].loads(value.height, value.width)
                 if loads or self.gives is not Form.PILLOW:
                     load_later(value)
-                if not loads and deferred.source_of(value) is None:
+                # Loading a PNG may add to its `info`.
+                is_sure = loads and type(value) is JpegImageFile
+                if not is_sure and deferred.source_of(value) is None:
                     return False
             elif type(value) is not Image.Image or _is_closed(value):
                 return False
