@@ -5,6 +5,8 @@ import pytest
 
 from stoker.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch, sibling
 from torch.utils.data import DataLoader

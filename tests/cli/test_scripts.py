@@ -8,6 +8,8 @@ import pytest
 
 from stoker.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """\
 import argparse, atexit, os, pathlib, shutil, tempfile, torch
 from torch.utils.data import DataLoader, Dataset

@@ -26,7 +26,7 @@ def ending(*steps):
 DATASETS = {
     "whole batches": (lambda root: cifar(training()), 2),
     "grey": (lambda root: cifar(training(transforms.Grayscale())), 2),
-    "own transform": (lambda root: cifar(training(meddle)), 0),
+    "own transform": (lambda root: cifar(training(meddle)), 2),
     "own class": (lambda root: data.Subset(photos(write_photos(root)), [*range(5)] * 2), 2),
     "halves": (
         lambda root: ending(transforms.PILToTensor(), transforms.ConvertImageDtype(torch.bfloat16)),

@@ -17,6 +17,7 @@ from stoker import _linux
 from tests.helpers import Computed, forked, run_script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stuck", "ending"),
     [

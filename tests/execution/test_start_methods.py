@@ -14,7 +14,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 import stoker
 from tests.helpers import Computed, assert_same, image, memory_of, run_script
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])

@@ -77,3 +77,29 @@ def checkpoint_and_resume(folder):
 
 def test_torchs_distributed_checkpoint_keeps_each_ranks_state(tmp_path):
     on_two_ranks(checkpoint_and_resume, tmp_path)
+
+
+class Parsed:
+    def __len__(self):
+        return 8
+
+    @stoker.cached
+    def __getitem__(self, index):
+        return torch.full((100,), index)
+
+
+def read_each_others_samples(folder):
+    dist.init_process_group("gloo")
+    order = [*range(dist.get_rank(), 8, 2)]
+    loader = stoker.DataLoader(Parsed(), 2, sampler=order, num_workers=1, cache="10MB")
+    list(loader)
+    dist.barrier()
+    order[:] = range(1 - dist.get_rank(), 8, 2)
+    assert torch.cat(list(loader))[:, 0].tolist() == order
+    assert (loader.stats().cache_hits, loader.stats().cache_misses) == (4, 0)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def test_ranks_share_one_cache(tmp_path):
+    on_two_ranks(read_each_others_samples, tmp_path)

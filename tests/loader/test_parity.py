@@ -157,6 +157,7 @@ def test_without_workers(run, library, optimize):
     check(run, library, optimize)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(runs(st.integers(1, 3)), LIBRARIES, MOSTLY)
 def test_with_workers(run, library, optimize):

@@ -17,6 +17,7 @@ from tests.resuming import Noisy, Rewinding, as_stream
 pytestmark = [pytest.mark.recovery, pytest.mark.filterwarnings("ignore:.*was replaced")]
 
 
+@pytest.mark.slow
 def test_kills_at_every_step_of_the_protocol_change_nothing():
     assert set(chaos.survive(kills=20, seed=0)) == set(chaos.STEPS)
 

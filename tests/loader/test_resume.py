@@ -77,6 +77,7 @@ def test_every_position_of_every_sampler(sampler, workers, seed):
         check_every_position(sampler, size, batch_size, drop_last, seed, workers)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     sampler=st.sampled_from(list(SAMPLERS)),

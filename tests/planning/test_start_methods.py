@@ -10,7 +10,7 @@ import stoker
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import write_photos
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.slow]
 METHOD = "forkserver" if "forkserver" in torch.multiprocessing.get_all_start_methods() else "spawn"
 SCALE = 1.0
 

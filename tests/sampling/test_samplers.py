@@ -77,6 +77,7 @@ def test_sequential_and_subset(size):
     assert_same_order(lambda lib: lib.SubsetRandomSampler(np.arange(size) * 2), 7, True)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     size=st.integers(0, 30) | st.just(40_001),
@@ -96,6 +97,7 @@ def test_distributed(size, ranks, shuffle, even, growth, batch_size, drop_last):
     assert_same_order(make, batch_size, drop_last)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     size=SIZES,

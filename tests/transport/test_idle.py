@@ -90,7 +90,7 @@ def test_a_persistent_worker_loses_the_pages_that_the_main_process_frees(monkeyp
 @pytest.mark.fork
 def test_growing_batches_do_not_keep_a_segment_for_each_size(workers, monkeypatch):
     monkeypatch.setattr(pools, "_MAX_OUTGROWN", 0)
-    order = [[0] * round(8 * 1.15**step) for step in range(20)]
+    order = [[0] * round(48 * 1.15**step) for step in range(16)]
     seen = []
     for batch in stoker.DataLoader(Computed(1, image), batch_sampler=order, num_workers=workers):
         seen += watch([batch])

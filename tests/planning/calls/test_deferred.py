@@ -85,7 +85,7 @@ def decoded(monkeypatch):
     return shares
 
 
-@pytest.mark.parametrize("cache", [0, "9MB"])
+@pytest.mark.parametrize("cache", [0, pytest.param("9MB", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("opening", ["converted", "as opened", "loaded"])
 def test_every_use_sees_what_pillow_gives(paths, opening, use, cache):

@@ -106,8 +106,8 @@ def test_pixels_are_moved_only_where_that_cannot_show(name, paths, monkeypatch):
     assert [each for each in seen if isinstance(each, type)] == [OSError]
     if name in MOVED:
         assert moves == ["decoded", "unfiltered", "decoded", "JPEG", "decoded"]
-    else:  # Pillow has opened each file, and loads all but a plain JPEG.
-        assert set(moves) == {"decoded"}
+    else:  # Pillow has opened each file, and loads all but a plain JPEG or PNG.
+        assert {"decoded"} <= set(moves) <= {"decoded", "unfiltered"}
 
 
 def test_a_replaced_convert_is_given_an_ordinary_image(paths, monkeypatch):

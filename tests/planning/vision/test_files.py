@@ -225,6 +225,7 @@ def test_a_bad_file_gives_pillows_error_with_its_path(damage, options, tmp_path,
 INTACT = encoded(picture(60, 50))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, len(INTACT) - 1), st.integers(0, 255)), max_size=2))
 def test_a_jpeg_with_wrong_bytes_gives_torchs_pixels_or_error(tmp_path_factory, edits):

@@ -89,6 +89,7 @@ def test_a_small_crop_decodes_little(tmp_path, monkeypatch):
 INTACT = encoded(picture(70, 90), optimize=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.lists(

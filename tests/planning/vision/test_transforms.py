@@ -150,6 +150,7 @@ def test_each_stage_is_fused_and_exact(name, source, kind, size):
     check(in_memory(kind, transforms.Compose(steps), size, count=9), level="full")
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     st.lists(ANY_STAGE, max_size=4),

@@ -101,7 +101,7 @@ class CallPlan:
         if self._opening and "open" in survey.names:
             titles.insert(0, "Image.open")
         if titles:
-            self._steps.append(Step(", ".join(titles), "compiled where other code calls it"))
+            self._steps.append(Step("single calls", f"compiled: {', '.join(titles)}"))
 
     def _add_opencv_rules(self, survey: Survey) -> None:
         if "cv2" not in sys.modules or survey.names.isdisjoint(("imread", "imdecode")):

@@ -243,5 +243,8 @@ def atoms(value: Any, count: int) -> list[Any]:
 
 
 def refusal(*values: Any) -> NoPlan:
-    kinds = [_NAMES.get(type(value).__name__, f"a {type(value).__name__}") for value in values]
+    names = [type(value).__name__ for value in values]
+    kinds = [
+        _NAMES.get(name, f"{'an' if name[0] in 'aeiouAEIO' else 'a'} {name}") for name in names
+    ]
     return NoPlan(f"it is not compiled for {' and '.join(kinds)}")
