@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -66,22 +66,21 @@ class Assembly:
     def _field(self, value: Any, holder: type) -> Any:
         """torch hands a field's samples on in a `holder`, and strings are left in it."""
         kind = type(value)
+        if kind is Tensors and value.is_whole:
+            if (address := value.stack.data_ptr()) in self._addresses:
+                return value.stack.clone()
+            self._addresses.append(address)
+            return value.stack
         if kind is Tensors or kind is Arrays:
             if (waiting := value.ungathered or value.rowwise) is not None:
                 self.gathered_bytes += waiting.nbytes
                 return waiting.as_tensor()
-            if kind is Arrays:
-                return self._of_array(value.stack)
-            stack = value.stack
-            if not value.is_whole or (address := stack.data_ptr()) in self._addresses:
-                return self._own(stack)
-            self._addresses.append(address)
-            return stack
+            return self._of_array(value.stack) if kind is Arrays else self._own(value.stack)
         if kind is Local and type(value.members) is dict:
             fields = {key: self._field(member, list) for key, member in value.members.items()}
             return fields if value.first is None else mapping_like(value.first, fields)
         if kind is Local:
-            return [self._field(member, tuple) for member in value.members]
+            return [*map(self._field, value.members, repeat(tuple))]
         if kind is Ints:
             return copy_to_tensor(value.array, torch.int64)
         if kind is Ragged and value.kind is not list:

@@ -147,7 +147,7 @@ def row_numbers(key: Any) -> NDArray[np.int64]:
 def _keys(key: Any, count: int) -> list[Any]:
     if type(key) is Window:
         return list(map(slice, key.start.array.tolist(), key.stop.array.tolist()))
-    return each(key, count) if is_fixed(key) else atoms(key, count)
+    return each(key, count) if type(key) is Ints or is_fixed(key) else atoms(key, count)
 
 
 def _rows(data: Any, key: Any, pool: Pool) -> Varying:

@@ -95,7 +95,9 @@ class Stacked(Varying):
         self.dense = dense
         #: Whether the stack is known to be contiguous, and all of its memory.
         self.is_whole = is_whole
-        if type(stack) is Ungathered:
+        if is_whole:
+            self.stack = stack
+        elif type(stack) is Ungathered:
             self.ungathered = stack
         elif type(stack) is RowWise:
             self.rowwise = stack
