@@ -10,7 +10,7 @@ from torchvision import transforms
 
 import stoker
 from stoker.planning.programs import conversions
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from tests.helpers import assert_parity
 from tests.planning.vision.samples import cifar
 

@@ -5,7 +5,7 @@ import collections
 import types
 from typing import Any
 
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 MISSING: Any = object()
 

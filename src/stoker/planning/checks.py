@@ -1,8 +1,8 @@
-"""The check that the packages which image plans need are installed."""
+"""The check that the packages which the image kernels need are installed."""
 
 import importlib
 
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 def require_vision() -> None:

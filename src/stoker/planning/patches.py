@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from stoker import _torch
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 #: A module or a class, and the name of one of its attributes.
 Attribute = tuple[Any, str]

@@ -18,7 +18,7 @@ from stoker.planning.programs import hdf5
 from stoker.planning.programs.plan import BatchPlan
 from stoker.planning.programs.race import LOST, Race
 from stoker.planning.protocol import Plan, uses_cache
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _SHARE_OF_TIME = 0.01
 _MAX_PAUSE = 1.0

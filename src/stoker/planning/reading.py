@@ -11,7 +11,7 @@ import warnings
 from typing import NamedTuple
 
 from stoker.objects.references import is_users_module, nested_code
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 

@@ -9,7 +9,7 @@ from stoker.diagnostics.stats import StatsAccumulator, format_size
 from stoker.fetching import collation
 from stoker.planning.caching.sizes import parse_size
 from stoker.planning.protocol import CachingPlan, as_full, uses_cache
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.runtime.execution_plan import (
     ExecutionPlan,
     Placement,

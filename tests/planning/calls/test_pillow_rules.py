@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 from stoker.planning.calls import pillow_rules
 from stoker.planning.calls.dispatch import DECLINED
 from stoker.planning.calls.pillow_rules import DEFINITIONS, PillowRule
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images
 from tests.helpers import assert_parity

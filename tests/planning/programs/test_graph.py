@@ -194,3 +194,19 @@ def test_samples_that_torch_takes_for_channels_last_keep_their_strides():
     dataset = data.TensorDataset(torch.ones(9, 2, 1, 1, 3).permute(0, 1, 4, 2, 3))
     (ours,), (theirs,) = (next(iter(each.DataLoader(dataset, 4))) for each in (stoker, data))
     assert ours.stride() == theirs.stride()
+
+
+def test_a_plan_does_not_keep_a_file_open_between_epochs(tmp_path):
+    h5py = pytest.importorskip("h5py")
+
+    def written(shift):
+        with h5py.File(tmp_path / "rows.h5", "w") as file:
+            file["rows"] = np.arange(96.0).reshape(24, 4) + shift
+        return h5py.File(tmp_path / "rows.h5", "r")["rows"]
+
+    loader = stoker.DataLoader(define("return self.rows[i]", rows=written(0)), 24)
+    (first,) = loader
+    assert loader.stats().compiled_batches == 1
+    loader.dataset.rows = None
+    loader.dataset.rows = written(1)
+    assert torch.equal(*loader, first + 1)

@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 import random
@@ -52,7 +53,10 @@ def test_each_file_is_decoded_once_for_all_workers_and_epochs(
 
 
 @pytest.mark.slow
-def test_workers_that_are_not_forked_fill_the_same_cache(tmp_path, decodes):
+def test_workers_that_are_not_forked_fill_the_same_cache(tmp_path, decodes, request):
+    # A stored result is used only with the number of threads that made it, and a worker has one.
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     dataset = photos(tmp_path, transforms.RandomPerspective())
     loader = stoker.DataLoader(
         dataset, 4, num_workers=1, multiprocessing_context="spawn", cache="1MB"

@@ -184,7 +184,7 @@ def test_the_other_folder_classes(tmp_path, no_plain_path):
 
 def test_another_loader_runs_as_written(tmp_path):
     dataset = folder_of(write_photos(tmp_path))
-    dataset.loader = lambda path: Image.open(path).convert("L")
+    dataset.loader = lambda path: Image.open(path).convert("L").rotate(5)
     assert_parity(lambda: dict(dataset=dataset, batch_size=4), level="partial", compiled=True)
 
 

@@ -112,7 +112,10 @@ def test_a_bad_file_or_label_fails_after_the_draws_before_it(tmp_path, workers):
 @pytest.mark.parametrize(
     ("body", "why"),
     [
-        ("return self.transform(Image.open(self.root / self.files[i]))", "add .convert('RGB')"),
+        (
+            "x = self.transform(Image.open(self.root / self.files[i]))\nreturn x * 2 if torch.is_tensor(x) else x",
+            "torch.is_tensor(x)",
+        ),
         (
             "x = Image.open(self.root / self.files[i]).convert('RGB')\nreturn self.transform(x), self.transform(x)",
             "one transform",
@@ -133,3 +136,15 @@ def test_a_transform_changed_between_batches(tmp_path):
         loader.dataset.transform.transforms[0].size = (4 + step, 5)
 
     assert_parity(lambda: dict(dataset=photos(tmp_path), batch_size=5), between=between)
+
+
+def test_a_transform_given_another_class_between_epochs():
+    def between(loader, epoch, step):
+        if epoch:
+            loader.dataset.transform.transforms[0].__class__ = transforms.CenterCrop
+
+    def make():
+        steps = transforms.Compose([transforms.RandomCrop(8), transforms.ToTensor()])
+        return dict(dataset=in_memory(datasets.CIFAR10, steps), batch_size=5)
+
+    assert_parity(make, between=between, level="full")

@@ -6,19 +6,21 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from torchvision import datasets
 from torchvision import transforms as T
 
 import stoker
 from stoker.planning.vision.batched_prefix import BatchedPrefix
 from tests.helpers import assert_parity, assert_same
-from tests.planning.vision.samples import cifar
+from tests.planning.programs.notebook import define
+from tests.planning.vision.samples import cifar, in_memory
 
 pytestmark = pytest.mark.parity
 
 
 class Cutout:
     def __init__(self):
-        self.calls, self.fill = 0, [0.5, 0.25, 0.0]
+        self.calls, self.fill = 0, (0.5, 0.25, 0.0)
 
     def __call__(self, image):
         self.calls += 1
@@ -36,6 +38,10 @@ class Noise(torch.nn.Module):
 
 def described(image):
     return {"image": image, "strides": str(image.stride()), "seen": torch.get_rng_state()}
+
+
+def summed(image):
+    return str(image.sum())
 
 
 def fails(image):
@@ -68,7 +74,9 @@ def taken(monkeypatch):
 
 
 @pytest.mark.parametrize("before", [[], [T.AutoAugment()], [T.RandomResizedCrop(9)]])
-@pytest.mark.parametrize("after", [[Cutout], [Cutout, T.Normalize(0.5, 0.2)], [described]])
+@pytest.mark.parametrize(
+    "after", [[Cutout], [Cutout, T.Normalize(0.5, 0.2)], [described], [summed]]
+)
 def test_steps_before_the_users_take_the_whole_batch(before, after, taken):
     assert_parity(arguments(*after, before=before), compiled=True, level="partial")
     assert taken == [True] * 40
@@ -150,3 +158,41 @@ def test_a_step_that_can_change_what_the_dataset_reads_runs_in_its_place(step, t
 
     assert_parity(make, level="partial")
     assert not taken
+
+
+class Drifts:
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __call__(self, image):
+        self.numbers[0] = random.random()
+        return image
+
+
+def test_a_step_that_shares_a_list_with_a_fused_transform(taken):
+    def make():
+        mean = [0.5] * 3
+        return arguments(T.Normalize(mean, [0.2] * 3), Drifts(mean))()
+
+    assert_parity(make, level="partial")
+    assert not taken
+
+
+def test_a_step_that_holds_a_list_which_the_dataset_reaches(taken):
+    def make():
+        options = arguments(Drifts(share := [0.0]))()
+        body = "return self.images[i % 20], self.state['share'][0]"
+        return options | {
+            "dataset": define(body, images=options["dataset"], state={"share": share})
+        }
+
+    assert_parity(make, level="partial")
+    assert not taken
+
+
+def test_a_grey_image_is_a_view_of_the_datasets_array():
+    def is_view(image):
+        return image.point(lambda _: 255 * image.readonly)
+
+    dataset = in_memory(datasets.MNIST, T.Compose([is_view, T.RandomCrop(8), T.ToTensor()]))
+    assert_parity(lambda: dict(dataset=dataset, batch_size=5))

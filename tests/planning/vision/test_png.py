@@ -110,7 +110,7 @@ def test_pillow_reads_one_header_for_many_folders(tmp_path, monkeypatch):
     saved(tmp_path, {"colour": PLAIN["colour"]})
     batches = iter(stoker.DataLoader(ConcatDataset([folder(tmp_path) for _ in range(5)])))
     next(batches)
-    monkeypatch.setattr(decoding.current_decoder(), "_open_image", None)
+    monkeypatch.setattr(decoding.current_decoder(), "open_image", None)
     assert len(list(batches)) == 4
 
 

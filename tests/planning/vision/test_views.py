@@ -79,3 +79,13 @@ def test_a_last_batch_of_one(workers):
 )
 def test_other_views_are_made_for_each_sample(options):
     assert_parity(lambda: dict(batch_size=4, shuffle=True, **options), level="partial")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stack_dataset_draws_for_one_member_after_another(workers):
+    for dataset in (
+        data.StackDataset(cifar(WEAK), cifar(STRONG)),
+        data.Subset(data.StackDataset(a=cifar(WEAK), b=cifar(WEAK)), range(9)),
+    ):
+        options = dict(dataset=dataset, batch_size=5, num_workers=workers)
+        assert_parity(options.copy, level="partial")

@@ -1,7 +1,7 @@
 """`cache=`: doing repeatable work once for all workers, epochs and ranks.
 
 `store` is the shared memory, and `sharing` finds the other ranks' store. `cache` is one loader's
-use of it. Image plans put pixels there themselves. For any other code:
+use of it. `vision/image_cache.py` puts a `BatchPlan`'s pixels there. For any other code:
 
     first call   `instrumenting` recompiles a function so that `hook` sees what it reads and
                  calls. While every call is one that `effects` lists, a `Recorder` takes `snapshots`

@@ -26,7 +26,7 @@ from stoker.planning.caching.effects import (
     is_tokenizer,
 )
 from stoker.planning.caching.versions import file_version
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import memory_of
 
 #: Types that are their own summaries.

@@ -180,7 +180,7 @@ class _SharedJpeg:
             self._whole = self._decode(Box(0, 0, file.height, file.width), None).pixels
             if cached is not None and stores:
                 images = of_jpeg(file, self._whole)
-                images.channels = file.raw[file.height_at + 4]
+                images.channels = file.channels
                 images.info = self._info
                 cached.store(images, start)
         return Region(self._whole, 4 * (box.top * file.width + box.left), 4 * file.width)

@@ -21,7 +21,7 @@ from stoker.kernels.colour import HUE
 from stoker.kernels.gather import CONSTANT
 from stoker.planning.calls.dispatch import DECLINED, load_later
 from stoker.planning.patches import LibraryCode, combined, library_code
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import deferred, rounding
 from stoker.planning.vision.images import Images, packed_pixel
 from stoker.planning.vision.libraries import of_conversions

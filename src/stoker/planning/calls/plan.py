@@ -27,12 +27,14 @@ from stoker.planning.checks import require_vision
 from stoker.planning.patches import is_original_at
 from stoker.planning.programs.plan import BatchPlan
 from stoker.planning.protocol import uses_cache
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import Pool
 
 # Code that names none of these, and holds no transform, is not worth loading the kernels for.
 _IMAGE_FUNCTIONS = {"convert", "resize", "rotate", "GaussianBlur", "AFFINE", "to_tensor"}
-_FUSED = "fused where it is called on one Pillow image"
+# These transforms have a rule for arrays or tensors too.
+_WITHOUT_PILLOW = ("ToTensor", "MixUp", "CutMix")
+_FUSED = "fused where it is called on one image"
 
 
 class CallPlan:
@@ -75,8 +77,8 @@ class CallPlan:
             dispatch.rewritten_code(function)  # Or each worker would, in each epoch.
 
     def _add_image_rules(self, survey: Survey) -> None:
-        mixes = any(type(each).__name__ in ("MixUp", "CutMix") for each in survey.transforms)
-        has_images = self._base or survey.uses_pillow or mixes
+        names = {type(each).__name__ for each in survey.transforms}
+        has_images = self._base or survey.uses_pillow or not names.isdisjoint(_WITHOUT_PILLOW)
         if not (has_images and "torchvision.transforms" in sys.modules):
             return
         if not survey.transforms and survey.names.isdisjoint(_IMAGE_FUNCTIONS):

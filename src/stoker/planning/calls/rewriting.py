@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from stoker.objects.references import nested_code
 from stoker.planning.calls.single_use import only_converted
 from stoker.planning.reading import FunctionNode, compile_like, syntax_of
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 # The hook is a constant of the code, as a name would show in `locals()` or `globals()`.
 _PLACEHOLDER = "<stoker's hook>"

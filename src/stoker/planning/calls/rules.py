@@ -17,7 +17,7 @@ from stoker.planning.calls.arrays import array_rules
 from stoker.planning.calls.dispatch import DECLINED, Rule
 from stoker.planning.calls.pillow_rules import DEFINITIONS, MIN_PIXELS, PillowRule, is_plain
 from stoker.planning.calls.survey import Survey
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.pipeline import Pipeline, is_known
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import for_user

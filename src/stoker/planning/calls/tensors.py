@@ -15,7 +15,7 @@ from stoker.kernels import output
 from stoker.planning.calls.dispatch import ACTIVE, DECLINED, Rule
 from stoker.planning.calls.survey import Survey
 from stoker.planning.patches import LibraryCode, library_code
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import memory_of
 
 

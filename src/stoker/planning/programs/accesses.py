@@ -35,7 +35,7 @@ from stoker.planning.programs.values import (
     refusal,
 )
 from stoker.planning.reading import is_read
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _GATHERED = (torch.Tensor, *indexing.ARRAYS)
 _VIEWS = ("items", "keys", "values")

@@ -21,7 +21,7 @@ from stoker.planning.programs.values import (
     atoms,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 Operator = Callable[[Any, Any], Any]
 

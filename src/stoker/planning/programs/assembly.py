@@ -21,7 +21,7 @@ from stoker.planning.programs.values import (
     Tensors,
     each,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import MIN_POOLED_BYTES
 
 _CONTAINERS = {tuple, list, dict}
@@ -56,6 +56,8 @@ class Assembly:
     #: How much of it went straight from the dataset's memory into the batch.
     gathered_bytes = 0
     pictures: tuple[Pictures, ...] = ()
+    #: The container in which torch would hand the images to `default_collate`.
+    image_holder: type = list
 
     def __init__(self, result: Any, count: int, collate: Callable[[Any], Any]) -> None:
         self._count = count
@@ -87,6 +89,7 @@ class Assembly:
             return self._field(stacked(value), holder)
         if kind is Pictures:
             self.pictures += (value,)
+            self.image_holder = holder
             return value
         return self._of_objects(
             value.items if kind is Objects else each(value, self._count), holder

@@ -40,7 +40,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 def length(count: int, value: Any, /) -> int | Ints:
@@ -90,7 +90,7 @@ def append(count: int, holder: Any, value: Any, /) -> None:
 
 
 def _is_tensor(count: int, value: Any, /) -> bool:
-    if type(value) is Objects or not isinstance(value, Varying):
+    if type(value) not in (Ints, Arrays, Tensors, Ragged):
         raise refusal(value)
     return type(value) is Tensors or sequences.kind_of(value) is torch.Tensor
 

@@ -22,7 +22,7 @@ from stoker.planning.programs.values import (
     Varying,
 )
 from stoker.planning.programs.whole_batch import NotWhole, is_array
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _ON_SAMPLES = {
     id(function): operation

@@ -25,7 +25,7 @@ from stoker.planning.programs.values import (
     atoms,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 class CollateEvaluator(BatchCallEvaluator):

@@ -33,7 +33,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
+from stoker.planning.refusals import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.transport.pool import Pool
 
 #: Returns the value of a few samples, and their number.

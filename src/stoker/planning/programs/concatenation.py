@@ -13,7 +13,7 @@ from stoker.planning.programs.findings import Findings
 from stoker.planning.programs.graph import outline
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.values import Arrays, Ints, Local, Objects, Tensors, Varying, each
-from stoker.planning.source import GiveWay, NoPlan, within
+from stoker.planning.refusals import GiveWay, NoPlan, within
 from stoker.transport.pool import Pool, memory_of
 
 # With fewer rows from each part than this, the dataset's own code is as quick.
@@ -149,16 +149,17 @@ class _Join:
     def _pictures(self, values: list[Pictures]) -> Pictures:
         if any(value.earlier_views for value in values):
             raise NoPlan("a ConcatDataset of samples with several views is not batched")
-        if len({(value.channels, value.are_files) for value in values}) > 1:
+        if len({(value.channels, value.are_files, value.first_steps) for value in values}) > 1:
             raise NoPlan(_PARTS_DIFFER)
         first = values[0]
         transform = self.of([value.transform for value in values])
         sources = self._objects([value.each_source() for value in values]).items
         is_small = not first.are_files and sources[0].nbytes <= _MAX_STACKED_BYTES
+        joined = Pictures(sources, first.channels, transform, first_steps=first.first_steps)
         if is_small and type(transform) is not Objects and len({s.shape for s in sources}) == 1:
-            places = np.arange(self._count)
-            return Pictures(np.array(sources), first.channels, transform, places=places)
-        return Pictures(sources, first.channels, transform)
+            joined.sources = np.array(sources)
+            joined.places = np.arange(self._count)
+        return joined
 
 
 def _as_items(column: torch.Tensor) -> Any:

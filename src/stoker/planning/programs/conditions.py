@@ -9,7 +9,7 @@ import numpy as np
 from stoker.planning.programs import arithmetic, sequences, text
 from stoker.planning.programs.indexing import CONTAINERS
 from stoker.planning.programs.values import ATOMS, Objects, Operation, Varying, atoms, refusal
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 Truths = bool | Objects
 

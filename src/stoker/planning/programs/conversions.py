@@ -23,7 +23,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import MIN_POOLED_BYTES
 
 _REAL = {*TORCH_DTYPES.values(), torch.bfloat16} - {torch.complex64, torch.complex128}

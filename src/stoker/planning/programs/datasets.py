@@ -13,7 +13,7 @@ from stoker.planning.programs.evaluator import Evaluator
 from stoker.planning.programs.pictures import Pictures, last_picture
 from stoker.planning.programs.reads import batch_method, special_method
 from stoker.planning.programs.values import Arrays, Ints, Local, Tensors, Varying
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 class DatasetEvaluator(Evaluator):
@@ -42,8 +42,8 @@ class DatasetEvaluator(Evaluator):
             raise NoPlan(f"{type(dataset).__name__} has __getitems__, which is not compiled")
         members = self._run(_members_of, self._attribute(dataset, "datasets")).members
         if type(members) is dict:
-            return Local({key: self.fetch(member, index) for key, member in members.items()})
-        return Local(tuple(self.fetch(member, index) for member in members))
+            return Local({key: self._fetch_member(each, index) for key, each in members.items()})
+        return Local(tuple(self._fetch_member(each, index) for each in members))
 
     def sample(self, dataset: Any, index: Any) -> Any:
         """Returns `dataset[index]`."""
@@ -66,6 +66,14 @@ class DatasetEvaluator(Evaluator):
         if _is_torchs(function, ConcatDataset):
             return self._of_parts(dataset, index)
         return super()._inline(function, [dataset, index], keywords)
+
+    def _fetch_member(self, member: Any, index: Any) -> Any:
+        """torch reads a `StackDataset`'s batch member by member, which orders the draws."""
+        earlier = len(self.pictures)
+        samples = self.fetch(member, index)
+        if earlier and len(self.pictures) > earlier:
+            raise NoPlan("a StackDataset is batched if only one of its members has images")
+        return samples
 
     def _inside_subset(self, subset: Any, index: Any) -> tuple[Any, Any]:
         chosen = self._subscript(self._attribute(subset, "indices"), index)

@@ -16,7 +16,7 @@ from stoker.planning.programs.expressions import Refused
 from stoker.planning.programs.scopes import Scope, bind, plain_syntax
 from stoker.planning.programs.values import ATOMS, DictView, Ints, Local, Objects, atoms, refusal
 from stoker.planning.reading import FunctionNode
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _MAX_DEPTH = 12
 

@@ -40,7 +40,7 @@ from stoker.planning.programs.values import (
     Ragged,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import Pool
 
 COMPARISONS: dict[type, arithmetic.Operator] = {

@@ -16,7 +16,7 @@ from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.program import Program, index_of
 from stoker.planning.programs.uncollated import Uncollated
 from stoker.planning.programs.values import DEFAULT_DTYPE
-from stoker.planning.source import CHANGED, GiveWay, NoPlan, fallback_reason
+from stoker.planning.refusals import CHANGED, GiveWay, NoPlan, fallback_reason
 from stoker.planning.worker_state import WorkerState
 from stoker.sampling.cursor import to_user_indices
 from stoker.transport.pool import Pool
@@ -179,5 +179,5 @@ class BatchFetcher:
             return loop.collate(own, made.samples(images))
         if rows.is_full and not loop.failed:
             return rows.finished(replaced(made.batch, made.pictures[0], rows.batch))
-        stacked = loop.collate(collate, [*map(rows.image, images)])
+        stacked = loop.collate(collate, made.image_holder(map(rows.image, images)))
         return replaced(made.batch, made.pictures[0], stacked)

@@ -19,7 +19,7 @@ from stoker.planning.programs.values import (
     atoms,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 def concatenation(kind: type) -> Operation:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from stoker.planning.programs.conversions import astype
 from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays, Local, Objects, Varying, refusal
-from stoker.planning.source import NoPlan, within
+from stoker.planning.refusals import NoPlan, within
 
 # The Arrow array that `_names` read last, and what it held.
 _last_names: tuple[object, tuple[Any, ...]] = None, ()

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from stoker.fetching.stacking import TORCH_DTYPES, copy_to_tensor
-from stoker.planning.source import within
+from stoker.planning.refusals import within
 from stoker.transport.pool import Pool, memory_of
 
 # Copying this much costs less than putting it off: of a row, and of a batch.

@@ -9,7 +9,7 @@ from stoker.fetching.stacking import TORCH_DTYPES
 from stoker.planning.patches import library_code
 from stoker.planning.programs.indexing import is_fixed, parts_of, positions
 from stoker.planning.programs.values import ATOMS, Arrays
-from stoker.planning.source import NoPlan, within
+from stoker.planning.refusals import NoPlan, within
 
 # Fewer rows are read sooner one by one than as a selection.
 _MIN_SELECTED = 64

@@ -26,7 +26,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan, within
+from stoker.planning.refusals import NoPlan, within
 from stoker.transport.pool import Pool
 
 CONTAINERS = frozenset({list, tuple, dict, range, str})

@@ -7,7 +7,7 @@ import numpy as np
 
 from stoker.planning.programs.conversions import numpy_dtype
 from stoker.planning.programs.values import Local, Objects, Varying, atoms, refusal
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _READ_ONLY = 'it is compiled for a file that is mapped with the mode "r"'
 

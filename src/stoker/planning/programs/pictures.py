@@ -3,15 +3,24 @@
 They alone draw, so until then a batch can still be left to the dataset's own code.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from stoker.planning.attributes import module_of
 from stoker.planning.programs.conversions import stacked
-from stoker.planning.programs.values import Arrays, Local, Varying, atoms, refusal
-from stoker.planning.source import NoPlan
+from stoker.planning.programs.values import Local, Objects, Stacked, Varying, atoms, refusal
+from stoker.planning.refusals import NoPlan
+
+_CHANNELS = {"L": 1, "RGB": 3}
+_ONLY_BYTES = "an image is compiled if it is made of grey or RGB bytes"
+_FLOATS = (np.float32, np.float64)
+# Images with up to this many numbers are copied into one array.
+_MAX_STACKED = 96 * 96 * 3
 
 
 @dataclass(slots=True, eq=False)
@@ -28,7 +37,7 @@ class Pictures(Varying):
 
     #: A list of paths or of H×W×C arrays, or one array of many images.
     sources: Any
-    #: None until a file's mode is known.
+    #: None for files that are not converted, and so have whatever mode they were saved in.
     channels: int | None
     #: One for all, or in `Objects` one for each sample.
     transform: Any = None
@@ -38,6 +47,8 @@ class Pictures(Varying):
     places: Any = None
     #: The other images of the same samples, which are transformed before this one.
     earlier_views: tuple["Pictures", ...] = ()
+    #: If the transform is given arrays or tensors: the names of the steps that it may begin with.
+    first_steps: tuple[str, ...] = ()
 
     @property
     def views(self) -> tuple["Pictures", ...]:
@@ -84,25 +95,27 @@ def close(count: int, files: OpenFiles) -> None:
 
 
 def from_array(count: int, pixels: Any, /, mode: Any = None) -> Pictures:
-    """`Image.fromarray`. The images stay in the dataset's array if they are still there."""
-    if type(pixels := stacked(pixels)) is Arrays:
-        waiting = pixels.ungathered
-        rows = pixels.stack if waiting is None else waiting.rows
-        channels = 1 if rows.ndim == 3 else 3 if rows.shape[3:] == (3,) else 0
-        is_usual = mode is None or (type(mode) is str and mode == {1: "L", 3: "RGB"}.get(channels))
-        if rows.dtype == np.uint8 and rows.size and channels and is_usual:
-            places = np.arange(count) if waiting is None else waiting.places
-            return Pictures(rows[..., None] if channels == 1 else rows, channels, places=places)
-    raise NoPlan("it is compiled for grey or RGB bytes")
+    """`Image.fromarray`."""
+    rows, places = _rows_of(pixels)
+    pictures = _of_rows(rows, places)
+    is_usual = mode is None or (type(mode) is str and _CHANNELS.get(mode) == pictures.channels)
+    if not is_usual or rows[0].shape[2:] == (1,):
+        raise NoPlan(_ONLY_BYTES)
+    return pictures
 
 
 def convert(count: int, value: Any, mode: Any) -> Pictures:
-    is_rgb = type(mode) is str and mode == "RGB"
-    if type(value) is not Pictures or not is_rgb or value.channels == 1 or value.transform:
-        raise NoPlan("only a conversion to RGB is compiled")
-    if value.files is not None and value.files.is_closed:
-        raise NoPlan("the image's file has been closed")
-    return Pictures(value.sources, 3, places=value.places)
+    """`Image.convert`."""
+    channels = _CHANNELS.get(mode) if type(mode) is str else None
+    if type(value) is not Pictures or channels is None or value.transform:
+        raise NoPlan("only a conversion to RGB or L is compiled")
+    _check_open(value)
+    if value.channels in (None, channels):
+        return Pictures(value.sources, channels, places=value.places)
+    if value.places is None or channels == 1:
+        raise NoPlan("a second conversion is compiled only from a grey array to RGB")
+    repeated = np.broadcast_to(value.sources, (*value.sources.shape[:3], 3))
+    return Pictures(repeated, channels, places=value.places)
 
 
 def is_transform(function: Any) -> bool:
@@ -110,11 +123,12 @@ def is_transform(function: Any) -> bool:
 
 
 def transformed(transform: Any, arguments: list[Any]) -> Pictures:
-    if len(arguments) != 1 or type(value := arguments[0]) is not Pictures or value.transform:
-        raise NoPlan("a transform is compiled for one Pillow image")
-    if value.channels is None:
-        raise NoPlan("the image's mode is not known: add .convert('RGB')")
-    return Pictures(value.sources, value.channels, transform, places=value.places)
+    """A call of one of torchvision's transforms."""
+    if len(arguments) != 1 or (type(value := arguments[0]) is Pictures and value.transform):
+        raise NoPlan("a transform is compiled for one image")
+    pictures = value if type(value) is Pictures else _of_values(value)
+    _check_open(pictures)
+    return dataclasses.replace(pictures, transform=transform, files=None)
 
 
 def last_picture(count: int, steps: Local) -> Pictures:
@@ -129,3 +143,68 @@ def last_picture(count: int, steps: Local) -> Pictures:
         raise NoPlan("a file is batched if it is opened and given to one transform")
     last.earlier_views = *views, *last.earlier_views
     return last
+
+
+def _check_open(pictures: Pictures) -> None:
+    if pictures.files is not None and pictures.files.is_closed:
+        raise NoPlan("the image's file has been closed")
+
+
+def _of_values(value: Any) -> Pictures:
+    """Returns the images that `ToPILImage` would make of arrays or tensors."""
+    rows, places = _rows_of(value)
+    are_bytes = type(rows) is not torch.Tensor and rows[0].dtype == np.uint8
+    if type(rows) is torch.Tensor:
+        rows = np.from_dlpack(rows.permute(0, 2, 3, 1) if rows.ndim == 4 else rows)
+    if places is not None and rows.dtype in _FLOATS and rows[0].size <= _MAX_STACKED:
+        levels = rows[places] * 255
+        if not (levels.min() >= 0 and levels.max() < 256):  # Or the cast would not be defined.
+            raise NoPlan("floats are batched if they go to ToPILImage(), and lie between 0 and 1")
+        rows = levels.astype(np.uint8)
+        places = np.arange(len(places))
+    pictures = _of_rows(rows, places)
+    pictures.first_steps = ("ToPILImage",)
+    # `ToTensor` makes the same of an array as of its image, but for the stride of a side of 1.
+    images = pictures.sources if places is None else pictures.sources[:1]
+    if are_bytes and all(1 not in each.shape[:2] for each in images):
+        pictures.first_steps += ("ToTensor",)
+    return pictures
+
+
+def _rows_of(value: Any) -> tuple[Any, NDArray[np.int64] | None]:
+    """Returns many images with each sample's place among them, or a list of arrays and None.
+
+    Only small images are copied, so that they can be transformed together.
+    """
+    if type(value) is Objects and set(map(type, value.items)) == {np.ndarray}:
+        forms = {(each.shape, each.dtype, each.flags.c_contiguous) for each in value.items}
+        first = value.items[0]
+        if first.size > _MAX_STACKED or forms != {(first.shape, first.dtype, True)}:
+            return value.items, None
+    if not isinstance(value := stacked(value), Stacked):
+        raise refusal(value)
+    waiting = value.ungathered
+    return (value.stack, np.arange(len(value.stack))) if waiting is None else waiting[:2]
+
+
+def _of_rows(rows: Any, places: NDArray[np.int64] | None) -> Pictures:
+    """Returns the images for what `_rows_of` has given."""
+    if places is not None:
+        sources = _checked(rows)
+        return Pictures(sources, sources.shape[3], places=places)
+    images = [_checked(each[None])[0] for each in rows]
+    if len(channels := {each.shape[2] for each in images}) > 1:
+        raise NoPlan("some of its images are grey and some are not")
+    return Pictures(images, channels.pop())
+
+
+def _checked(rows: Any) -> NDArray[np.uint8]:
+    """Returns N×H×W×C bytes."""
+    if type(rows) is not np.ndarray and type(rows) is not np.memmap:
+        raise NoPlan(_ONLY_BYTES)
+    images: NDArray[Any] = rows[..., None] if rows.ndim == 3 else rows
+    if images.dtype != np.uint8 or images.shape[3:] not in ((1,), (3,)):
+        raise NoPlan(_ONLY_BYTES)
+    if not images.size or min(images.strides) < 0:
+        raise NoPlan("an image that is empty, or has a negative stride, is not batched")
+    return images

@@ -22,15 +22,15 @@ from stoker.objects.datasets import innermost
 from stoker.planning.calls import dispatch
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import combined
-from stoker.planning.programs import extensions, frames, probes, snapshot
+from stoker.planning.programs import extensions, frames, hdf5, probes, snapshot
 from stoker.planning.programs.assembly import Assembly
 from stoker.planning.programs.collate_program import CollateProgram
 from stoker.planning.programs.fetcher import BatchFetcher, Compiled
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.race import Race
 from stoker.planning.programs.values import Objects
+from stoker.planning.refusals import NoPlan
 from stoker.planning.shared_memory import Keep
-from stoker.planning.source import NoPlan
 from stoker.planning.worker_state import WorkerState
 from stoker.transport.pool import Pool
 
@@ -282,6 +282,8 @@ def _rough_size(value: Any, depth: int = 3) -> int:
     """Returns the bytes of some data, by taking a long container's members to be like its first."""
     if type(value) in (torch.Tensor, np.ndarray):
         return int(value.nbytes)
+    if type(value) is np.memmap or hdf5.handles(value):
+        return sys.maxsize  # It would keep a file open that the user may want to write again.
     if frames.is_table(value):
         return 64 * int(value.size)
     if type(value) not in (list, tuple, dict) or not value or not depth:

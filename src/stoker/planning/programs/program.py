@@ -16,7 +16,7 @@ from stoker.planning.programs.graph import MISS, Graph, Guard
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.reads import Frozen, Reader
 from stoker.planning.programs.values import Arrays, Objects, Tensors
-from stoker.planning.source import GiveWay, NoPlan
+from stoker.planning.refusals import GiveWay, NoPlan
 from stoker.sampling.cursor import IndexArray
 from stoker.transport.pool import Pool
 

@@ -21,7 +21,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.transport.pool import memory_of
 
 NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}

@@ -17,7 +17,7 @@ from stoker.planning.attributes import (
     instance_dict,
 )
 from stoker.planning.programs.graph import Graph, Guard
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 #: Gives a value from its owner and a key, and runs none of the user's code.
 Lookup = Callable[[Any, Any], Any]

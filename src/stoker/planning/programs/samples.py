@@ -31,7 +31,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _PADS_ON_EITHER_SIDE = "padding_side" in inspect.signature(rnn.pad_sequence).parameters
 

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.planning.programs.reads import Reader, outer_variable
 from stoker.planning.programs.values import Local
 from stoker.planning.reading import FunctionNode, syntax_of
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _NOT_PLAIN = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

@@ -22,7 +22,7 @@ from stoker.planning.programs.values import (
     each,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _NUMBERS = (int, float)
 _PYTHON_TYPES: dict[str, type] = {"i": int, "u": int, "f": float, "b": bool}

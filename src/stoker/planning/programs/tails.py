@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.planning.programs.scopes import plain_syntax
 from stoker.planning.reading import compile_like
-from stoker.planning.source import CHANGED, GiveWay
+from stoker.planning.refusals import CHANGED, GiveWay
 
 # These would see that the statements are in another function.
 _INTROSPECTING = {"locals", "vars", "dir", "eval", "exec", "super", "__class__"}

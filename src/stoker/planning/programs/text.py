@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.planning.programs.values import ATOMS, Local, Objects, Varying, atoms, each, refusal
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 STRING_METHODS = (
     *("split", "rsplit", "partition", "rpartition", "strip", "lstrip", "rstrip", "lower", "upper"),

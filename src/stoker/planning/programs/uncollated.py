@@ -5,7 +5,7 @@ from typing import Any
 from stoker.planning.programs import samples
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.values import Arrays, Ints, Local, Objects, Varying
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 
 class Uncollated:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from stoker.planning.programs.gathering import Ungathered
 from stoker.planning.programs.rowwise import RowWise
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 #: Types whose operations run no user code and change nothing.
 ATOMS = frozenset(

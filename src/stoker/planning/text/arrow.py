@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stoker.planning.programs import samples, sequences
 from stoker.planning.programs.conversions import to_torch
 from stoker.planning.programs.values import Arrays, Lengths, Local, Objects, Ragged, Tensors
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.text import libraries
 
 _KINDS: dict[str | None, type] = {None: list, "torch": torch.Tensor, "numpy": np.ndarray}

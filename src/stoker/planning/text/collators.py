@@ -21,7 +21,7 @@ from stoker.planning.programs.values import (
     atoms,
     each,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.text import libraries, padding
 from stoker.planning.text.padding import Columns
 

@@ -9,7 +9,7 @@ from stoker.diagnostics.data_warnings import warn
 from stoker.objects.comparison import batch_signature
 from stoker.planning.attributes import MISSING, class_attribute
 from stoker.planning.patches import Attribute, LibraryCode
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 # The modules of the classes that all tokenizers share, in versions 4 and 5.
 _TOKENIZER_MODULES = tuple(

@@ -16,7 +16,7 @@ from stoker.planning.programs.values import (
     atoms,
     refusal,
 )
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.text import libraries
 
 #: Each key of the samples, with their values.

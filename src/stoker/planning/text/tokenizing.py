@@ -12,7 +12,7 @@ from stoker.fetching.numbers import read_numbers
 from stoker.planning.programs import ragged, samples
 from stoker.planning.programs.extensions import TRIAL
 from stoker.planning.programs.values import Local, Objects, Ragged, Samples, Varying, atoms
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.text import libraries, padding
 
 _METHODS = (

@@ -30,7 +30,7 @@ class Decoder:
 
     def __init__(self) -> None:
         # Workers that were forked before this was replaced would not see it.
-        self._open_image = Image.open
+        self.open_image = Image.open
         self._convert = Image.Image.convert
         self._decodes_jpeg = jpeg.agrees_with_pillow()
         #: Pillow's `info` by the metadata that it was made from.
@@ -57,7 +57,7 @@ class Decoder:
         if key is not None and key in self._infos:
             return self._infos[key].copy()
         try:
-            info = self._open_image(io.BytesIO(file.raw)).info
+            info = self.open_image(io.BytesIO(file.raw)).info
         except (OSError, ValueError):
             return None
         if not ACTED_ON.isdisjoint(info):
@@ -81,16 +81,16 @@ class Decoder:
             pixels = np.frombuffer(bytearray(image.tobytes("raw", "RGBX")), np.uint8)
         return Region(pixels, 4 * (box.top * file.width + box.left), 4 * file.width)
 
-    def with_pillow(self, stream: IO[bytes]) -> Image.Image:
-        """Returns `Image.open(stream).convert("RGB")`."""
-        image = self._open_image(stream)
+    def with_pillow(self, stream: IO[bytes], mode: str = "RGB") -> Image.Image:
+        """Returns `Image.open(stream).convert(mode)`."""
+        image = self.open_image(stream)
         if "convert" in vars(type(image)):
-            return image.convert("RGB")
-        if module_of(image).startswith("PIL.") and image.mode == "RGB":
+            return image.convert(mode)
+        if module_of(image).startswith("PIL.") and image.mode == mode:
             image.load()
-            if image.mode == "RGB":  # Converting it is only a copy.
+            if image.mode == mode:  # Converting it is only a copy.
                 return pillow_memory.moved(image)
-        return self._convert(image, "RGB")
+        return self._convert(image, mode)
 
 
 def current_decoder() -> Decoder:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import os
 import statistics
 import traceback
 from time import perf_counter
@@ -14,10 +15,12 @@ import torch
 from PIL import Image, ImageFile
 
 from stoker.planning.caching.cache import Cache
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import jpeg, jpeg_crops
 from stoker.planning.vision.decoding import Decoder, File, current_decoder, images_of, of_jpeg
 from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.operations import colour
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.stages.base import Form
@@ -25,12 +28,21 @@ from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
 from stoker.planning.vision.watch import options_of
 
 _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
+_MODES = {1: "L", 3: "RGB"}
 
 
 class FileReader:
     """Reads a file and applies the first steps of a fused pipeline, the `number`th of a plan."""
 
-    def __init__(self, pipeline: Pipeline, cache: Cache | None, number: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, cache: Cache | None, number: int, *, converts: bool
+    ) -> None:
+        """With `converts`, every file is converted to the pipeline's mode.
+
+        Without it, a file of another mode or format is left to Pillow and to the transforms.
+        """
+        self._converts = converts
+        self._channels = pipeline.channels
         self._decoder = current_decoder()
         (run,) = self._steps = pipeline.steps
         assert isinstance(run, Fused)
@@ -51,7 +63,7 @@ class FileReader:
             cache,
             f"images after {what}",
             number,
-            options=repr([self._keeps_info, fixed]),
+            options=repr([self._keeps_info, converts, self._channels, fixed]),
             keeps_info=self._keeps_info,
             indexes=self._splices and not self._fixed,
         )
@@ -64,7 +76,7 @@ class FileReader:
             return images, self._rest
         start = perf_counter()
         opened = self._open(path, cached)
-        if not isinstance(opened, Images) and "transparency" in opened.info:
+        if not isinstance(opened, Images) and (not self._converts or "transparency" in opened.info):
             return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
         apply_stages(self._fixed, images, rng)
@@ -85,9 +97,12 @@ class FileReader:
     def _uncached(self, path: Any) -> Images:
         """Returns what the cache keeps of a file."""
         opened = self._open(path)
-        images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
+        images = opened if isinstance(opened, Images) else self._converted(opened)
         apply_stages(self._fixed, images, OneAtATime(torch.Generator()))
         return images
+
+    def _converted(self, image: Image.Image) -> Images:
+        return Images.of_pillow(image.convert(_MODES[self._channels]))
 
     def _open(self, path: Any, cached: CachedFile | None = None) -> Images | Image.Image:
         with open(path, "rb", buffering=0) as unbuffered:
@@ -96,12 +111,17 @@ class FileReader:
                 cached.check_version(unbuffered)
             if file is not None and (images := self._without_pillow(file, cached)) is not None:
                 return images
+            if not self._converts:
+                return self._decoder.open_image(path)
             with io.BufferedReader(unbuffered) as stream:
-                image = self._decoder.with_pillow(stream)
+                image = self._decoder.with_pillow(stream, _MODES[self._channels])
         return Images.of_pillow(image) if not self._keeps_info else image
 
     def _without_pillow(self, file: File, cached: CachedFile | None) -> Images | None:
-        if isinstance(file, jpeg.File):
+        if not self._converts and file.channels != self._channels:
+            return None
+        # Without a conversion, Pillow finds a file to be damaged only after some of the draws.
+        if isinstance(file, jpeg.File) and (self._converts or jpeg.cannot_fail(file)):
             if (info := self._decoder.info_of(file) if self._keeps_info else {}) is None:
                 return None
             splice = jpeg_crops.decode if cached is None else cached.decode_crop
@@ -114,9 +134,20 @@ class FileReader:
             return None
         else:
             images = decoded
-            images.channels = 3
+        if self._channels == 1 < file.channels:
+            colour.to_grey(images)
+        images.channels = self._channels
         images.info = info
         return images
+
+
+def channels_of(path: Any) -> int:
+    """Returns the channels of a grey or RGB file that Stoker can decode, or raises `NoPlan`."""
+    if os.path.isfile(path):  # Opening a pipe has an effect.
+        with open(path, "rb", buffering=0) as stream:
+            if (file := current_decoder().read(stream)) is not None and file.channels in _MODES:
+                return file.channels
+    raise NoPlan("its first file is not a plain grey or RGB JPEG or PNG, and is not converted")
 
 
 def changed_pillow_setting() -> str | None:

@@ -16,8 +16,9 @@ from stoker.planning.patches import LibraryCode, combined
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.values import Objects
-from stoker.planning.source import CHANGED, GiveWay, NoPlan
+from stoker.planning.refusals import CHANGED, GiveWay, NoPlan
 from stoker.planning.vision.batched_prefix import BatchedPrefix
+from stoker.planning.vision.files import FileReader, channels_of
 from stoker.planning.vision.isolation import are_isolated
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, drawing_in_turn
@@ -31,8 +32,8 @@ from stoker.transport.pool import Pool
 # A transform that changes more often in an epoch would spend longer on probes than it gains.
 _MAX_RECOMPILES = 2
 
-#: A transform's `id`, the channels of its images, and whether those come from files.
-_Key = tuple[int, int | None, bool]
+#: A transform's `id`, then the `channels`, `are_files` and `first_steps` of its `Pictures`.
+_Key = tuple[int, int | None, bool, tuple[str, ...]]
 
 
 class ImageMaker:
@@ -109,7 +110,9 @@ class ImageMaker:
         if pictures is None or [*self._runners] != [_key(pictures.transform, pictures)]:
             return False
         is_same = not self._recompiles and self._circumstances == circumstances()
-        return is_same and self._is_fused and self._all_runners()[0].is_unchanged()
+        (runner,) = self._all_runners()
+        is_full = self.is_full and not runner.pipeline.watch.reads_shared_memory
+        return is_same and is_full and runner.is_unchanged()
 
     def runners_for(self, pictures: Pictures) -> list[Runner]:
         """Returns one runner for all of the images, or one for each. Raises if there is none."""
@@ -219,13 +222,22 @@ class ImageMaker:
         return self._compile(transform, pictures)
 
     def _compile(self, transform: Any, pictures: Pictures) -> Runner:
-        pipeline = Pipeline(transform, pictures.channels or 3, collated=self._collated)
+        converts = pictures.channels is not None
+        channels = pictures.channels or channels_of(pictures.sources[0])
+        first_steps = pictures.first_steps
+        pipeline = Pipeline(transform, channels, collated=self._collated, first_steps=first_steps)
         self._check_own_steps(pipeline, pictures)
+        if (first_steps or not converts) and not pipeline.converts_first:
+            raise NoPlan("its image is not turned into a tensor by known transforms")
+        if first_steps and channels == 1 and not (self._collated and pipeline.is_fused):
+            raise NoPlan("the code after its transforms may depend on a grey tensor's strides")
         key = _key(transform, pictures)
-        number = [*self._runners, key].index(key)
-        runner = Runner(pipeline, self._cache, files=pictures.are_files, number=number)
-        self._runners[key] = transform, runner
-        return runner
+        reader = None
+        if pictures.are_files:
+            number = [*self._runners, key].index(key)
+            reader = FileReader(pipeline, self._cache, number, converts=converts)
+        self._runners[key] = transform, Runner(pipeline, reader)
+        return self._runners[key][1]
 
     def _check_own_steps(self, pipeline: Pipeline, pictures: Pictures) -> None:
         """Raises `NoPlan` unless the steps that are not fused may run after the batch's reads.
@@ -239,9 +251,11 @@ class ImageMaker:
         read = {id(each) for read in reads for each in (read.owner, read.value)}
         read |= pipeline.fused_ids
         gains = is_small and len(own) < len(pipeline.steps)
-        if self._is_fused or not (gains and are_isolated(own, read)):
+        # Pillow's grey image is a view of the array, which the user's step could tell.
+        shows_view = pictures.channels == 1 and not pipeline.converts_first
+        if self._is_fused or shows_view or not (gains and are_isolated(own, read)):
             raise NoPlan(pipeline.why_not_fused())
 
 
 def _key(transform: Any, pictures: Pictures) -> _Key:
-    return id(transform), pictures.channels, pictures.are_files
+    return id(transform), pictures.channels, pictures.are_files, pictures.first_steps

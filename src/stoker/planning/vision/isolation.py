@@ -35,7 +35,7 @@ _MAX_OBJECTS = 512
 def are_isolated(transforms: list[Any], read: set[int]) -> bool:
     """Returns whether transforms can reach no object whose `id` is in `read`, nor any data."""
     seen: dict[int, Any] = {}
-    waiting = list(transforms)
+    waiting = [each for each in transforms if not _holds_only_options(each)]
     while waiting:
         if _is_unchangeable(value := waiting.pop()) or id(value) in seen:
             continue
@@ -45,6 +45,15 @@ def are_isolated(transforms: list[Any], read: set[int]) -> bool:
             return False
         waiting += members
     return True
+
+
+def _holds_only_options(transform: Any) -> bool:
+    """Whether a transform is torchvision's, with only numbers and lists of them as its options."""
+    if not module_of(transform).startswith("torchvision."):
+        return False
+    members = _members(transform) or [transform]
+    values = itertools.chain(*(each if type(each) in (list, tuple) else [each] for each in members))
+    return all(map(_is_unchangeable, values))
 
 
 def _is_unchangeable(value: Any) -> bool:
@@ -71,9 +80,8 @@ def _members(value: Any) -> Iterable[Any] | None:
     """Returns all that a value leads to, or None if that is not known or may be the dataset's."""
     kind = type(value)
     if kind is tuple or kind is list:
-        # A list of other things may be one of the dataset's records.
-        is_own = kind is tuple or all(type(each) is float or callable(each) for each in value)
-        return value if is_own else None
+        # A list of anything but transforms may be a record, or another transform's option.
+        return value if kind is tuple or (value and all(map(callable, value))) else None
     if kind is types.FunctionType:
         return _members_of_function(value)
     if kind in (staticmethod, classmethod):

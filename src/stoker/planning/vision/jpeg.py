@@ -46,6 +46,7 @@ class File(NamedTuple):
     raw: bytes
     height: int
     width: int
+    channels: int
     #: Where the height is written; 0 if decoding cannot stop early.
     height_at: int
     #: Its comments and application data end to end, or None unless all are of plain kinds.
@@ -56,7 +57,7 @@ class File(NamedTuple):
 
 def parse(raw: bytes) -> File | None:
     """Returns None for anything but a baseline JPEG of a usual kind."""
-    height = width = height_at = 0
+    height = width = channels = height_at = 0
     has_restarts = False
     metadata: list[bytes] = []
     segments = []
@@ -72,7 +73,7 @@ def parse(raw: bytes) -> File | None:
         elif marker in _METADATA and length >= _SHORTEST.get(marker, 0):
             metadata.append(raw[at : at + 2 + length])
         elif marker == _BASELINE and not height_at:
-            bits, height, width = struct.unpack_from(">BHH", raw, at + 4)
+            bits, height, width, channels = struct.unpack_from(">BHHB", raw, at + 4)
             if bits != 8 or raw[at + 11 : at + 2 + length : 3] not in _SAMPLINGS:
                 return None
             height_at = at + 5
@@ -82,7 +83,7 @@ def parse(raw: bytes) -> File | None:
             is_plain = all([segment.startswith(_PLAIN_METADATA) for segment in metadata])
             joined = b"".join(metadata) if is_plain else None
             height_at = 0 if has_restarts else height_at
-            return File(raw, height, width, height_at, joined, [*segments, at])
+            return File(raw, height, width, channels, height_at, joined, [*segments, at])
         else:
             return None
         at += 2 + length
@@ -91,7 +92,7 @@ def parse(raw: bytes) -> File | None:
 
 def decode(file: File, rows: int, pixels: Bytes | None = None) -> Bytes | None:
     """Returns at least the first `rows` rows, with four bytes a pixel, in `pixels` if given."""
-    data, height, width, at, _, _ = file
+    data, height, width, _, at, _, _ = file
     if at and rows + _ROWS_OF_CONTEXT < height:
         height = rows + _ROWS_OF_CONTEXT
         view = memoryview(data)

@@ -130,7 +130,8 @@ def _decode(file: jpeg.File, box: Box, mcus: Box, index: Index | None = None) ->
         index.is_filled = True
         index.seconds = perf_counter() - start
     header = _header(file, layout, mcus)
-    smaller = jpeg.File(b"".join([*header, out.data[:end]]), mcus.height, mcus.width, 0, None, [])
+    spliced = b"".join([*header, out.data[:end]])
+    smaller = file._replace(raw=spliced, height=mcus.height, width=mcus.width, height_at=0)
     if (pixels := jpeg.decode(smaller, mcus.height)) is None:
         return None
     offset = 4 * ((box.top - mcus.top) * mcus.width + box.left - mcus.left)

@@ -1,4 +1,4 @@
-"""The code of torchvision and Pillow that image plans bypass.
+"""The code of torchvision and Pillow that the image kernels bypass.
 
 Each function returns that code, to be watched, or raises `NoPlan` if some of it has been replaced.
 """
@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from torchvision.datasets import folder
 
 from stoker.planning.patches import LibraryCode, combined, is_original, library_code
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 
 _IMAGES = (Image.Image, torch.Tensor, tv_tensors.Image)
 _PREFIXES = (

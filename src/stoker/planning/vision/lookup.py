@@ -16,7 +16,7 @@ from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 from stoker.kernels import output
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.stages.base import Form
 from stoker.transport.pool import bits_of

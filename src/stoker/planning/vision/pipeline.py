@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torchvision import tv_tensors
+from torchvision import transforms, tv_tensors
+from torchvision.transforms import v2
 
 from stoker.diagnostics.explanation import Step
 from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode, combined
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import lookup
 from stoker.planning.vision.libraries import of_conversions
 from stoker.planning.vision.presets import PRESETS, parts_of
@@ -43,18 +44,35 @@ _BLIND = {
 
 
 class Pipeline:
-    def __init__(self, transform: Any, channels: int, *, collated: bool, skipped: int = 0) -> None:
+    """A transform as a list of `steps`, each of which is fused or is called as written."""
+
+    def __init__(
+        self,
+        transform: Any,
+        channels: int,
+        *,
+        collated: bool,
+        skipped: int = 0,
+        first_steps: tuple[str, ...] = (),
+    ) -> None:
         """Compiles a transform, or a `Compose` without its first `skipped` steps.
 
         `collated` says that the result goes to default collation, and not to the user's code.
+        `first_steps` is as in `Pictures`; with it, this raises `NoPlan` for another first step.
         """
         originals = [
             (member, position)
             for member, position in flatten(transform)
             if not skipped or position[-1][1] >= skipped
         ]
+        self.channels = channels
         watched = [t for t in walk(transform) if is_known(t) or is_compose(t) or _is_blind(t)]
         codes = [of_conversions()]
+        #: The `ToPILImage` that is left out, as the stages read an array's pixels where they are.
+        to_pillow = []
+        if first_steps and _check_first(originals[0][0], first_steps) == "ToPILImage":
+            to_pillow.append(originals.pop(0)[0])
+            codes.append(check_untouched(to_pillow[0]))
         for each in watched:
             with contextlib.suppress(NoPlan):  # Then it is called, so nothing is bypassed.
                 codes.append(check_untouched(each))
@@ -69,7 +87,7 @@ class Pipeline:
             except _Leave as leave:
                 written[leave.place] = leave.why
         kept = [each for place, (each, _) in enumerate(originals) if place not in written]
-        fused = {id(inner): inner for each in kept for inner in walk(each)}
+        fused = {id(inner): inner for each in kept + to_pillow for inner in walk(each)}
         #: The `id` of each of the user's transform objects that a stage stands in for.
         self.fused_ids = set(fused)
         called = [each for each in watched if id(each) not in fused and not is_compose(each)]
@@ -80,6 +98,11 @@ class Pipeline:
     @property
     def is_fused(self) -> bool:
         return all(isinstance(step, Fused) for step in self.steps)
+
+    @property
+    def converts_first(self) -> bool:
+        """Whether the image is a tensor before any step runs as written."""
+        return any(isinstance(s, Fused) and s.gives is not Form.PILLOW for s in self.steps[:1])
 
     @property
     def computes(self) -> bool:
@@ -112,6 +135,15 @@ class Pipeline:
             else Step(name_of(step.transform), f"as written ({step.why})")
             for step in self.steps
         ]
+
+
+def _check_first(transform: Any, names: tuple[str, ...]) -> str:
+    """Returns the name of the transform that is given an array, if it is one of `names`."""
+    name = type(transform).__name__
+    is_torchvisions = type(transform) in (getattr(transforms, name, None), getattr(v2, name, None))
+    if name not in names or not is_torchvisions or getattr(transform, "mode", None) is not None:
+        raise NoPlan(f"a transform of these values is batched if it begins with {names[0]}()")
+    return name
 
 
 def _is_last(position: Position) -> bool:

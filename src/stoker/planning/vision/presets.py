@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from stoker import _torch
 from stoker.planning.patches import LibraryCode
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.watch import options_of
 
 

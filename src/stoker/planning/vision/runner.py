@@ -8,7 +8,6 @@ import torch
 
 from stoker.diagnostics.errors import add_note
 from stoker.diagnostics.explanation import Step
-from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
@@ -28,14 +27,12 @@ Finish = Callable[[Any], Any]
 class Runner:
     """A fused pipeline, with the reading of the files or arrays that it is given."""
 
-    def __init__(
-        self, pipeline: Pipeline, cache: Cache | None, *, files: bool, number: int = 0
-    ) -> None:
-        """`number` tells a dataset's pipelines apart, as each keeps its own form of a file."""
+    def __init__(self, pipeline: Pipeline, reader: FileReader | None) -> None:
+        """Without a `reader`, it takes arrays."""
         self.pipeline = pipeline
         #: The library code that it bypasses.
-        self.code = combined(pipeline.code, of_decoding()) if files else pipeline.code
-        self.reader = FileReader(pipeline, cache, number) if files else None
+        self.code = combined(pipeline.code, of_decoding()) if reader else pipeline.code
+        self.reader = reader
         self.whole_batch = WholeBatchRunner(pipeline)
 
     def is_unchanged(self) -> bool:

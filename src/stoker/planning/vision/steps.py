@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
@@ -86,6 +87,11 @@ class Fused:
 
     def accepts(self, value: Any) -> bool:
         """Whether what the user's code gave is what this run was planned for."""
+        if type(value) is np.ndarray:
+            # Of an array's RGB bytes, `ToTensor` makes what it would of their image.
+            is_rgb = value.dtype == np.uint8 and value.shape[2:] == (3,) == (self.channels,)
+            is_usual = is_rgb and min(value.shape) > 1 and min(value.strides) >= 0
+            return is_usual and type(self.transforms[0]).__name__ == "ToTensor"
         if self.takes is Form.PILLOW:
             if type(value) in (JpegImageFile, PngImageFile):
                 # Decoding can fail, so it has to come where torchvision's would among the draws.
@@ -116,6 +122,8 @@ class Fused:
         value = for_user(value)
         if not (self.pays and self.accepts(value)):
             return self._as_written(value, rng)
+        if type(value) is np.ndarray:
+            return self.apply(Images.of_array(value), rng)
         if self.takes is not Form.PILLOW:
             pixels = value.as_subclass(torch.Tensor).numpy().transpose(1, 2, 0)
             return self.apply(Images.of_array(pixels), rng, type(value))

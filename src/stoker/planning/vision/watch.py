@@ -12,8 +12,8 @@ from torchvision.transforms import v2
 
 from stoker import _torch
 from stoker.planning.patches import LibraryCode
+from stoker.planning.refusals import NoPlan
 from stoker.planning.shared_memory import is_shared
-from stoker.planning.source import NoPlan
 from stoker.planning.vision import libraries
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
@@ -84,18 +84,22 @@ class Watch:
         self._tables = [(each, [*table.items()]) for each, table in tables if table is not None]
         self._hooks = [vars(module)[f"_global{name}"] for name in _HOOKS]
         self._fields = []
+        self._classes = []
         self._arrays = []
         for watched in [*fused, *called, *(container for container, _ in self._lists)]:
             fields = vars(watched)
+            self._classes.append((watched, type(watched)))
             self._hooks += [fields[name] for name in _HOOKS if name in fields]
             self._fields.append((fields, {k: _shallow(k, v) for k, v in fields.items()}))
         for fields in map(vars, fused):
             self._arrays += [(v, _copied(v)) for v in fields.values() if _holds_arrays(v)]
         self._hooked = list(map(len, self._hooks))
         self._dtype = torch.get_default_dtype()
-        self.reads_shared_memory = any(
-            is_shared(array) for value, _ in self._arrays for array in _members(value)
-        )
+
+    @property
+    def reads_shared_memory(self) -> bool:
+        """Whether another process can change an array of a fused transform."""
+        return any(is_shared(array) for value, _ in self._arrays for array in _members(value))
 
     def needs_fork(self) -> str | None:
         """torch shares tensors with a worker that is not forked, which then sees writes to them."""
@@ -106,6 +110,7 @@ class Watch:
         try:
             return (
                 all([fields == before for fields, before in self._fields])
+                and all([type(each) is before for each, before in self._classes])
                 and all([members_of(container) == before for container, before in self._lists])
                 and all([_table_of(each) == before for each, before in self._tables])
                 and all([_copied(value) == before for value, before in self._arrays])

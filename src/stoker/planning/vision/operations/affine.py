@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.kernels import affine, resample
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images, PerImage
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.kernels import colour, filters
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import rounding
 from stoker.planning.vision.images import Images, PerImage
 from stoker.transport.segments import Bytes

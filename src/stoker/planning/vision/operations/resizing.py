@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from stoker.kernels import resample
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images, PerImage
 
 #: From the height, width, new height and new width: whether the vertical pass comes first.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stoker.kernels.colour import HUE
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images, PerImage
 from stoker.planning.vision.operations import colour
 from stoker.planning.vision.random_sources import RandomSource

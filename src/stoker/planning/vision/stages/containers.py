@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import probes
 from stoker.planning.vision.images import Images
 from stoker.planning.vision.random_sources import RandomSource

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Erasure, Images
 from stoker.planning.vision.random_sources import OneAtATime, RandomSource
 from stoker.planning.vision.stages.base import Batching, Form, Input, Params, Stage

@@ -15,7 +15,7 @@ import torch
 from stoker import _torch
 from stoker.kernels.colour import BRIGHTNESS, CONTRAST, SATURATION
 from stoker.planning.patches import is_original
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images, PerImage
 from stoker.planning.vision.operations import affine, colour
 from stoker.planning.vision.random_sources import RandomSource

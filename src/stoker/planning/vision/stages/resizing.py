@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from stoker.kernels import resample
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images, PerImage
 from stoker.planning.vision.operations.resizing import Resizer
 from stoker.planning.vision.random_sources import OneAtATime, RandomSource

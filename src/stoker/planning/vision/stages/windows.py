@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from stoker.kernels.gather import CONSTANT
-from stoker.planning.source import NoPlan
+from stoker.planning.refusals import NoPlan
 from stoker.planning.vision.images import Images, PerImage
 from stoker.planning.vision.random_sources import RandomSource
 from stoker.planning.vision.stages.base import Form, Input, Params, Refused, Stage
