@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import enum
 import types
 from typing import Any
 
@@ -43,6 +44,8 @@ def attribute(owner: Any, name: str) -> Any:
         return super_attribute(owner.__self__, (owner.__thisclass__, name))
     elif kind in (type, abc.ABCMeta) and not hasattr(kind, name):
         value = _bound(class_attribute(owner, name), MISSING, owner)
+    elif kind is enum.EnumMeta:
+        value = owner.__members__.get(name, MISSING)
     else:
         raise NoPlan(f"the attributes of a {kind.__name__} are not compiled")
     if value is MISSING:

@@ -1,4 +1,4 @@
-"""Transforms that are given arrays or tensors, and begin with `ToPILImage` or `ToTensor`."""
+"""Transforms that are given arrays or tensors in the place of Pillow's images."""
 
 import numpy as np
 import pandas as pd
@@ -61,6 +61,14 @@ def test_to_pil_image(name, library):
 @pytest.mark.parametrize("name", ARRAYS)
 def test_to_tensor(name, library):
     assert_compiled(define(BODY, x=ARRAYS[name], transform=on_tensors(library)), shuffle=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 12, 10), (1, 12, 10), (3, 100, 120)])
+def test_tensors_of_bytes(shape):
+    steps = [v2.RandomResizedCrop(9), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, True)]
+    x = torch.from_numpy(noise(SIZE, *shape))
+    assert_compiled(define(BODY, x=x, transform=v2.Compose(steps)), shuffle=True)
+    assert_compiled(define(BODY, x=x, transform=T.RandomCrop(9, padding=2)), shuffle=True)
 
 
 def test_in_a_concatenation_with_workers():

@@ -1,17 +1,20 @@
 """Files that are converted to grey, or go to the transform in the mode that they were saved in."""
 
 import pytest
+import torch
 from PIL import Image
+from torchvision import io
 from torchvision import transforms as T
+from torchvision.transforms import v2
 
 import stoker
-from stoker.planning.vision import decoding, steps
+from stoker.planning.vision import decoding, openers, steps
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 from tests.planning.vision.samples import picture
 from tests.planning.vision.test_files import assorted, encoded  # noqa: F401
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:The image decoding")]
 
 UNCONVERTED = "return self.transform(Image.open(self.paths[i])), i"
 GREY = "return self.transform(Image.open(self.paths[i]).convert('L')), i"
@@ -19,12 +22,18 @@ PIPELINES = {
     "training": [T.RandomResizedCrop(24), T.RandomHorizontalFlip(), T.ToTensor()],
     "evaluation": [T.Resize(30), T.CenterCrop(24), T.ToTensor(), T.Normalize([0.5], [0.2])],
 }
+READ = "return self.transform(io.read_image(str(self.paths[i]))), i"
+READ_RGB = "return self.transform(io.read_image(str(self.paths[i]), mode=io.ImageReadMode.RGB)), i"
+OF_TENSORS = {
+    "v2": [v2.RandomResizedCrop(24), v2.ToDtype(torch.float32, scale=True)],
+    "through Pillow": [T.ToPILImage(), *PIPELINES["evaluation"]],
+}
 
 
 def opens(paths, body=UNCONVERTED, pipeline="training"):
-    transform = T.Compose(PIPELINES[pipeline])
+    transform = T.Compose((PIPELINES | OF_TENSORS)[pipeline])
     paths = (paths * SIZE)[:SIZE]
-    return define(body, names={"Image": Image}, paths=paths, transform=transform)
+    return define(body, names={"Image": Image, "io": io}, paths=paths, transform=transform)
 
 
 def saved(folder, mode, suffix, count=4):
@@ -101,3 +110,39 @@ def test_files_that_need_pillow_are_left_to_the_plan_for_calls(tmp_path):
     dataset = opens(saved(tmp_path, "RGB", "bmp"))
     assert_parity(lambda: dict(dataset=dataset, batch_size=6), level="partial")
     assert "is not converted" in str(stoker.DataLoader(dataset, 6).explain())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("pipeline", OF_TENSORS)
+@pytest.mark.parametrize(("body", "mode"), [(READ, "L"), (READ, "RGB"), (READ_RGB, "RGB")])
+def test_torchvisions_reader_is_not_called(tmp_path, body, mode, pipeline, workers, monkeypatch):
+    monkeypatch.setattr(openers.Opener, "open", None)
+    assert_compiled(opens(saved(tmp_path, mode, "jpg"), body, pipeline), workers, shuffle=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "1MB"}], ids=str)
+@pytest.mark.parametrize("pipeline", OF_TENSORS)
+@pytest.mark.parametrize("body", [READ, READ_RGB], ids=["unchanged", "RGB"])
+def test_each_kind_of_file_gives_torchvisions_pixels(assorted, body, pipeline, options):  # noqa: F811
+    # For a PNG of fewer than 8 bits, torchvision leaves a part of its result unwritten.
+    paths = sorted(path for path in assorted.glob("*/*") if "bits" not in path.name)
+    for part in (paths[:SIZE], paths[:1] + paths[SIZE:]):
+        arguments = dict(dataset=opens(part, body, pipeline), batch_size=1)
+        assert_parity(arguments.copy, level="full", **options)
+
+
+@pytest.mark.parametrize("pipeline", OF_TENSORS)
+def test_damaged_files_give_what_torchvision_gives(tmp_path, pipeline):
+    paths = saved(tmp_path, "RGB", "jpg", SIZE)
+    for number, path in enumerate(paths[1:], 1):
+        raw = bytearray(path.read_bytes())
+        at = len(raw) * number // SIZE
+        raw[at : at + 3] = [b"", b"\x7f\x00\xfe", raw[at - 30 : at + 3]][number % 3]
+        path.write_bytes(raw if number % 7 else raw[:at])
+    assert_parity(lambda: dict(dataset=opens(paths, READ, pipeline), batch_size=1), level="full")
+
+
+def test_a_replaced_step_of_torchvisions_reader_is_called(tmp_path, monkeypatch):
+    paths, read_file = saved(tmp_path, "RGB", "jpg"), io.image.read_file
+    monkeypatch.setattr(io.image, "read_file", lambda path: read_file(str(paths[0])))
+    assert_parity(lambda: dict(dataset=opens(paths, READ, "v2"), batch_size=6), level="none")

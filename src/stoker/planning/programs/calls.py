@@ -1,5 +1,7 @@
 """The table of functions and methods that are compiled. Each takes the batch's size first."""
 
+import functools
+import inspect
 import os.path
 import pathlib
 import sys
@@ -263,8 +265,22 @@ def operation_for(function: Any) -> Operation | None:
         return PILLOW[function.__name__]
     if _torch.is_visions_fromarray(function):
         return pictures.from_array
+    if pictures.is_image_reader(function):
+        return _reader_for(function)
     if hdf5.is_file_class(function):
         return hdf5.open_file
     if pictures.is_transform(function):
         return lambda count, *arguments: pictures.transformed(function, list(arguments))
     return extensions.rule_for(function)
+
+
+@functools.cache
+def _reader_for(function: Any) -> Operation:
+    """Returns the operation for one of the functions with which torchvision reads an image."""
+    default = inspect.signature(function).parameters["mode"].default
+
+    def read(count: int, path: Any, /, mode: Any = default) -> Any:
+        return pictures.read_image(function, count, path, mode)
+
+    KEYWORDS[read] = ("mode",)
+    return read

@@ -1,5 +1,6 @@
 """`Concatenation`: splitting a batch among a `ConcatDataset`'s parts, and joining their results."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -149,13 +150,13 @@ class _Join:
     def _pictures(self, values: list[Pictures]) -> Pictures:
         if any(value.earlier_views for value in values):
             raise NoPlan("a ConcatDataset of samples with several views is not batched")
-        if len({(value.channels, value.are_files, value.first_steps) for value in values}) > 1:
+        if len({value.form for value in values}) > 1:
             raise NoPlan(_PARTS_DIFFER)
         first = values[0]
         transform = self.of([value.transform for value in values])
         sources = self._objects([value.each_source() for value in values]).items
         is_small = not first.are_files and sources[0].nbytes <= _MAX_STACKED_BYTES
-        joined = Pictures(sources, first.channels, transform, first_steps=first.first_steps)
+        joined = dataclasses.replace(first, sources=sources, transform=transform, places=None)
         if is_small and type(transform) is not Objects and len({s.shape for s in sources}) == 1:
             joined.sources = np.array(sources)
             joined.places = np.arange(self._count)

@@ -4,7 +4,10 @@ They alone draw, so until then a batch can still be left to the dataset's own co
 """
 
 import dataclasses
+import enum
+import sys
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,19 @@ _ONLY_BYTES = "an image is compiled if it is made of grey or RGB bytes"
 _FLOATS = (np.float32, np.float64)
 # Images with up to this many numbers are copied into one array.
 _MAX_STACKED = 96 * 96 * 3
+
+
+class Kind(enum.Enum):
+    """What the transform is given for each sample."""
+
+    #: One of Pillow's images.
+    IMAGE = enum.auto()
+    #: H×W×C or H×W bytes in an array, of which `ToTensor` makes what it would of their image.
+    ARRAY = enum.auto()
+    #: C×H×W bytes in a tensor.
+    TENSOR = enum.auto()
+    #: Any other array or tensor of which `ToPILImage` makes a grey or an RGB image.
+    OTHER = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -47,8 +63,14 @@ class Pictures(Varying):
     places: Any = None
     #: The other images of the same samples, which are transformed before this one.
     earlier_views: tuple["Pictures", ...] = ()
-    #: If the transform is given arrays or tensors: the names of the steps that it may begin with.
-    first_steps: tuple[str, ...] = ()
+    kind: Kind = Kind.IMAGE
+    #: If torchvision reads the files: its function, and the arguments after the path.
+    read_call: tuple[Any, ...] = ()
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """All that decides how a transform is compiled for these images."""
+        return self.channels, self.are_files, self.kind, self.read_call
 
     @property
     def views(self) -> tuple["Pictures", ...]:
@@ -81,6 +103,23 @@ def open_image(count: int, source: Any, /) -> Pictures:
     return Pictures(files.paths, None, files=files)
 
 
+def is_image_reader(function: Any) -> bool:
+    """Returns whether a function is torchvision's `read_image` or `decode_image`."""
+    module = sys.modules.get("torchvision.io.image")
+    is_there = module and type(function) is FunctionType and function.__globals__ is vars(module)
+    return bool(is_there) and function.__name__ in ("read_image", "decode_image")
+
+
+def read_image(function: Any, count: int, path: Any, /, mode: Any) -> Pictures:
+    """A call of a function that `is_image_reader`."""
+    modes = function.__globals__["ImageReadMode"]
+    if not (mode is modes.UNCHANGED or mode is modes.RGB or (type(mode) is str and mode == "RGB")):
+        raise NoPlan("it is compiled with the modes UNCHANGED and RGB")
+    channels = None if mode is modes.UNCHANGED else 3
+    paths = open_file(count, path, "rb").paths
+    return Pictures(paths, channels, kind=Kind.TENSOR, read_call=(function, mode))
+
+
 def file_of(count: int, value: Any) -> OpenFiles:
     """The files that `with value:` closes."""
     files = value.files if type(value) is Pictures else value
@@ -107,7 +146,7 @@ def from_array(count: int, pixels: Any, /, mode: Any = None) -> Pictures:
 def convert(count: int, value: Any, mode: Any) -> Pictures:
     """`Image.convert`."""
     channels = _CHANNELS.get(mode) if type(mode) is str else None
-    if type(value) is not Pictures or channels is None or value.transform:
+    if type(value) is not Pictures or channels is None or value.transform or value.read_call:
         raise NoPlan("only a conversion to RGB or L is compiled")
     _check_open(value)
     if value.channels in (None, channels):
@@ -153,21 +192,21 @@ def _check_open(pictures: Pictures) -> None:
 def _of_values(value: Any) -> Pictures:
     """Returns the images that `ToPILImage` would make of arrays or tensors."""
     rows, places = _rows_of(value)
-    are_bytes = type(rows) is not torch.Tensor and rows[0].dtype == np.uint8
+    kind = Kind.ARRAY
     if type(rows) is torch.Tensor:
+        kind = Kind.TENSOR if rows.ndim == 4 else Kind.OTHER
         rows = np.from_dlpack(rows.permute(0, 2, 3, 1) if rows.ndim == 4 else rows)
     if places is not None and rows.dtype in _FLOATS and rows[0].size <= _MAX_STACKED:
         levels = rows[places] * 255
         if not (levels.min() >= 0 and levels.max() < 256):  # Or the cast would not be defined.
             raise NoPlan("floats are batched if they go to ToPILImage(), and lie between 0 and 1")
+        kind = Kind.OTHER
         rows = levels.astype(np.uint8)
         places = np.arange(len(places))
     pictures = _of_rows(rows, places)
-    pictures.first_steps = ("ToPILImage",)
-    # `ToTensor` makes the same of an array as of its image, but for the stride of a side of 1.
     images = pictures.sources if places is None else pictures.sources[:1]
-    if are_bytes and all(1 not in each.shape[:2] for each in images):
-        pictures.first_steps += ("ToTensor",)
+    # The stride of a side of 1 shows where a tensor came from.
+    pictures.kind = Kind.OTHER if any(1 in each.shape[:2] for each in images) else kind
     return pictures
 
 

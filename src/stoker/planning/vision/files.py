@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import itertools
-import os
 import statistics
 import traceback
 from time import perf_counter
@@ -15,11 +14,13 @@ import torch
 from PIL import Image, ImageFile
 
 from stoker.planning.caching.cache import Cache
-from stoker.planning.refusals import NoPlan
+from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg, jpeg_crops
 from stoker.planning.vision.decoding import Decoder, File, current_decoder, images_of, of_jpeg
 from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Images
+from stoker.planning.vision.libraries import of_decoding
+from stoker.planning.vision.openers import Opener
 from stoker.planning.vision.operations import colour
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
@@ -35,13 +36,12 @@ class FileReader:
     """Reads a file and applies the first steps of a fused pipeline, the `number`th of a plan."""
 
     def __init__(
-        self, pipeline: Pipeline, cache: Cache | None, number: int, *, converts: bool
+        self, pipeline: Pipeline, cache: Cache | None, number: int, opener: Opener | None
     ) -> None:
-        """With `converts`, every file is converted to the pipeline's mode.
-
-        Without it, a file of another mode or format is left to Pillow and to the transforms.
-        """
-        self._converts = converts
+        """Without an `opener`, every file is converted to the pipeline's mode."""
+        self._opener = opener
+        #: The library code that it bypasses.
+        self.code = combined(of_decoding(), opener.code) if opener else of_decoding()
         self._channels = pipeline.channels
         self._decoder = current_decoder()
         (run,) = self._steps = pipeline.steps
@@ -63,7 +63,7 @@ class FileReader:
             cache,
             f"images after {what}",
             number,
-            options=repr([self._keeps_info, converts, self._channels, fixed]),
+            options=repr([self._keeps_info, opener and opener.formats, self._channels, fixed]),
             keeps_info=self._keeps_info,
             indexes=self._splices and not self._fixed,
         )
@@ -76,7 +76,7 @@ class FileReader:
             return images, self._rest
         start = perf_counter()
         opened = self._open(path, cached)
-        if not isinstance(opened, Images) and (not self._converts or "transparency" in opened.info):
+        if not isinstance(opened, Images) and (self._opener or "transparency" in opened.info):
             return opened, self._steps
         images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
         apply_stages(self._fixed, images, rng)
@@ -97,31 +97,31 @@ class FileReader:
     def _uncached(self, path: Any) -> Images:
         """Returns what the cache keeps of a file."""
         opened = self._open(path)
-        images = opened if isinstance(opened, Images) else self._converted(opened)
+        if self._opener and not isinstance(opened, Images):
+            raise OSError("an image's file is not of the kind that the cache keeps")
+        images = opened if isinstance(opened, Images) else Images.of_pillow(opened)
         apply_stages(self._fixed, images, OneAtATime(torch.Generator()))
         return images
 
-    def _converted(self, image: Image.Image) -> Images:
-        return Images.of_pillow(image.convert(_MODES[self._channels]))
-
-    def _open(self, path: Any, cached: CachedFile | None = None) -> Images | Image.Image:
+    def _open(self, path: Any, cached: CachedFile | None = None) -> Any:
+        """Returns `Images`, or else what the dataset's own code would give its transform."""
         with open(path, "rb", buffering=0) as unbuffered:
             file = self._decoder.read(unbuffered)
             if cached is not None:
                 cached.check_version(unbuffered)
             if file is not None and (images := self._without_pillow(file, cached)) is not None:
                 return images
-            if not self._converts:
-                return self._decoder.open_image(path)
+            if self._opener:
+                return self._opener.open(path)
             with io.BufferedReader(unbuffered) as stream:
                 image = self._decoder.with_pillow(stream, _MODES[self._channels])
         return Images.of_pillow(image) if not self._keeps_info else image
 
     def _without_pillow(self, file: File, cached: CachedFile | None) -> Images | None:
-        if not self._converts and file.channels != self._channels:
+        if self._opener and self._opener.leaves(file):
             return None
         # Without a conversion, Pillow finds a file to be damaged only after some of the draws.
-        if isinstance(file, jpeg.File) and (self._converts or jpeg.cannot_fail(file)):
+        if isinstance(file, jpeg.File) and (not self._opener or jpeg.cannot_fail(file)):
             if (info := self._decoder.info_of(file) if self._keeps_info else {}) is None:
                 return None
             splice = jpeg_crops.decode if cached is None else cached.decode_crop
@@ -139,15 +139,6 @@ class FileReader:
         images.channels = self._channels
         images.info = info
         return images
-
-
-def channels_of(path: Any) -> int:
-    """Returns the channels of a grey or RGB file that Stoker can decode, or raises `NoPlan`."""
-    if os.path.isfile(path):  # Opening a pipe has an effect.
-        with open(path, "rb", buffering=0) as stream:
-            if (file := current_decoder().read(stream)) is not None and file.channels in _MODES:
-                return file.channels
-    raise NoPlan("its first file is not a plain grey or RGB JPEG or PNG, and is not converted")
 
 
 def changed_pillow_setting() -> str | None:

@@ -13,13 +13,14 @@ from stoker.diagnostics.explanation import Step
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import LibraryCode, combined
-from stoker.planning.programs.pictures import Pictures
+from stoker.planning.programs.pictures import Kind, Pictures
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.values import Objects
 from stoker.planning.refusals import CHANGED, GiveWay, NoPlan
 from stoker.planning.vision.batched_prefix import BatchedPrefix
-from stoker.planning.vision.files import FileReader, channels_of
+from stoker.planning.vision.files import FileReader
 from stoker.planning.vision.isolation import are_isolated
+from stoker.planning.vision.openers import opener_for
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, drawing_in_turn
 from stoker.planning.vision.runner import Rows, Runner, describe
@@ -32,8 +33,8 @@ from stoker.transport.pool import Pool
 # A transform that changes more often in an epoch would spend longer on probes than it gains.
 _MAX_RECOMPILES = 2
 
-#: A transform's `id`, then the `channels`, `are_files` and `first_steps` of its `Pictures`.
-_Key = tuple[int, int | None, bool, tuple[str, ...]]
+#: A transform's `id`, and then the `form` of its `Pictures`.
+_Key = tuple[Any, ...]
 
 
 class ImageMaker:
@@ -222,20 +223,20 @@ class ImageMaker:
         return self._compile(transform, pictures)
 
     def _compile(self, transform: Any, pictures: Pictures) -> Runner:
-        converts = pictures.channels is not None
-        channels = pictures.channels or channels_of(pictures.sources[0])
-        first_steps = pictures.first_steps
-        pipeline = Pipeline(transform, channels, collated=self._collated, first_steps=first_steps)
+        opener = opener_for(pictures) if pictures.are_files else None
+        channels = pictures.channels or 3 if opener is None else opener.channels
+        pipeline = Pipeline(transform, channels, collated=self._collated, kind=pictures.kind)
         self._check_own_steps(pipeline, pictures)
-        if (first_steps or not converts) and not pipeline.converts_first:
+        is_image = pictures.kind is Kind.IMAGE
+        if (opener or not is_image) and not pipeline.converts_first:
             raise NoPlan("its image is not turned into a tensor by known transforms")
-        if first_steps and channels == 1 and not (self._collated and pipeline.is_fused):
+        if not is_image and channels == 1 and not (self._collated and pipeline.is_fused):
             raise NoPlan("the code after its transforms may depend on a grey tensor's strides")
         key = _key(transform, pictures)
         reader = None
         if pictures.are_files:
             number = [*self._runners, key].index(key)
-            reader = FileReader(pipeline, self._cache, number, converts=converts)
+            reader = FileReader(pipeline, self._cache, number, opener)
         self._runners[key] = transform, Runner(pipeline, reader)
         return self._runners[key][1]
 
@@ -258,4 +259,4 @@ class ImageMaker:
 
 
 def _key(transform: Any, pictures: Pictures) -> _Key:
-    return id(transform), pictures.channels, pictures.are_files, pictures.first_steps
+    return id(transform), *pictures.form

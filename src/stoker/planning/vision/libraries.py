@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image, JpegImagePlugin, PngImagePlugin
-from torchvision import tv_tensors
-from torchvision.datasets import folder
+from torchvision import io, tv_tensors
 
 from stoker.planning.patches import LibraryCode, combined, is_original, library_code
 from stoker.planning.refusals import NoPlan
@@ -34,13 +33,9 @@ def of_transform(kind: type) -> LibraryCode:
     return library_code(roots, (kind, *_IMAGES))
 
 
-def of_dataset(kind: type) -> LibraryCode:
-    return library_code(((kind, "__getitem__"), (kind, "__getitems__")))
-
-
-def of_loader(loader: Any) -> LibraryCode:
-    """`loader` is one of torchvision's functions."""
-    return library_code(((folder, loader.__name__),))
+def of_image_reader(function: Any) -> LibraryCode:
+    """`function` is torchvision's `read_image` or `decode_image`."""
+    return library_code(((io.image, function.__name__),))
 
 
 def of_conversions() -> LibraryCode:

@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 from stoker.diagnostics.explanation import Step
 from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode, combined
+from stoker.planning.programs.pictures import Kind
 from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import lookup
 from stoker.planning.vision.libraries import of_conversions
@@ -41,6 +42,7 @@ _BLIND = {
     *("AugMix", "Compose", "RandomPerspective"),
     *(kind.__name__ for kind in STAGES),
 }
+_TO_TENSOR = (transforms.ToTensor, v2.ToTensor)
 
 
 class Pipeline:
@@ -53,12 +55,12 @@ class Pipeline:
         *,
         collated: bool,
         skipped: int = 0,
-        first_steps: tuple[str, ...] = (),
+        kind: Kind = Kind.IMAGE,
     ) -> None:
         """Compiles a transform, or a `Compose` without its first `skipped` steps.
 
         `collated` says that the result goes to default collation, and not to the user's code.
-        `first_steps` is as in `Pictures`; with it, this raises `NoPlan` for another first step.
+        It raises `NoPlan` if its first step is not one that is fused for this `kind` of value.
         """
         originals = [
             (member, position)
@@ -70,9 +72,14 @@ class Pipeline:
         codes = [of_conversions()]
         #: The `ToPILImage` that is left out, as the stages read an array's pixels where they are.
         to_pillow = []
-        if first_steps and _check_first(originals[0][0], first_steps) == "ToPILImage":
+        form = Form.PILLOW
+        if kind is not Kind.IMAGE and _is_to_pillow(originals[0][0]):
             to_pillow.append(originals.pop(0)[0])
             codes.append(check_untouched(to_pillow[0]))
+        elif kind is Kind.TENSOR:
+            form = Form.BYTE_TENSOR
+        elif kind is Kind.OTHER or (kind is Kind.ARRAY and type(originals[0][0]) not in _TO_TENSOR):
+            raise NoPlan("a transform of these values is batched if it begins with ToPILImage()")
         for each in watched:
             with contextlib.suppress(NoPlan):  # Then it is called, so nothing is bypassed.
                 codes.append(check_untouched(each))
@@ -82,10 +89,12 @@ class Pipeline:
         # Leaving one transform as written changes what its neighbours are given, so start again.
         while True:
             try:
-                self.steps = _compile(originals, channels, written, collated)
+                self.steps = _compile(originals, Input(form, channels), written, collated)
                 break
             except _Leave as leave:
                 written[leave.place] = leave.why
+        if self.converts_first:
+            self.steps[0].transforms[:0] = copy.deepcopy(to_pillow)  # type: ignore[union-attr]
         kept = [each for place, (each, _) in enumerate(originals) if place not in written]
         fused = {id(inner): inner for each in kept + to_pillow for inner in walk(each)}
         #: The `id` of each of the user's transform objects that a stage stands in for.
@@ -137,13 +146,8 @@ class Pipeline:
         ]
 
 
-def _check_first(transform: Any, names: tuple[str, ...]) -> str:
-    """Returns the name of the transform that is given an array, if it is one of `names`."""
-    name = type(transform).__name__
-    is_torchvisions = type(transform) in (getattr(transforms, name, None), getattr(v2, name, None))
-    if name not in names or not is_torchvisions or getattr(transform, "mode", None) is not None:
-        raise NoPlan(f"a transform of these values is batched if it begins with {names[0]}()")
-    return name
+def _is_to_pillow(transform: Any) -> bool:
+    return type(transform) in (transforms.ToPILImage, v2.ToPILImage) and transform.mode is None
 
 
 def _is_last(position: Position) -> bool:
@@ -157,11 +161,11 @@ class _Leave(Exception):
 
 
 def _compile(
-    originals: list[tuple[Any, Position]], channels: int, written: dict[int, str], collated: bool
+    originals: list[tuple[Any, Position]], given: Input, written: dict[int, str], collated: bool
 ) -> list[Fused | AsWritten]:
     """Assumes that the user's code keeps an image's form. A run checks that for every sample."""
     steps: list[Fused | AsWritten] = []
-    form = Form.PILLOW
+    form, channels = given
     last_written = max(written, default=-1)
     for place, (transform, position) in enumerate(originals):
         if place in written:

@@ -12,7 +12,6 @@ from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg
 from stoker.planning.vision.files import FileReader, changed_pillow_setting, is_undecodable
 from stoker.planning.vision.images import Images
-from stoker.planning.vision.libraries import of_decoding
 from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import Pending, for_user
@@ -31,7 +30,7 @@ class Runner:
         """Without a `reader`, it takes arrays."""
         self.pipeline = pipeline
         #: The library code that it bypasses.
-        self.code = combined(pipeline.code, of_decoding()) if reader else pipeline.code
+        self.code = combined(pipeline.code, reader.code) if reader else pipeline.code
         self.reader = reader
         self.whole_batch = WholeBatchRunner(pipeline)
 

@@ -131,13 +131,17 @@ class Fused:
             return self._to_another_image(value, rng)
         return self.apply(Images.of_pillow(value), rng)
 
+    def lookup_for(self, kind: type | None = None) -> Lookup:
+        """Returns the lookup for a class of image: by default Pillow's, or a plain tensor."""
+        return self.lookups[kind or (Image.Image if self.takes is Form.PILLOW else torch.Tensor)]
+
     def apply(
-        self, images: Images, rng: RandomSource, kind: type = Image.Image
+        self, images: Images, rng: RandomSource, kind: type | None = None
     ) -> Images | Pending:
         apply_stages(self.stages, images, rng)
         if self.gives is Form.PILLOW:
             return images
-        return Pending(images, self.lookups[kind], self.erases)
+        return Pending(images, self.lookup_for(kind), self.erases)
 
     def _to_another_image(self, image: Image.Image, rng: OneAtATime) -> Any:
         """If no pixel changes, torchvision may return the very image. Then it is left to say."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from PIL import Image
 
 from stoker.planning.programs.pictures import Pictures
 from stoker.planning.vision.images import Images
@@ -60,7 +59,7 @@ class WholeBatchRunner:
         images = Images.of_array(pictures.sources, pictures.places)
         for (stage, _), params in zip(self._run.stages, drawn, strict=False):
             stage.apply(images, *params)
-        return Pending(images, self._run.lookups[Image.Image], self._run.erases)
+        return Pending(images, self._run.lookup_for(), self._run.erases)
 
 
 #: Each of a sample's images, in the order of their draws.
