@@ -25,6 +25,11 @@ DATA = dict(
 )
 
 
+def of_arrays(sample):
+    reason = "arithmetic on arrays is compiled from NumPy 2 on"
+    return pytest.param(sample, marks=pytest.mark.skipif(np.__version__[:2] == "1.", reason=reason))
+
+
 @pytest.fixture
 def fused(monkeypatch):
     """Fails the test unless the rows of a whole batch were made in place."""
@@ -39,10 +44,10 @@ def fused(monkeypatch):
     [
         "(torch.from_numpy(self.bytes[i]).permute(2, 0, 1).float() / 255 - self.mean) / self.mean",
         "torch.from_numpy(self.bytes[i]).permute(2, 0, 1) / 255",
-        "torch.tensor(self.bytes[i] / 255.0, dtype=torch.float32).permute(2, 0, 1)",
+        of_arrays("torch.tensor(self.bytes[i] / 255.0, dtype=torch.float32).permute(2, 0, 1)"),
         "torch.FloatTensor(self.doubles[i]).unsqueeze(0)",
-        "(self.bytes[i].astype(np.float32) * self.shades).transpose(2, 0, 1) - 0.1",
-        "(self.bytes[i] / 127.5 - 1).astype('float32').reshape(-1)",
+        of_arrays("(self.bytes[i].astype(np.float32) * self.shades).transpose(2, 0, 1) - 0.1"),
+        of_arrays("(self.bytes[i] / 127.5 - 1).astype('float32').reshape(-1)"),
         "torch.as_tensor(self.shorts[i, 100:]).double() * 3e-5",
         "self.ints[i] * 0.1",
         "self.ints[i].float().double()",

@@ -1,13 +1,25 @@
 """Small torchvision datasets, made without their archives."""
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torchvision import datasets
+from torchvision.transforms import v2
+
+
+def _resizes_bytes():
+    image = torch.from_numpy(noise(3, 20, 20))
+    native = torch.nn.functional.interpolate(image[None], (7, 7), mode="bilinear", antialias=True)
+    is_vectorised = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_vectorised and torch.equal(v2.Resize(7)(image), native[0])
 
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+resizes_bytes = pytest.mark.skipif(not _resizes_bytes(), reason="torchvision resizes floats here")
 
 
 def in_memory(kind, transform, size=(12, 10), count=10, target_transform=None):

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import stoker
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
-from tests.planning.vision.samples import noise
+from tests.planning.vision.samples import noise, resizes_bytes
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:The transform `ToTensor")]
 
@@ -63,6 +63,17 @@ def test_to_tensor(name, library):
     assert_compiled(define(BODY, x=ARRAYS[name], transform=on_tensors(library)), shuffle=True)
 
 
+@pytest.mark.parametrize("library", [T, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("is_normalised_first", [False, True])
+def test_padding_floats(library, is_normalised_first):
+    steps = [library.Pad(1), library.RandomCrop(12, 3), library.CenterCrop(15)]
+    steps.insert(0 if is_normalised_first else 3, library.Normalize([0.4], [0.3]))
+    dataset = define(BODY, x=ARRAYS["RGB"], transform=library.Compose([library.ToTensor(), *steps]))
+    level = "partial" if is_normalised_first else "full"
+    assert_parity(lambda: dict(dataset=dataset, batch_size=6), level=level, compiled=True)
+
+
+@resizes_bytes
 @pytest.mark.parametrize("shape", [(3, 12, 10), (1, 12, 10), (3, 100, 120)])
 def test_tensors_of_bytes(shape):
     steps = [v2.RandomResizedCrop(9), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, True)]

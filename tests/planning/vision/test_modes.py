@@ -25,7 +25,7 @@ PIPELINES = {
 READ = "return self.transform(io.read_image(str(self.paths[i]))), i"
 READ_RGB = "return self.transform(io.read_image(str(self.paths[i]), mode=io.ImageReadMode.RGB)), i"
 OF_TENSORS = {
-    "v2": [v2.RandomResizedCrop(24), v2.ToDtype(torch.float32, scale=True)],
+    "v2": [v2.RandomCrop(24, pad_if_needed=True), v2.ToDtype(torch.float32, scale=True)],
     "through Pillow": [T.ToPILImage(), *PIPELINES["evaluation"]],
 }
 

@@ -21,7 +21,7 @@ from stoker.planning.vision.stages import blur
 from stoker.planning.vision.stages.base import Form, Input
 from stoker.planning.vision.stages.containers import stage_for
 from tests.helpers import assert_parity
-from tests.planning.vision.samples import cifar, in_memory, noise, write_photos
+from tests.planning.vision.samples import cifar, in_memory, noise, resizes_bytes, write_photos
 from tests.planning.vision.test_transforms import check, meddle, training
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("error::stoker.DataWarning")]
@@ -206,11 +206,10 @@ def test_gaussian_blur_calls_torch_for_an_unknown_order(monkeypatch):
 SIDES = st.integers(1, 40) | st.integers(1, 500)
 
 
+@resizes_bytes
 @settings(max_examples=150)
 @given(st.tuples(SIDES, SIDES), st.tuples(SIDES, SIDES), st.sampled_from([1, 3]))
 def test_resizing_a_tensor_of_bytes(size, new_size, channels):
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("torchvision resizes floats here")
     stage = stage_for(v2.Resize(4), Input(Form.BYTE_TENSOR, channels))
     stage._resizer.resize(images := Images.of_array(pixels := noise(*size, channels)), *new_size)
     expected = v2.Resize(new_size)(torch.from_numpy(pixels).permute(2, 0, 1))

@@ -102,6 +102,8 @@ class Lookup:
             .clone(memory_format=torch.contiguous_format)
         )
         self._table = bits_of(self.table).reshape(-1, 256)
+        #: Whether a byte of zero becomes a value with no bit set.
+        self.keeps_zero = not self._table[:, 0].any()
         self._is_identity = self.dtype is torch.uint8 and bool((self._table == _LEVELS).all())
         self._terms = _terms_for(self._table, pointwise) if self.dtype is torch.float32 else None
         noise = _NOISE[..., :channels].copy()

@@ -42,6 +42,7 @@ _BLIND = {
     *("AugMix", "Compose", "RandomPerspective"),
     *(kind.__name__ for kind in STAGES),
 }
+_PADDING = ("CenterCrop", "Pad", "RandomCrop")
 _TO_TENSOR = (transforms.ToTensor, v2.ToTensor)
 
 
@@ -230,7 +231,12 @@ def _add_part(run: Fused, transform: Any, channels: int, *, unseen: bool) -> Non
         kinds = [Image.Image] if run.takes is Form.PILLOW else [torch.Tensor, tv_tensors.Image]
         run.lookups = {kind: lookup.Lookup(run.pointwise, channels, kind) for kind in kinds}
     else:
-        stage = stage_for(transform, Input(run.gives, channels))
+        # Padding floats with zeros is padding their bytes so, if those bytes become zeros.
+        pads_bytes = type(transform).__name__ in _PADDING and all(
+            each.keeps_zero for each in run.lookups.values()
+        )
+        form = min(run.gives, Form.BYTE_TENSOR) if pads_bytes else run.gives
+        stage = stage_for(transform, Input(form, channels))
         if type(stage) is RandomErasing:
             if any(each.dtype is not torch.float32 for each in run.lookups.values()):
                 raise NoPlan("it is fused only on float32")

@@ -20,6 +20,9 @@ from stoker.planning.vision.random_sources import DrawingFrom, OneAtATime, Rando
 from stoker.planning.vision.stages.base import Form, Refused, Stage
 from stoker.planning.vision.watch import Position
 
+# torch's `ToTensor` alone is as quick for a smaller array.
+_MIN_BYTES_TO_CONVERT = 96 * 96 * 3
+
 
 @dataclass
 class Pending:
@@ -91,7 +94,8 @@ class Fused:
             # Of an array's RGB bytes, `ToTensor` makes what it would of their image.
             is_rgb = value.dtype == np.uint8 and value.shape[2:] == (3,) == (self.channels,)
             is_usual = is_rgb and min(value.shape) > 1 and min(value.strides) >= 0
-            return is_usual and type(self.transforms[0]).__name__ == "ToTensor"
+            pays = len(self.transforms) > 1 or value.size >= _MIN_BYTES_TO_CONVERT
+            return is_usual and pays and type(self.transforms[0]).__name__ == "ToTensor"
         if self.takes is Form.PILLOW:
             if type(value) in (JpegImageFile, PngImageFile):
                 # Decoding can fail, so it has to come where torchvision's would among the draws.
