@@ -1,11 +1,14 @@
 """`ThreadExecutor`, which runs tasks on threads of the main process."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import queue
 from collections import deque
 from collections.abc import MutableSequence, Sequence
+
+import torch
 
 from stoker.execution.protocol import (
     Failure,
@@ -19,6 +22,7 @@ from stoker.execution.protocol import (
     run_task,
 )
 from stoker.forking.fork_safe_thread import ForkSafeThread
+from stoker.transport import late_writes
 
 
 class ThreadExecutor:
@@ -31,8 +35,14 @@ class ThreadExecutor:
         threads: int,
         *,
         may_be_stuck: bool = False,
+        only_writes: bool = False,
     ) -> None:
-        """`may_be_stuck` is for producers that run the user's code, as in `no_fork`."""
+        """`may_be_stuck` is for producers that run the user's code, as in `no_fork`.
+
+        With `only_writes`, a task runs in `submit`, and its thread gets only its `late_writes`.
+        """
+        self._only_writes = only_writes
+        self._has_used_threads = False
         self._producers = producers
         self._statuses = statuses
         self._waiting: list[deque[Task]] = [deque() for _ in producers]
@@ -51,6 +61,9 @@ class ThreadExecutor:
             raise
 
     def submit(self, task: Task) -> None:
+        if self._only_writes:
+            self._finish_later(*_prepare(self._producers[task.worker], task))
+            return
         self._waiting[task.worker].append(task)
         self._thread_of(task.worker).submit(functools.partial(self._run, task.worker))
 
@@ -107,20 +120,59 @@ class ThreadExecutor:
         self._current_tasks[worker] = task.number
         self._done.append(_answer(self._producers[worker], task))
         del self._current_tasks[worker]
+        self._announce()
+
+    def _finish_later(self, result: Result, writes: list[late_writes.Write]) -> None:
+        finish = functools.partial(self._write, result, writes)
+        # A worker's results must arrive in order, as each has only the changes to its state.
+        self._has_used_threads |= bool(writes)
+        if self._has_used_threads:
+            self._thread_of(result.worker).submit(finish)
+        else:
+            finish()
+
+    def _write(self, result: Result, writes: list[late_writes.Write]) -> None:
+        try:
+            while writes:
+                writes.pop()()
+        except BaseException as cause:  # It would end the thread, and leave the caller waiting.
+            result = Result(
+                result.number, result.worker, Failure(_exit_error(result.worker, cause))
+            )
+        self._done.append(result)
+        self._announce()
+
+    def _announce(self) -> None:
         if self._closed:
             self._done.clear()
         self._wakeups.put(None)
 
 
-def _answer(producer: ProducerProtocol, task: Task) -> Result:
+def _prepare(producer: ProducerProtocol, task: Task) -> tuple[Result, list[late_writes.Write]]:
+    """Runs a task on the caller's thread, but for the writes that it returns."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # A worker's batch could be trained on.
+            return _prepare(producer, task)
+    writes: list[late_writes.Write] = []
+    context = contextvars.copy_context()
+    context.run(late_writes.PENDING.set, writes)
+    return context.run(_result_of, producer, task), writes
+
+
+def _result_of(producer: ProducerProtocol, task: Task) -> Result:
     """Runs a task. An error's traceback keeps this frame, so no local may hold the result."""
+    return Result(
+        task.number,
+        task.worker,
+        run_task(producer, task.indices, task.options),
+        producer.report(),
+    )
+
+
+def _answer(producer: ProducerProtocol, task: Task) -> Result:
+    """Runs a task on a worker's thread."""
     try:
-        return Result(
-            task.number,
-            task.worker,
-            run_task(producer, task.indices, task.options),
-            producer.report(),
-        )
+        return _result_of(producer, task)
     except BaseException as cause:  # It would end the thread, and leave the caller waiting.
         return Result(task.number, task.worker, Failure(_exit_error(task.worker, cause)))
 

@@ -18,9 +18,7 @@ from stoker.planning.planner import Planner
 from stoker.planning.programs.plan import BatchPlan
 from stoker.planning.protocol import Plan, as_full, uses_cache
 from stoker.planning.shared_memory import as_forked, as_spawned
-
-# Gathering a smaller batch takes less time than handing it to a thread and back.
-_MIN_BYTES_FOR_THREADS = 512 << 10
+from stoker.transport.late_writes import MIN_BYTES_FOR_THREADS
 
 
 class Placement(enum.Enum):
@@ -143,7 +141,7 @@ def _choose_placement(config: LoaderConfig, plan: BatchPlan | None) -> Placement
         return Placement.PROCESSES
     if plan.files >= _files_for_a_process(config) * config.num_workers:
         return Placement.PROCESSES
-    is_small = plan.sample_bytes * (batch_size_of(config) or 64) < _MIN_BYTES_FOR_THREADS
+    is_small = plan.sample_bytes * (batch_size_of(config) or 64) < MIN_BYTES_FOR_THREADS
     transfers_ahead = config.pin_memory or config.device is not None
     if is_small and not plan.draws and not transfers_ahead:
         return Placement.INLINE

@@ -15,6 +15,7 @@ from stoker.execution.protocol import Executor
 from stoker.execution.threads import ThreadExecutor
 from stoker.fetching.producer import WorkerContext
 from stoker.fetching.sample_loop import WHOLE_BATCH
+from stoker.planning.programs.plan import BatchPlan
 from stoker.planning.protocol import Plan
 from stoker.randomness.generators import Generators, adapt
 from stoker.runtime.execution_plan import ExecutionPlan
@@ -97,7 +98,8 @@ def _start_plan_threads(
             generator=generator,
         )
         producers.append(producer)
-    return ThreadExecutor(producers, statuses, execution.width)
+    only_writes = isinstance(plan, BatchPlan) and plan.has_one_kernel
+    return ThreadExecutor(producers, statuses, execution.width, only_writes=only_writes)
 
 
 def _start_thread_context(

@@ -12,7 +12,7 @@ from torch.utils import data
 import stoker
 from stoker.planning.programs.evaluator import Evaluator
 from stoker.planning.programs.plan import BatchPlan
-from tests.helpers import assert_parity
+from tests.helpers import assert_parity, with_fork
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
 
 pytestmark = pytest.mark.parity
@@ -46,7 +46,7 @@ def test_later_batches_walk_no_syntax(workers, monkeypatch):
     assert len(list(batches)) == 4
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, with_fork(2)])
 def test_a_plan_is_kept_between_epochs_unless_it_holds_much_data(workers, monkeypatch):
     plans, make = [], BatchPlan.__init__
     monkeypatch.setattr(BatchPlan, "__init__", lambda *given: plans.append(make(*given)))

@@ -138,35 +138,32 @@ class BatchFetcher:
         self._misses += self._loop.fallback != self._too_small
 
     def _with_images(self, maker: "ImageMaker", indices: Any, collate: Any) -> Any:
-        with maker.lock:
-            try:
-                self._check(indices)
-                made: Any = self._compiled.evaluate(indices, self._pool, collate)
-                pictures = made.pictures[-1]
-                if pictures.earlier_views:
-                    views = maker.batched_views(pictures, self._loop)
-                else:
-                    runners = maker.runners_for(pictures)
-            except Exception as error:
-                self._give_way(error)
-                made = None
+        made: Any = None
+        try:
+            self._check(indices)
+            evaluated: Any = self._compiled.evaluate(indices, self._pool, collate)
+            pictures = evaluated.pictures[-1]
+            if pictures.earlier_views:
+                views = maker.batched_views(pictures, self._loop)
             else:
-                self._misses = 0
-                rows = None
-                if pictures.earlier_views:
-                    make = maker.begin_views(views, self._pool, self._generator, self._loop.seeds)
-                else:
-                    if type(made) is Assembly:
-                        rows = maker.rows(pictures, self._pool, as_bytes=self._spec.sends_bytes)
-                    make = maker.begin(pictures, runners, rows, self._generator, self._loop)
+                runners = maker.runners_for(pictures)
+            made = evaluated
+        except Exception as error:
+            self._give_way(error)
         if made is None:
             return self._own_code(indices)
-        if not pictures.earlier_views:
-            return self._finish(made, make(), rows, indices, collate)
-        batch = made.batch
-        for view, images in zip(made.pictures, make(), strict=True):
-            batch = replaced(batch, view, images)
-        return batch
+        self._misses = 0
+        if pictures.earlier_views:
+            batches = maker.make_views(views, self._pool, self._generator, self._loop.seeds)
+            batch = made.batch
+            for view, images in zip(made.pictures, batches, strict=True):
+                batch = replaced(batch, view, images)
+            return batch
+        rows = None
+        if type(made) is Assembly:
+            rows = maker.rows(pictures, self._pool, as_bytes=self._spec.sends_bytes)
+        images = maker.make(pictures, runners, rows, self._generator, self._loop)
+        return self._finish(made, images, rows, indices, collate)
 
     def _finish(self, made: Any, images: list[Any], rows: Any, indices: Any, collate: Any) -> Any:
         """Returns the batch with its one image for each sample, less the skipped samples."""

@@ -108,6 +108,16 @@ class BatchPlan:
         return self._compiled.maker is not None
 
     @property
+    def has_one_kernel(self) -> bool:
+        """Whether all of a batch's pixels are moved by its last step, which needs no GIL.
+
+        Each of torch's calls lets the GIL go, so threads that prepared such batches side by side
+        would spend more time on handing it over than on work.
+        """
+        maker = self._compiled.maker
+        return maker is not None and all(map(maker.only_moves, self._found.transformed))
+
+    @property
     def uses_cache(self) -> bool:
         """Whether it has anything to keep in the loader's cache."""
         return self._cache is not None and self.files > 0

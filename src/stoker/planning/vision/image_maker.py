@@ -1,9 +1,7 @@
 """`ImageMaker`, which makes the images that a batched `__getitem__` leaves for last."""
 
-import contextlib
 import copy
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -68,10 +66,6 @@ class ImageMaker:
         )
         #: Set once the user's transform has been seen to draw from torch.
         self._draws_between = False
-        # Each of torch's calls lets the GIL go. Threads that prepared batches side by side would
-        # spend more time handing it over than working, so they take turns up to the one kernel.
-        computes = any(runner.pipeline.computes for runner in runners)
-        self.lock = contextlib.nullcontext() if computes else threading.Lock()
 
     @property
     def code(self) -> LibraryCode:
@@ -115,6 +109,15 @@ class ImageMaker:
         is_full = self.is_full and not runner.pipeline.watch.reads_shared_memory
         return is_same and is_full and runner.is_unchanged()
 
+    def only_moves(self, last: Pictures) -> bool:
+        """Returns whether images like these are made together, and no stage computes pixels."""
+        runners = self._all_runners()
+        if any(runner.pipeline.computes or runner.reader for runner in runners):
+            return False
+        # The parts of a `ConcatDataset` go in turn if they have different transforms.
+        is_joint = len(runners) == 1 or last.earlier_views
+        return bool(is_joint) and all(runner.whole_batch.trial(last) for runner in runners)
+
     def runners_for(self, pictures: Pictures) -> list[Runner]:
         """Returns one runner for all of the images, or one for each. Raises if there is none."""
         if not self._is_bound and self._circumstances != circumstances():
@@ -130,18 +133,18 @@ class ImageMaker:
         places = pictures.sources if pictures.places is None else pictures.places
         return Rows(len(places), pool, as_bytes=as_bytes)
 
-    def begin(
+    def make(
         self,
         pictures: Pictures,
         runners: list[Runner],
         rows: Rows | None,
         generator: torch.Generator,
         sample_loop: SampleLoop,
-    ) -> Callable[[], list[Any]]:
-        """Returns what makes the images: into `rows`, or without those as the user's code has them.
+    ) -> list[Any]:
+        """Makes the images: into `rows`, or without those as the user's code would have them.
 
-        A batch of small images has been drawn for by then. The function returns what stands for
-        each image that was not skipped, or nothing if it has filled the rows at once.
+        It returns what stands for each image that was not skipped, or nothing if it has filled the
+        rows at once.
         """
         seeds = sample_loop.seeds
         prefix = None
@@ -150,28 +153,28 @@ class ImageMaker:
             drawn = generator if is_fused else torch.Generator().set_state(generator.get_state())
             if batch := run_whole_batch([(runners[0].whole_batch, pictures)], drawn, seeds):
                 (made,), draws = batch
-                if is_fused:
-                    return rows.filler(made) if rows else lambda: made.lookup.samples(made.images)
+                if is_fused and rows is None:
+                    return made.lookup.samples(made.images)
+                if is_fused and rows is not None:
+                    rows.fill(made)
+                    return []
                 prefix = BatchedPrefix(made, draws, generator, is_seeded=seeds is not None)
         sources = pictures.each_source()
         finish = for_user if rows is None else rows.write
 
-        def make(rng: OneAtATime, position: int) -> Any:
+        def make_one(rng: OneAtATime, position: int) -> Any:
             runner = runners[position % len(runners)]
             if prefix is None or (tensor := prefix.take(position)) is None:
                 return runner.run(sources[position], rng, finish)
             return finish(runner.pipeline.run(tensor, runner.pipeline.steps[1:], rng))
 
-        def make_in_turn() -> list[Any]:
-            alone = seeds is None and self._is_fused
-            with drawing_in_turn(generator, len(sources), alone=alone) as rng:
-                maker = FunctionDataset(functools.partial(make, rng))
-                images = sample_loop.each(maker, range(len(sources)))
-            if prefix is not None and prefix.is_void and not sample_loop.failed:
-                self._draws_between = True
-            return sample_loop.without_skipped(images)
-
-        return make_in_turn
+        alone = seeds is None and self._is_fused
+        with drawing_in_turn(generator, len(sources), alone=alone) as rng:
+            maker = FunctionDataset(functools.partial(make_one, rng))
+            images = sample_loop.each(maker, range(len(sources)))
+        if prefix is not None and prefix.is_void and not sample_loop.failed:
+            self._draws_between = True
+        return sample_loop.without_skipped(images)
 
     def batched_views(self, last: Pictures, sample_loop: SampleLoop | None = None) -> Views:
         """Returns each of the samples' views with its runner. Raises if they would go in turn.
@@ -189,21 +192,16 @@ class ImageMaker:
             raise GiveWay("it has too few samples to make their views together")
         return views
 
-    def begin_views(
+    def make_views(
         self, views: Views, pool: Pool, generator: torch.Generator, seeds: Seeds | None
-    ) -> Callable[[], list[Any]]:
-        """Draws for samples that have several views, and returns what makes each view's batch."""
+    ) -> list[Any]:
+        """Returns each view's batch, for samples that have several views."""
         batch = run_whole_batch(views, generator, seeds)
         assert batch is not None
         rows = [self.rows(pictures, pool, as_bytes=False) for _, pictures in views]
-        fillers = list(map(Rows.filler, rows, batch[0]))
-
-        def fill() -> list[Any]:
-            for filler in fillers:
-                filler()
-            return [each.batch for each in rows]
-
-        return fill
+        for each, pending in zip(rows, batch[0], strict=True):
+            each.fill(pending)
+        return [each.batch for each in rows]
 
     def drawing_from(self, generator: torch.Generator) -> DrawingFrom:
         """For a batch that a thread leaves to the dataset's own code."""

@@ -16,6 +16,7 @@ from stoker.planning.vision.pipeline import Pipeline
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.steps import Pending, for_user
 from stoker.planning.vision.whole_batch import WholeBatchRunner
+from stoker.transport.late_writes import write_now_or_later
 from stoker.transport.pool import Pool, memory_of
 from stoker.transport.unconverted import Unconverted
 
@@ -94,17 +95,13 @@ class Rows:
         self.written += 1
         return _Row(self.written - 1)
 
-    def filler(self, pending: Pending) -> Callable[[], list[Any]]:
-        """Returns what writes all of the batch's images, with one call of a kernel."""
+    def fill(self, pending: Pending) -> None:
+        """Writes all of the batch's images, with one call of a kernel."""
         write = self._writer(pending)
         assert write is not None
         self.written = pending.images.count
-
-        def fill() -> list[Any]:
-            write()
-            return []
-
-        return fill
+        assert self.batch is not None
+        write_now_or_later(write, self.batch.nbytes)
 
     def _writer(self, pending: Pending) -> Callable[[], object] | None:
         """Returns what fills the next rows, or None if the images do not match the first."""
