@@ -86,7 +86,7 @@ def test_any_nesting_is_gathered_and_equals_torch(make, workers):
         patch.setattr(MapFetcher, "fetch", lambda self, indices: pytest.fail("not gathered"))
         # A ConcatDataset leaves a batch with few rows from each part to the plain path.
         patch.setattr("stoker.planning.programs.concatenation._MIN_ROWS_A_PART", 0)
-        patch.setattr("stoker.runtime.execution_plan._MIN_BYTES_FOR_THREADS", 1 << 40)
+        patch.setattr("stoker.runtime.execution_plan.MIN_BYTES_FOR_THREADS", 1 << 40)
         assert_same(list(loader), expected)
 
 

@@ -42,7 +42,7 @@ def check(make, change, batch_size=8, level="full"):
 
 @pytest.fixture
 def on_threads(monkeypatch):
-    monkeypatch.setattr("stoker.runtime.execution_plan._MIN_BYTES_FOR_THREADS", 0)
+    monkeypatch.setattr("stoker.runtime.execution_plan.MIN_BYTES_FOR_THREADS", 0)
 
 
 def mapped(values):
