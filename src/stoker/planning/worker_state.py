@@ -71,10 +71,14 @@ class WorkerState:
     def run_as_written(self, fetch: Fetcher, indices: Any) -> Any:
         """Call `fetch`, which runs the dataset's own code. Warns of a setting not restored."""
         with _torch.without_function_modes(), self._restored(), np.errstate(**self._numpy_errors):
-            if not self._has_warned and not self.suits_own_code():
-                self._has_warned = True
-                warn("late-change", _LATE_CHANGE)
+            self.warn_of_change()
             return fetch(indices)
+
+    def warn_of_change(self) -> None:
+        """Warns, once, if code that runs as written would not do what it would in a worker."""
+        if not self._has_warned and not self.suits_own_code():
+            self._has_warned = True
+            warn("late-change", _LATE_CHANGE)
 
     @contextlib.contextmanager
     def _restored(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ import stoker
 from stoker.planning.caching.recorder import Saving
 from tests.helpers import assert_parity
 from tests.planning.caching import generated
-from tests.planning.programs.notebook import SIZE, WORKERS, define
+from tests.planning.programs.notebook import SIZE, define
 
 pytestmark = [
     pytest.mark.parity,
@@ -90,7 +90,9 @@ CACHED = {
 }
 
 
-@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize(
+    "workers", [0, pytest.param(2, marks=[pytest.mark.fork, pytest.mark.slow])]
+)
 @pytest.mark.parametrize("name", CACHED)
 def test_repeatable_work_is_done_once(dataset_for, name, workers):
     is_changing = name == "the dataset's own objects" and not workers

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 import stoker
 from tests.helpers import assert_parity
 from tests.planning.programs.notebook import SIZE, assert_compiled, define
-from tests.planning.vision.samples import noise, resizes_bytes
+from tests.planning.vision.samples import cifar, noise, resizes_bytes
 
 pytestmark = [pytest.mark.parity, pytest.mark.filterwarnings("ignore:The transform `ToTensor")]
 
@@ -115,6 +115,7 @@ def test_a_collate_fn_sees_torchs_strides(name, transform):
         (ARRAYS["RGB"], T.Compose([T.ToPILImage("YCbCr"), T.Grayscale(), T.ToTensor()])),
         (ARRAYS["RGB"], T.Compose([T.RandomCrop(4), T.ToTensor()])),
         (ARRAYS["RGB"], T.ToPILImage()),
+        (ARRAYS["RGB"], T.Compose([T.ToTensor(), T.Pad(1, fill=-0.0)])),
         (ARRAYS["RGB"][..., ::-1], on_tensors()),
         ([each[::-1] for each in ARRAYS["list"]], on_tensors()),
         (noise(SIZE, 12, 10, 4), through_pillow()),
@@ -144,3 +145,8 @@ def test_to_tensor_of_an_array_in_code_that_runs_for_each_sample(view):
     options = dict(dataset=define(body, x=ARRAYS["large"], transform=transform), batch_size=6)
     is_fused = view not in ("x[::-1]", "x[:1]")
     assert_parity(lambda: options | {"collate_fn": strides}, level="partial", compiled=is_fused)
+
+
+def test_to_tensor_of_an_array_that_the_users_step_makes_of_a_tensor():
+    steps = [T.PILToTensor(), lambda x: x.permute(1, 2, 0).numpy(), v2.ToTensor(), T.CenterCrop(8)]
+    assert_parity(lambda: dict(dataset=cifar(T.Compose(steps)), batch_size=5))

@@ -97,6 +97,7 @@ def test_a_cache_keeps_the_modes_apart(tmp_path):
     "body",
     [
         "with Image.open(self.paths[i]) as image:\n    pass\nreturn self.transform(image)",
+        "image = Image.open(self.paths[i])\nimage.convert('RGB')\nreturn self.transform(image)",
         "return self.transform.transforms[1](Image.open(self.paths[i]))",
         "return self.transform(Image.open(self.paths[i]).convert('L').convert('RGB'))",
     ],
@@ -139,6 +140,7 @@ def test_damaged_files_give_what_torchvision_gives(tmp_path, pipeline):
         at = len(raw) * number // SIZE
         raw[at : at + 3] = [b"", b"\x7f\x00\xfe", raw[at - 30 : at + 3]][number % 3]
         path.write_bytes(raw if number % 7 else raw[:at])
+    paths[4].unlink()
     assert_parity(lambda: dict(dataset=opens(paths, READ, pipeline), batch_size=1), level="full")
 
 
@@ -146,3 +148,13 @@ def test_a_replaced_step_of_torchvisions_reader_is_called(tmp_path, monkeypatch)
     paths, read_file = saved(tmp_path, "RGB", "jpg"), io.image.read_file
     monkeypatch.setattr(io.image, "read_file", lambda path: read_file(str(paths[0])))
     assert_parity(lambda: dict(dataset=opens(paths, READ, "v2"), batch_size=6), level="none")
+
+
+@pytest.mark.fork
+def test_a_file_of_another_mode_warns_of_a_default_dtype_that_its_thread_sees(tmp_path, request):
+    paths = saved(tmp_path, "L", "png", SIZE - 2) + saved(tmp_path, "P", "png", 2)
+    batches = iter(stoker.DataLoader(opens(paths), 2, num_workers=2))
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    with pytest.warns(stoker.DataWarning, match="late-change"):
+        list(batches)

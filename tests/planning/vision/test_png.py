@@ -38,8 +38,8 @@ def written(filters, width=9, channels=3, *, before=b"", after=b"", edit=bytes):
 
 @settings(max_examples=200)
 @given(
-    st.lists(st.integers(0, 4), min_size=1, max_size=9),
-    st.integers(1, 300),
+    st.lists(st.integers(0, 4), min_size=1, max_size=13),
+    st.integers(1, 5) | st.integers(1, 300),
     st.sampled_from([1, 3, 4]),
 )
 def test_every_filter(tmp_path_factory, filters, width, channels):
@@ -99,8 +99,10 @@ def opening(paths, mode):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("inflater", [png.zlib, zlib], ids=["installed", "standard"])
 @pytest.mark.parametrize("mode", ["RGB", "L", "RGBA", None])
-def test_any_file_gives_pillows_image_or_error(tmp_path, mode):
+def test_any_file_gives_pillows_image_or_error(tmp_path, mode, inflater, monkeypatch):
+    monkeypatch.setattr(png, "zlib", inflater)
     paths = saved(tmp_path, PLAIN | ODD)
     dataset = opening(paths, mode) if mode else folder(tmp_path)
     assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), level="partial")
@@ -122,3 +124,15 @@ def test_plain_files_skip_pillows_decoder(tmp_path, mode, monkeypatch):
     dataset = opening(paths, mode) if mode else folder(tmp_path)
     assert_parity(lambda: dict(dataset=dataset, sampler=range(len(paths))), [None], compiled=True)
     assert [pixels is not None for pixels in decoded] == [True] * len(PLAIN)
+
+
+def test_a_damaged_stream_is_decoded_only_if_zlib_would_decode_it():
+    rng = np.random.default_rng(0)
+    rows = rng.binomial(40, 0.5, (12, 1 + 30 * 3)).astype(np.uint8)
+    rows[:, 0] = 4
+    file = png.parse(written([4] * 12, 30))
+    for _ in range(3000):
+        data = bytearray(zlib.compress(rows.tobytes(), rng.integers(10)))
+        data[rng.integers(len(data) if rng.random() < 0.5 else 60)] ^= 1 << rng.integers(8)
+        if png.decode(file._replace(compressed=[memoryview(data)])) is not None:
+            assert zlib.decompress(data) == rows.tobytes()

@@ -21,7 +21,7 @@ from stoker.planning.caching.dry_run import dry_run
 from stoker.planning.caching.hook import Hook
 from stoker.planning.caching.instrumenting import instrumented
 from stoker.planning.caching.trace import split_all
-from stoker.planning.calls import dispatch, npy
+from stoker.planning.calls import dispatch, npy, seeding
 from stoker.planning.calls.survey import Survey
 from stoker.planning.checks import require_vision
 from stoker.planning.patches import is_original_at
@@ -69,6 +69,10 @@ class CallPlan:
         if survey.reaches(np.load) and is_original_at(np, "load"):
             self._rules.append((np.load, npy.load))
             self._steps.append(Step("np.load", "compiled for plain .npy files"))
+        for owner in (torch, torch.random):  # Importing Dynamo wraps the first.
+            if survey.reaches(seed := owner.manual_seed) and is_original_at(owner, "manual_seed"):
+                self._rules.append((seed, functools.partial(seeding.manual_seed, seed)))
+                self._steps.append(Step("torch.manual_seed", "called without formatting the stack"))
         with contextlib.suppress(NoPlan):
             self._add_opencv_rules(survey)
         if not (self._steps or is_recorded):

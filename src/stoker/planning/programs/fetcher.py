@@ -176,5 +176,7 @@ class BatchFetcher:
             return loop.collate(own, made.samples(images))
         if rows.is_full and not loop.failed:
             return rows.finished(replaced(made.batch, made.pictures[0], rows.batch))
+        if self._compiled.state is not None and any(map(torch.is_tensor, images)):
+            self._compiled.state.warn_of_change()  # Some files went through the real transforms.
         stacked = loop.collate(collate, made.image_holder(map(rows.image, images)))
         return replaced(made.batch, made.pictures[0], stacked)

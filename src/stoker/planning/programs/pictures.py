@@ -180,6 +180,9 @@ def last_picture(count: int, steps: Local) -> Pictures:
     is_one_chain = not views and all(each is sources[0] for each in sources)
     if not (are_arrays or is_one_chain) or type(last) is not Pictures or not last.transform:
         raise NoPlan("a file is batched if it is opened and given to one transform")
+    conversions = {getattr(step, "channels", None) for step in earlier} - {None}
+    if last.are_files and conversions - {last.channels}:
+        raise NoPlan("the result of convert() is not used")
     last.earlier_views = *views, *last.earlier_views
     return last
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import os
 import statistics
 import traceback
 from time import perf_counter
@@ -105,6 +106,8 @@ class FileReader:
 
     def _open(self, path: Any, cached: CachedFile | None = None) -> Any:
         """Returns `Images`, or else what the dataset's own code would give its transform."""
+        if self._opener and not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            return self._opener.open(path)  # It has its own errors.
         with open(path, "rb", buffering=0) as unbuffered:
             file = self._decoder.read(unbuffered)
             if cached is not None:

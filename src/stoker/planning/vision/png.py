@@ -4,13 +4,17 @@ Anything unusual or damaged is left to the library that the dataset calls.
 """
 
 import struct
-import zlib
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.kernels import png
 from stoker.transport.segments import Bytes
+
+try:
+    from isal import isal_zlib as zlib  # It inflates in half the time, and lacks some platforms.
+except ImportError:
+    import zlib  # type: ignore[no-redef]
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
@@ -65,20 +69,21 @@ def parse(raw: bytes) -> File | None:
 
 
 def decode(file: File) -> Bytes | None:
-    """Returns H×W×C pixels, or None unless the compressed data is exactly the image."""
+    """Returns H×W×C pixels with gaps between the rows, or None unless the data is just those."""
     length = file.width * file.channels
     size = file.height * (length + 1)
     inflater = zlib.decompressobj()
     try:
         data = inflater.decompress(b"".join(file.compressed), size + 1)
-    except zlib.error:
+    except zlib.error:  # type: ignore[misc]
         return None
     if len(data) != size or not inflater.eof or inflater.unused_data:
         return None
     if max(data[:: length + 1]) > png.PAETH:
         return None
-    out = np.empty((file.height + 1) * length + png.SLACK, np.uint8)
-    out[:length] = 0
-    filtered = np.frombuffer(data + bytes(png.SLACK), np.uint8)
-    png.unfilter(filtered, file.height, length, file.channels, out)
-    return out[length : -png.SLACK].reshape(file.height, file.width, file.channels)
+    height = file.height + -file.height % png.ROWS
+    filtered = np.frombuffer(data.ljust(height * (length + 1) + png.SLACK, b"\0"), np.uint8)
+    out = np.empty((height + 1, length + png.SLACK), np.uint8)
+    out[0] = 0
+    png.unfilter(filtered, height, length, file.channels, out.ravel())
+    return out[1 : file.height + 1, :length].reshape(file.height, file.width, file.channels)

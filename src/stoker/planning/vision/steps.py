@@ -95,7 +95,8 @@ class Fused:
             is_rgb = value.dtype == np.uint8 and value.shape[2:] == (3,) == (self.channels,)
             is_usual = is_rgb and min(value.shape) > 1 and min(value.strides) >= 0
             pays = len(self.transforms) > 1 or value.size >= _MIN_BYTES_TO_CONVERT
-            return is_usual and pays and type(self.transforms[0]).__name__ == "ToTensor"
+            converts = self.takes is Form.PILLOW and type(self.transforms[0]).__name__ == "ToTensor"
+            return is_usual and pays and converts
         if self.takes is Form.PILLOW:
             if type(value) in (JpegImageFile, PngImageFile):
                 # Decoding can fail, so it has to come where torchvision's would among the draws.

@@ -45,7 +45,7 @@ def fill_of(transform: Any, channels: int) -> int:
         fills = vars(transform)["_fill"]
         fill = fills["others"] if list(fills) == ["others"] else fills
     values = real_numbers(0 if fill is None else fill, "fill", 1, channels)
-    if not all(0 <= value <= 255 and value == int(value) for value in values):
+    if not all(math.copysign(1, each) > 0 and each in range(256) for each in values):
         raise NoPlan(f"fill={fill!r} is not fused")
     return packed_pixel(values)
 
