@@ -147,6 +147,31 @@ class Embeddings(data.Dataset):
         return torch.from_numpy(np.load(self.files[index])), index % 10
 
 
+class Segments(data.Dataset):
+    """A PNG image and its mask, which are transformed alike by seeding torch twice."""
+
+    def __init__(self, samples: list[tuple[str, int]]) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        self.stems = [f"{self.folder.name}/{number}" for number in range(len(samples))]
+        for stem, (path, _) in zip(self.stems, samples, strict=True):
+            photo = Image.open(path).convert("RGB").resize((320, 320))
+            photo.save(f"{stem}.png")
+            outline = photo.convert("L").resize((10, 10)).resize(photo.size)
+            outline.point(lambda level: 255 * (level > 127)).save(f"{stem}_mask.png")
+        self.transform = T.Compose([T.RandomCrop(256), T.RandomHorizontalFlip(), T.ToTensor()])
+
+    def __len__(self) -> int:
+        return len(self.stems)
+
+    def __getitem__(self, index: int) -> Any:
+        seed = random.randrange(1 << 31)
+        pair = []
+        for ending in (".png", "_mask.png"):
+            torch.manual_seed(seed)
+            pair.append(self.transform(Image.open(self.stems[index] + ending)))
+        return pair
+
+
 def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
     photos = vision_data.photos(folder, 192, WeakAndStrong(160))
     augment = _to_floats(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
@@ -156,6 +181,7 @@ def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
         "triplets of photos": lambda: (Triplets(photos.samples[:64], augment), {}),
         "pairs resized by hand": lambda: (Upscaling(photos.samples, None), {}),
         "weak and strong views": lambda: (photos, {}),
+        "PNG images and masks": lambda: (Segments(photos.samples[:96]), {}),
         "CIFAR-10 in a wrapper": lambda: (Numbered(vision_data.cifar(folder, 2048, small)), {}),
         "windows behind a helper": lambda: (Readings(), {}),
         "features in .npy files": lambda: (Embeddings(), {}),
