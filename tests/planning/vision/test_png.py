@@ -136,3 +136,16 @@ def test_a_damaged_stream_is_decoded_only_if_zlib_would_decode_it():
         data[rng.integers(len(data) if rng.random() < 0.5 else 60)] ^= 1 << rng.integers(8)
         if png.decode(file._replace(compressed=[memoryview(data)])) is not None:
             assert zlib.decompress(data) == rows.tobytes()
+
+
+def test_an_opened_file_fills_the_cache_without_pillows_decoder(tmp_path, monkeypatch):
+    paths, decoded, decode = saved(tmp_path, PLAIN | ODD), [], png.decode
+    monkeypatch.setattr(png, "decode", lambda file: decoded.append(decode(file)) or decoded[-1])
+    body = (
+        "random.random()\nx = Image.open(self.paths[i])\nx.load()\nreturn self.described(x), x.text"
+    )
+    dataset = define(body, names={"Image": Image}, paths=paths, described=described)
+    arguments = dict(dataset=dataset, sampler=range(len(paths)))
+    assert_parity(arguments.copy, (None,) * 3, cache="1MB")
+    # Each but the one with alpha, once in the three epochs.
+    assert sum(pixels is not None for pixels in decoded) == len(PLAIN) - 1

@@ -46,9 +46,14 @@ class OpenRule:
         self.original = Image.open
         self._decoder = current_decoder()
         self._cache = None
+        #: For `load`, which needs to know that a stored PNG has no text after its pixels.
+        self._plain_pngs = None
         if cache is not None:
             what = "the pixels of opened images"
             self._cache = ImageCache(cache, what, -1, options="", keeps_info=True, indexes=True)
+            self._plain_pngs = ImageCache(
+                cache, what, -2, options="", keeps_info=False, indexes=False
+            )
         #: How many more files are expected to be used more than once.
         self.reuses = 0
 
@@ -57,7 +62,7 @@ class OpenRule:
             return DECLINED
         (source,) = arguments
         reopen = functools.partial(unmemoized(self.original), source)
-        cached, file = self._find(source)
+        cached, file = self._find(source, self._cache)
         if isinstance(file, Images):
             return _Opened(lambda: file, reopen)
         if file is not None and (info := self._decoder.info_of(file)) is not None:
@@ -81,16 +86,17 @@ class OpenRule:
             return False
         found: Images | File | None
         if type(image) is JpegImageFile:
-            cached, found = self._find(image.fp)
+            cached, found = self._find(image.fp, self._cache)
             if isinstance(found, jpeg.File) and jpeg.cannot_fail(found):
                 # The user's code may have edited the image's own `info`.
                 info = None if cached is None else self._decoder.info_of(found)
                 found = self._undecoded(found, info or {}, None if info is None else cached)
+        elif ACTED_ON.isdisjoint(image.info):
+            cached, found = self._find(image.fp, self._plain_pngs)
+            if isinstance(found, png.File):
+                found = self._decode(found, {}, cached)
         else:
-            # A stored PNG may have text after its pixels, so `caching.pixels` keeps those.
-            is_plain = self._cache is None and ACTED_ON.isdisjoint(image.info)
-            file = self._find(image.fp)[1] if is_plain else None
-            found = images_of(file) if isinstance(file, png.File) else None
+            return False
         if not isinstance(found, Images) or (found.width, found.height) != image.size:
             return False
         found.channels = len(image.mode)
@@ -98,7 +104,9 @@ class OpenRule:
         deferred.defer(image, found)
         return True
 
-    def _find(self, source: Any) -> tuple[CachedFile | None, Images | File | None]:
+    def _find(
+        self, source: Any, cache: ImageCache | None
+    ) -> tuple[CachedFile | None, Images | File | None]:
         """Returns a source's place in the cache, and its stored image or else its bytes.
 
         The second is None where Pillow must open the source, also to say what is wrong with it.
@@ -106,7 +114,7 @@ class OpenRule:
         if type(source) not in _STREAMS and type(source) not in _PATHS:
             return None, None
         with contextlib.suppress(OSError, ValueError):
-            cached = None if self._cache is None else self._cache.find(source)
+            cached = None if cache is None else cache.find(source)
             if cached and (images := cached.copied_images()):
                 if type(source) in _STREAMS:
                     source.seek(0, io.SEEK_END)
