@@ -111,6 +111,7 @@ def check_every_position(sampler, size, batch_size, drop_last, seed, workers):
 @pytest.mark.filterwarnings("ignore:Each worker draws from its own copy")
 @SEEDS
 @pytest.mark.parametrize("workers", ["new", "persistent"])
+@pytest.mark.slow
 def test_worker_processes_and_all_their_generators(workers, seed):
     options = WORKERS[workers] | {"shuffle": True, "seed": seed}
     assert_resumes(lambda: stoker.DataLoader(Noisy(held=True), 2, **options))
@@ -146,6 +147,7 @@ def test_streams_with_a_state_are_asked(kind, workers, seed):
 
 @SEEDS
 @pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.slow
 def test_any_other_stream_is_replayed_with_a_warning(workers, seed):
     def samples(worker):
         return map(Noisy().__getitem__, random.sample(share(5), len(share(5))))
