@@ -123,22 +123,21 @@ class ThreadExecutor:
         self._announce()
 
     def _finish_later(self, result: Result, writes: list[late_writes.Write]) -> None:
-        finish = functools.partial(self._write, result, writes)
         # A worker's results must arrive in order, as each has only the changes to its state.
         self._has_used_threads |= bool(writes)
         if self._has_used_threads:
-            self._thread_of(result.worker).submit(finish)
+            self._thread_of(result.worker).submit(functools.partial(self._write, result, writes))
         else:
-            finish()
+            self._done.append(result)
+            self._announce()
 
     def _write(self, result: Result, writes: list[late_writes.Write]) -> None:
         try:
             while writes:
                 writes.pop()()
         except BaseException as cause:  # It would end the thread, and leave the caller waiting.
-            result = Result(
-                result.number, result.worker, Failure(_exit_error(result.worker, cause))
-            )
+            failure = Failure(_exit_error(result.worker, cause))
+            result = Result(result.number, result.worker, failure)
         self._done.append(result)
         self._announce()
 

@@ -4,39 +4,20 @@ They alone draw, so until then a batch can still be left to the dataset's own co
 """
 
 import dataclasses
-import enum
 import sys
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from stoker.planning.attributes import module_of
-from stoker.planning.programs.conversions import stacked
-from stoker.planning.programs.values import Local, Objects, Stacked, Varying, atoms, refusal
+from stoker.planning.programs import pixel_arrays
+from stoker.planning.programs.pixel_arrays import Kind
+from stoker.planning.programs.values import Local, Varying, atoms, refusal
 from stoker.planning.refusals import NoPlan
 
 _CHANNELS = {"L": 1, "RGB": 3}
-_ONLY_BYTES = "an image is compiled if it is made of grey or RGB bytes"
-_FLOATS = (np.float32, np.float64)
-# Images with up to this many numbers are copied into one array.
-_MAX_STACKED = 96 * 96 * 3
-
-
-class Kind(enum.Enum):
-    """What the transform is given for each sample."""
-
-    #: One of Pillow's images.
-    IMAGE = enum.auto()
-    #: H×W×C or H×W bytes in an array, of which `ToTensor` makes what it would of their image.
-    ARRAY = enum.auto()
-    #: C×H×W bytes in a tensor.
-    TENSOR = enum.auto()
-    #: Any other array or tensor of which `ToPILImage` makes a grey or an RGB image.
-    OTHER = enum.auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -135,12 +116,10 @@ def close(count: int, files: OpenFiles) -> None:
 
 def from_array(count: int, pixels: Any, /, mode: Any = None) -> Pictures:
     """`Image.fromarray`."""
-    rows, places = _rows_of(pixels)
-    pictures = _of_rows(rows, places)
-    is_usual = mode is None or (type(mode) is str and _CHANNELS.get(mode) == pictures.channels)
-    if not is_usual or rows[0].shape[2:] == (1,):
-        raise NoPlan(_ONLY_BYTES)
-    return pictures
+    found = pixel_arrays.for_pillow(pixels)
+    if mode is not None and (type(mode) is not str or _CHANNELS.get(mode) != found.channels):
+        raise NoPlan("it is compiled for the mode that the array has")
+    return Pictures(found.sources, found.channels, places=found.places)
 
 
 def convert(count: int, value: Any, mode: Any) -> Pictures:
@@ -165,9 +144,11 @@ def transformed(transform: Any, arguments: list[Any]) -> Pictures:
     """A call of one of torchvision's transforms."""
     if len(arguments) != 1 or (type(value := arguments[0]) is Pictures and value.transform):
         raise NoPlan("a transform is compiled for one image")
-    pictures = value if type(value) is Pictures else _of_values(value)
-    _check_open(pictures)
-    return dataclasses.replace(pictures, transform=transform, files=None)
+    if type(value) is not Pictures:
+        found, kind = pixel_arrays.for_transform(value)
+        return Pictures(found.sources, found.channels, transform, places=found.places, kind=kind)
+    _check_open(value)
+    return dataclasses.replace(value, transform=transform, files=None)
 
 
 def last_picture(count: int, steps: Local) -> Pictures:
@@ -190,63 +171,3 @@ def last_picture(count: int, steps: Local) -> Pictures:
 def _check_open(pictures: Pictures) -> None:
     if pictures.files is not None and pictures.files.is_closed:
         raise NoPlan("the image's file has been closed")
-
-
-def _of_values(value: Any) -> Pictures:
-    """Returns the images that `ToPILImage` would make of arrays or tensors."""
-    rows, places = _rows_of(value)
-    kind = Kind.ARRAY
-    if type(rows) is torch.Tensor:
-        kind = Kind.TENSOR if rows.ndim == 4 else Kind.OTHER
-        rows = np.from_dlpack(rows.permute(0, 2, 3, 1) if rows.ndim == 4 else rows)
-    if places is not None and rows.dtype in _FLOATS and rows[0].size <= _MAX_STACKED:
-        levels = rows[places] * 255
-        if not (levels.min() >= 0 and levels.max() < 256):  # Or the cast would not be defined.
-            raise NoPlan("floats are batched if they go to ToPILImage(), and lie between 0 and 1")
-        kind = Kind.OTHER
-        rows = levels.astype(np.uint8)
-        places = np.arange(len(places))
-    pictures = _of_rows(rows, places)
-    images = pictures.sources if places is None else pictures.sources[:1]
-    # The stride of a side of 1 shows where a tensor came from.
-    pictures.kind = Kind.OTHER if any(1 in each.shape[:2] for each in images) else kind
-    return pictures
-
-
-def _rows_of(value: Any) -> tuple[Any, NDArray[np.int64] | None]:
-    """Returns many images with each sample's place among them, or a list of arrays and None.
-
-    Only small images are copied, so that they can be transformed together.
-    """
-    if type(value) is Objects and set(map(type, value.items)) == {np.ndarray}:
-        forms = {(each.shape, each.dtype, each.flags.c_contiguous) for each in value.items}
-        first = value.items[0]
-        if first.size > _MAX_STACKED or forms != {(first.shape, first.dtype, True)}:
-            return value.items, None
-    if not isinstance(value := stacked(value), Stacked):
-        raise refusal(value)
-    waiting = value.ungathered
-    return (value.stack, np.arange(len(value.stack))) if waiting is None else waiting[:2]
-
-
-def _of_rows(rows: Any, places: NDArray[np.int64] | None) -> Pictures:
-    """Returns the images for what `_rows_of` has given."""
-    if places is not None:
-        sources = _checked(rows)
-        return Pictures(sources, sources.shape[3], places=places)
-    images = [_checked(each[None])[0] for each in rows]
-    if len(channels := {each.shape[2] for each in images}) > 1:
-        raise NoPlan("some of its images are grey and some are not")
-    return Pictures(images, channels.pop())
-
-
-def _checked(rows: Any) -> NDArray[np.uint8]:
-    """Returns N×H×W×C bytes."""
-    if type(rows) is not np.ndarray and type(rows) is not np.memmap:
-        raise NoPlan(_ONLY_BYTES)
-    images: NDArray[Any] = rows[..., None] if rows.ndim == 3 else rows
-    if images.dtype != np.uint8 or images.shape[3:] not in ((1,), (3,)):
-        raise NoPlan(_ONLY_BYTES)
-    if not images.size or min(images.strides) < 0:
-        raise NoPlan("an image that is empty, or has a negative stride, is not batched")
-    return images

@@ -11,7 +11,8 @@ from stoker.diagnostics.explanation import Step
 from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import LibraryCode, combined
-from stoker.planning.programs.pictures import Kind, Pictures
+from stoker.planning.programs.pictures import Pictures
+from stoker.planning.programs.pixel_arrays import Kind
 from stoker.planning.programs.program import Program
 from stoker.planning.programs.values import Objects
 from stoker.planning.refusals import CHANGED, GiveWay, NoPlan
@@ -222,7 +223,7 @@ class ImageMaker:
 
     def _compile(self, transform: Any, pictures: Pictures) -> Runner:
         opener = opener_for(pictures) if pictures.are_files else None
-        channels = pictures.channels or 3 if opener is None else opener.channels
+        channels = opener.channels if opener else (pictures.channels or 3)
         pipeline = Pipeline(transform, channels, collated=self._collated, kind=pictures.kind)
         self._check_own_steps(pipeline, pictures)
         is_image = pictures.kind is Kind.IMAGE

@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 from stoker.diagnostics.explanation import Step
 from stoker.planning.attributes import module_of
 from stoker.planning.patches import LibraryCode, combined
-from stoker.planning.programs.pictures import Kind
+from stoker.planning.programs.pixel_arrays import Kind
 from stoker.planning.refusals import NoPlan
 from stoker.planning.vision import lookup
 from stoker.planning.vision.libraries import of_conversions
