@@ -147,7 +147,9 @@ def test_damaged_files_give_what_torchvision_gives(tmp_path, pipeline):
 def test_a_replaced_step_of_torchvisions_reader_is_called(tmp_path, monkeypatch):
     paths, read_file = saved(tmp_path, "RGB", "jpg"), io.image.read_file
     monkeypatch.setattr(io.image, "read_file", lambda path: read_file(str(paths[0])))
-    assert_parity(lambda: dict(dataset=opens(paths, READ, "v2"), batch_size=6), level="none")
+    arguments = dict(dataset=opens(paths, READ, "v2"), batch_size=6)
+    assert_parity(arguments.copy)
+    assert "read_file has been replaced" in str(stoker.DataLoader(**arguments).explain())
 
 
 @pytest.mark.fork
