@@ -13,14 +13,13 @@ from stoker.planning.programs.conversions import to_torch
 from stoker.planning.programs.findings import Findings
 from stoker.planning.programs.graph import outline
 from stoker.planning.programs.pictures import Pictures
+from stoker.planning.programs.pixel_arrays import MAX_STACKED
 from stoker.planning.programs.values import Arrays, Ints, Local, Objects, Tensors, Varying, each
 from stoker.planning.refusals import GiveWay, NoPlan, within
 from stoker.transport.pool import Pool, memory_of
 
 # With fewer rows from each part than this, the dataset's own code is as quick.
 _MIN_ROWS_A_PART = 4
-# Images up to this size are copied into one array, so that they can be transformed together.
-_MAX_STACKED_BYTES = 96 * 96 * 3
 _PARTS_DIFFER = "the samples of a ConcatDataset's parts differ in type or shape"
 
 Places = NDArray[np.int64]
@@ -155,7 +154,7 @@ class _Join:
         first = values[0]
         transform = self.of([value.transform for value in values])
         sources = self._objects([value.each_source() for value in values]).items
-        is_small = not first.are_files and sources[0].nbytes <= _MAX_STACKED_BYTES
+        is_small = not first.are_files and sources[0].size <= MAX_STACKED
         joined = dataclasses.replace(first, sources=sources, transform=transform, places=None)
         if is_small and type(transform) is not Objects and len({s.shape for s in sources}) == 1:
             joined.sources = np.array(sources)

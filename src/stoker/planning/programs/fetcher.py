@@ -138,18 +138,17 @@ class BatchFetcher:
         self._misses += self._loop.fallback != self._too_small
 
     def _with_images(self, maker: "ImageMaker", indices: Any, collate: Any) -> Any:
-        made: Any = None
         try:
             self._check(indices)
-            evaluated: Any = self._compiled.evaluate(indices, self._pool, collate)
-            pictures = evaluated.pictures[-1]
+            made: Any = self._compiled.evaluate(indices, self._pool, collate)
+            pictures = made.pictures[-1]
             if pictures.earlier_views:
                 views = maker.batched_views(pictures, self._loop)
             else:
                 runners = maker.runners_for(pictures)
-            made = evaluated
         except Exception as error:
             self._give_way(error)
+            made = None
         if made is None:
             return self._own_code(indices)
         self._misses = 0

@@ -45,7 +45,7 @@ class Pictures(Varying):
     #: The other images of the same samples, which are transformed before this one.
     earlier_views: tuple["Pictures", ...] = ()
     kind: Kind = Kind.IMAGE
-    #: If torchvision reads the files: its function, and the arguments after the path.
+    #: If torchvision reads the files: its function, and the mode that it is given.
     read_call: tuple[Any, ...] = ()
 
     @property
@@ -92,7 +92,7 @@ def is_image_reader(function: Any) -> bool:
 
 
 def read_image(function: Any, count: int, path: Any, /, mode: Any) -> Pictures:
-    """A call of a function that `is_image_reader`."""
+    """`function(path, mode)`, for torchvision's `read_image` or `decode_image`."""
     modes = function.__globals__["ImageReadMode"]
     if not (mode is modes.UNCHANGED or mode is modes.RGB or (type(mode) is str and mode == "RGB")):
         raise NoPlan("it is compiled with the modes UNCHANGED and RGB")

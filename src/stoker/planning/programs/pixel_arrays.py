@@ -17,8 +17,8 @@ from stoker.planning.refusals import NoPlan
 
 _ONLY_BYTES = "an image is compiled if it is made of grey or RGB bytes"
 _FLOATS = (np.float32, np.float64)
-# Images with up to this many numbers are copied into one array, to be transformed together.
-_MAX_STACKED = 96 * 96 * 3
+#: Images with up to this many numbers are copied into one array, to be transformed together.
+MAX_STACKED = 96 * 96 * 3
 
 Places = NDArray[np.int64]
 
@@ -64,7 +64,7 @@ def for_transform(value: Any) -> tuple[Pixels, Kind]:
     if type(rows) is torch.Tensor:
         kind = Kind.TENSOR if rows.ndim == 4 else Kind.OTHER
         rows = np.from_dlpack(rows.permute(0, 2, 3, 1) if rows.ndim == 4 else rows)
-    if places is not None and rows.dtype in _FLOATS and rows[0].size <= _MAX_STACKED:
+    if places is not None and rows.dtype in _FLOATS and rows[0].size <= MAX_STACKED:
         levels = rows[places] * 255
         if not (levels.min() >= 0 and levels.max() < 256):  # Or the cast would not be defined.
             raise NoPlan("floats are batched if they go to ToPILImage(), and lie between 0 and 1")
@@ -82,7 +82,7 @@ def _rows_of(value: Any) -> tuple[Any, Places | None]:
     if type(value) is Objects and set(map(type, value.items)) == {np.ndarray}:
         forms = {(each.shape, each.dtype, each.flags.c_contiguous) for each in value.items}
         first = value.items[0]
-        if first.size > _MAX_STACKED or forms != {(first.shape, first.dtype, True)}:
+        if first.size > MAX_STACKED or forms != {(first.shape, first.dtype, True)}:
             return value.items, None
     if not isinstance(value := stacked(value), Stacked):
         raise refusal(value)

@@ -31,7 +31,7 @@ class Opener(NamedTuple):
     code: LibraryCode
 
     def leaves(self, file: File) -> bool:
-        """Returns whether a file is for `open`."""
+        """Returns whether a file is left to the dataset's own call."""
         return type(file) not in self.formats or file.channels != self.channels
 
 

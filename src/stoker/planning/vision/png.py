@@ -69,7 +69,7 @@ def parse(raw: bytes) -> File | None:
 
 
 def decode(file: File) -> Bytes | None:
-    """Returns H×W×C pixels with gaps between the rows, or None unless the data is just those."""
+    """Returns H×W×C pixels with gaps between the rows, or None if the data is damaged."""
     length = file.width * file.channels
     size = file.height * (length + 1)
     inflater = zlib.decompressobj()
