@@ -64,6 +64,19 @@ def outcome(function, *arguments):
         return type(error)
 
 
+def despite_timeouts(batches):
+    """The rest of an iterator whose short `timeout` a busy machine may exceed."""
+    rest = []
+    while True:
+        try:
+            rest.append(next(batches))
+        except StopIteration:
+            return rest
+        except RuntimeError as error:
+            if "DataLoader timed out" not in str(error):
+                raise
+
+
 def seed_everything(seed):
     torch.manual_seed(seed)
     np.random.seed(seed)

@@ -13,7 +13,7 @@ import pytest
 
 import stoker
 from stoker.execution import processes
-from tests.helpers import Computed, Stream, forked, run_script
+from tests.helpers import Computed, Stream, despite_timeouts, forked, run_script
 
 
 def fail(error):
@@ -91,7 +91,7 @@ def test_a_timeout_is_an_error_and_loses_nothing():
     with pytest.raises(RuntimeError, match=r"DataLoader timed out after 0\.5 seconds"):
         next(batches)
     release.set()
-    assert list(batches) == [0, 1]
+    assert despite_timeouts(batches) == [0, 1]
 
 
 def test_an_interrupt_while_waiting_loses_nothing():

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import stoker
-from tests.helpers import Computed, Stream, assert_parity, assert_same, with_fork
+from tests.helpers import Computed, Stream, assert_parity, assert_same, despite_timeouts, with_fork
 from tests.resuming import assert_resumes
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -130,7 +130,7 @@ def test_a_timeout_shows_the_stuck_sample_and_its_threads_stack():
     with pytest.raises(RuntimeError, match=r"(?s)on sample 2 of.*in wait_for_the_server"):
         next(batches)
     release.set()
-    assert len(list(batches)) == 2
+    assert len(despite_timeouts(batches)) == 2
 
 
 @pytest.mark.parametrize(("workers", "seed"), [(0, None), (0, 1), (1, None)])

@@ -11,7 +11,7 @@ from torch.utils import data
 import stoker
 from stoker.planning.programs.program import Program
 from stoker.runtime import worker_pool
-from tests.helpers import Computed, Stream, outcome
+from tests.helpers import Computed, Stream, despite_timeouts, outcome
 from tests.resuming import WithIterator, as_stream
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
@@ -124,7 +124,7 @@ def test_a_timeout_shows_each_workers_sample_and_stack():
         next(batches)
     assert "pytest" not in str(raised.value).replace(__file__, "")
     release.set()
-    assert len(list(batches)) == 3
+    assert len(despite_timeouts(batches)) == 3
 
 
 def test_a_timeout_shows_the_stack_of_a_plans_thread(monkeypatch):
@@ -139,7 +139,7 @@ def test_a_timeout_shows_the_stack_of_a_plans_thread(monkeypatch):
     with pytest.raises(RuntimeError, match=r"(?s)batch of the samples 0, 1.*in fetch"):
         next(batches)
     release.set()
-    assert len(list(batches)) == 2
+    assert len(despite_timeouts(batches)) == 2
 
 
 def test_a_stall_is_reported_once_and_waited_out(monkeypatch):

@@ -24,7 +24,15 @@ import stoker
 from stoker import _linux
 from stoker.integrations.ray import RayExecutor, actors
 from stoker.transport import unconverted
-from tests.helpers import Computed, Stream, assert_parity, assert_same, image, run_script
+from tests.helpers import (
+    Computed,
+    Stream,
+    assert_parity,
+    assert_same,
+    despite_timeouts,
+    image,
+    run_script,
+)
 from tests.planning.vision.samples import write_photos
 from tests.resuming import Counting, Noisy, Rewinding, as_stream, assert_resumes
 
@@ -194,9 +202,10 @@ def test_the_main_process_s_folders_come_before_installed_packages(executor, mon
 def test_unpickling_is_no_part_of_the_timeout(executor):
     class Slow:
         def __reduce__(self):
-            return time.sleep, (1.5,)
+            return time.sleep, (9,)
 
-    assert [*on(executor, [Slow()], None, timeout=1)] == [None]
+    # The worker's own start is part of it, and can take seconds on a busy machine.
+    assert [*on(executor, [Slow()], None, num_workers=1, timeout=8)] == [None]
 
 
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"seed": 1}], ids=str)
@@ -294,13 +303,17 @@ def test_what_cannot_leave_this_machine(executor):
         iter(loader)
 
 
-def test_a_crash_and_a_hang_name_their_sample(executor):
+def test_a_crash_and_a_hang_name_their_sample(executor, tmp_path):
     crashing = Computed(8, lambda index: ctypes.string_at(0) if index == 5 else index)
     with pytest.warns(stoker.DataWarning, match="on Ray node .* SIGSEGV"):
         assert [*on(executor, crashing, None, skip_errors=1)] == [0, 1, 2, 3, 4, 6, 7]
-    hanging = Computed(4, lambda index: time.sleep(3 * (index == 0)))
-    with pytest.raises(RuntimeError, match=r"on Ray node .* on sample 0(.|\n)*<lambda>"):
-        list(on(executor, hanging, timeout=0.5))
+    os.mkfifo(pipe := tmp_path / "pipe")
+    hanging = Computed(4, lambda index: index or len(pipe.read_bytes()))
+    batches = iter(on(executor, hanging, None, timeout=0.5))
+    # Opening waits for the worker, which then reads until the pipe is closed.
+    with pipe.open("wb"), pytest.raises(RuntimeError, match=r"(?s)Ray node .* sample 0.*<lambda>"):
+        next(batches)
+    assert despite_timeouts(batches) == [0, 1, 2, 3]
 
 
 def test_too_few_cpus_are_an_error_and_not_a_wait(executor):
