@@ -88,7 +88,7 @@ class Planner:
             if pair in self._races and self._races[pair].is_lost:
                 raise NoPlan(LOST)
             base = _batch_plan(spec, cache)
-            if cache is not None and not uses_cache(base) and _is_slow_even_batched(spec):
+            if cache is not None and not uses_cache(base) and _is_slow_even_batched(spec, base):
                 raise NoPlan("cache= can keep its results, which is quicker than batching them")
             if (key := base.key()) not in self._verdicts:
                 self._verdicts[key] = _check(base)
@@ -124,8 +124,10 @@ def _batch_plan(spec: FetchSpec, cache: Cache | None) -> BatchPlan:
     return BatchPlan(spec, cache)
 
 
-def _is_slow_even_batched(spec: FetchSpec) -> bool:
-    """Returns whether the dataset holds a tokenizer, or reads an HDF5 file."""
+def _is_slow_even_batched(spec: FetchSpec, plan: BatchPlan) -> bool:
+    """Returns whether a plan's time would go to a tokenizer, or to reading an HDF5 file."""
+    if plan.collation is not None and plan.collation.tokenizes:
+        return True
     kinds = is_tokenizer, hdf5.handles, hdf5.is_file_class
     return any(is_kind(each) for each in Survey([spec.dataset]).objects for is_kind in kinds)
 

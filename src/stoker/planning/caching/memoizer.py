@@ -89,9 +89,9 @@ class Memoizer:
         self._cache = cache
         self._store = cache.store
         self._find_generators = find_generators
-        self._summariser = Summariser(cache.generation)
-        self.reader = Reader(self._summariser)
-        self._keys = Keys(cache, inventory, self._summariser)
+        self.summariser = Summariser(cache.generation)
+        self.reader = Reader(self.summariser)
+        self._keys = Keys(cache, inventory, self.summariser)
         self._sites: dict[int, _Site] = {}
         #: Whether the current sample may have drawn, so that arguments may never come again.
         self.has_drawn = True

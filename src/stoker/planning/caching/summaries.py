@@ -95,7 +95,7 @@ class Summariser:
         #: By `id`, each object that was slow to summarise, with its summary.
         self._slow: dict[int, tuple[Any, Summary]] = {}
         #: By `id` and size, each tokenizer with the digest of its vocabulary.
-        self._vocabularies: dict[tuple[int, int], tuple[Any, bytes]] = {}
+        self._vocabularies: dict[tuple[int, int, int], tuple[Any, bytes]] = {}
 
     def shallow(self, value: Any) -> Any:
         """Returns an atom's value, the name of code, and of anything else only its type."""
@@ -136,12 +136,17 @@ class Summariser:
             self._slow[id(value)] = value, summary
         return summary
 
-    def vocabulary(self, core: Any) -> bytes:
-        """Returns a digest of a tokenizer's model and added tokens."""
-        if (key := (id(core), core.get_vocab_size())) not in self._vocabularies:
-            added = repr(sorted(core.get_added_tokens_decoder().items()))
-            self._vocabularies[key] = core, digest([core.model.__getstate__(), added])
-        return self._vocabularies[key][1]
+    def of_backend(self, core: Any) -> list[Any]:
+        """Returns a summary of a `tokenizers.Tokenizer`, apart from its padding and truncation."""
+        added = core.get_added_tokens_decoder()
+        # Counting the added tokens in would copy the whole vocabulary.
+        key = id(core), core.get_vocab_size(with_added_tokens=False), len(added)
+        if key not in self._vocabularies:
+            state = [core.model.__getstate__(), repr(sorted(added.items()))]
+            self._vocabularies[key] = core, digest(state)
+        stages = core.normalizer, core.pre_tokenizer, core.post_processor
+        states = [None if stage is None else stage.__getstate__() for stage in stages]
+        return [self._vocabularies[key][1], states]
 
 
 class _Walk:
@@ -223,7 +228,6 @@ class _Walk:
     def _of_tokenizer(self, tokenizer: Any) -> Any:
         fields = dict(getattr(tokenizer, "__dict__", {}))
         core = fields.pop("_tokenizer", tokenizer)
-        stages = core.normalizer, core.pre_tokenizer, core.post_processor
         # transformers sets the padding and the truncation anew for each call.
         own = [core.padding, core.truncation] if core is tokenizer else []
         options = {
@@ -231,8 +235,7 @@ class _Walk:
             for name, value in fields.items()
             if type(value) in SIMPLE or name in ("_special_tokens_map", "model_input_names")
         }
-        states = [stage and stage.__getstate__() for stage in stages]
-        return [self._summariser.vocabulary(core), states, own, options]
+        return [self._summariser.of_backend(core), own, options]
 
     def _as_pickled(self, value: Any) -> Any:
         if type(value) is types.FunctionType or issubclass(type(value), _NAMED):

@@ -18,6 +18,7 @@ from stoker.fetching.sample_loop import FunctionDataset, SampleLoop
 from stoker.planning.caching import memoizer, pixels
 from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.dry_run import dry_run
+from stoker.planning.caching.effects import is_tokenizer
 from stoker.planning.caching.hook import Hook
 from stoker.planning.caching.instrumenting import instrumented
 from stoker.planning.caching.trace import split_all
@@ -66,6 +67,10 @@ class CallPlan:
         if self._cache is not None and pillow is not None and is_original_at(pillow, "open"):
             rule = functools.partial(pixels.open_image, self._cache, pillow.open)
             self._rules.append((pillow.open, rule))
+        if self._cache is not None and any(map(is_tokenizer, survey.objects)):
+            from stoker.planning.text import token_cache
+
+            self._rules += token_cache.rules_for(self._cache, survey.objects)
         if survey.reaches(np.load) and is_original_at(np, "load"):
             self._rules.append((np.load, npy.load))
             self._steps.append(Step("np.load", "compiled for plain .npy files"))

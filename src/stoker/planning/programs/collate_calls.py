@@ -68,6 +68,8 @@ class BatchCallEvaluator(Evaluator):
         self._read_arrays: set[int] = set()
         #: Whether it has padded or converted sequences, which is what is quicker for a batch.
         self.saves_work = False
+        #: Whether it has called a tokenizer.
+        self.tokenizes = False
         #: Whether it has taken a sample out of the batch as a copy.
         self.has_copies = False
         #: A library's collation whose last step is still to be run.
@@ -86,6 +88,7 @@ class BatchCallEvaluator(Evaluator):
 
     def _call(self, node: ast.Call, function: Any) -> Any:
         rule = rule_for(function)
+        self.tokenizes |= type(rule) is extensions.Rule and rule.tokenizes
         is_pure = id(function) in whole_batch.FUNCTIONS
         if rule is None and not is_pure:
             return super()._call(node, function)

@@ -69,6 +69,8 @@ class CollateProgram:
         #: Why the tail, or all of the function, is run as written.
         self.reason = ""
         self._is_opaque = False
+        #: Whether all of it is compiled, and it calls a tokenizer.
+        self.tokenizes = False
         #: What a library's rule leaves for last.
         self._last_step: str | None = None
         self.is_librarys = extensions.rule_for(_unwrapped(collate_fn)[0]) is not None
@@ -123,6 +125,7 @@ class CollateProgram:
         try:
             batch, evaluator = self._evaluate(*first(), Pool(), None)
             self._last_step = batch.what if type(batch) is Unfinished else None
+            self.tokenizes = evaluator.tokenizes
         except NoPlan as refused:
             function = _unwrapped(self._collate_fn)[0]
             for tail in (

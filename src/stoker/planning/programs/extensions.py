@@ -19,6 +19,8 @@ class Rule:
     """A library's operation, which checks its own keywords."""
 
     operation: Operation
+    #: Whether most of its time goes to a tokenizer, which batching does not make quicker.
+    tokenizes: bool = False
 
     def __call__(self, count: int, /, *arguments: Any, **keywords: Any) -> Any:
         return self.operation(count, *arguments, **keywords)

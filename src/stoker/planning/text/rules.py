@@ -24,5 +24,5 @@ def rule_for(function: Any) -> Rule | None:
         operation = collators.rule_for(function)
         return None if operation is None else Rule(operation)
     if name in ("__call__", "encode", "encode_plus"):
-        return Rule(functools.partial(tokenizing.encode, owner, name))
+        return Rule(functools.partial(tokenizing.encode, owner, name), tokenizes=True)
     return Rule(functools.partial(padding.pad, owner)) if name == "pad" else None

@@ -1,7 +1,9 @@
 """A fast tokenizer's calls, with one call of its backend for all of a batch's texts."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -17,9 +19,9 @@ from stoker.planning.text import libraries, padding
 
 _METHODS = (
     *("__call__", "encode", "encode_plus", "_call_one", "_encode_plus", "_batch_encode_plus"),
-    *("_convert_encoding", "set_truncation_and_padding"),
+    *("batch_encode_plus", "_convert_encoding", "set_truncation_and_padding"),
 )
-_OPTIONS = {
+OPTIONS = {
     *("add_special_tokens", "padding", "truncation", "max_length", "pad_to_multiple_of"),
     *("padding_side", "return_tensors", "return_token_type_ids", "return_attention_mask"),
     *("return_special_tokens_mask", "verbose"),
@@ -44,8 +46,8 @@ def encode(
     tokenizer: Any, method: str, count: int, /, text: Any, text_pair: Any = None, **options: Any
 ) -> Any:
     """`tokenizer(text)`, `encode` or `encode_plus`, of each sample's text or of a list of all."""
-    backend = _backend_of(tokenizer)
-    if others := options.keys() - _OPTIONS:
+    backend = backend_of(tokenizer)
+    if others := options.keys() - OPTIONS:
         raise NoPlan(f"the keyword {others.pop()} is not compiled")
     if any(isinstance(value, Varying) for value in options.values()):
         raise NoPlan("its options may differ between samples")
@@ -108,14 +110,24 @@ def _encoded(backend: Any, inputs: list[Any], add_special_tokens: Any) -> list[A
         return encode_batch(inputs, add_special_tokens=add_special_tokens)  # type: ignore[no-any-return]
     if setting["pad_to_multiple_of"] is not None:
         raise NoPlan("padding each text to a multiple is not compiled")
-    backend.no_padding()  # A text alone is the longest of its batch.
-    try:
+    with without_padding(backend):  # A text alone is the longest of its batch.
         return encode_batch(inputs, add_special_tokens=add_special_tokens)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def without_padding(backend: Any) -> Iterator[None]:
+    """Turns a backend's padding off for a block."""
+    if (setting := backend.padding) is None:
+        yield
+        return
+    backend.no_padding()
+    try:
+        yield
     finally:
         backend.enable_padding(**setting)
 
 
-def _backend_of(tokenizer: Any) -> Any:
+def backend_of(tokenizer: Any) -> Any:
     """Returns the tokenizer of the library `tokenizers`, if it gives the same for the same text."""
     libraries.check_tokenizer(tokenizer, _METHODS, _CHECKING_MODULES)
     backend = vars(tokenizer).get("_tokenizer")
