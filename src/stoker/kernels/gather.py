@@ -5,7 +5,7 @@ import numpy as np
 
 from stoker.kernels.jit import helper, kernel, reads, u, writes
 from stoker.kernels.output import normalise_one
-from stoker.kernels.simd import convert, load, prefetch, shuffler, splat, store, view
+from stoker.kernels.simd import convert, load, prefetch, shuffler, splat, store, view, widened
 
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
@@ -13,8 +13,6 @@ CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 _OPAQUE = 0xFF00_0000
 
 _reversed = shuffler(range(7, -1, -1))
-# From bytes 0 to 15 and 8 to 23 of eight pixels.
-_widened = shuffler(3 * x + byte % 3 + 8 * (x > 3) for x in range(8) for byte in range(4))
 
 
 @helper
@@ -92,7 +90,7 @@ def pack(source, windows, layout, columns, out, terms, floats):
                     pixels = pixels if gap else (pixels & 255) * 0x010101
                 elif pixel_stride == 3:
                     prefetch(source, at + 6 * row_stride)  # A cached photo's rows lie apart too.
-                    both = _widened(load(source, at, 16), load(source, at + 8, 16))
+                    both = widened(load(source, at, 16), load(source, at + 8, 16))
                     pixels = view(both, np.uint32)
                 else:
                     pixels = convert(load(source, at, 8), np.uint32)

@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs
 """Pillow's resize on four bytes a pixel: two passes with 22-bit weights, each rounded to bytes.
 
-Both passes run down the columns, where rows are vectors. For the horizontal one, eight rows at a
-time are transposed into a strip and back. So every buffer must reach as far as an image of 8×8.
+Both passes run down the columns, where rows are vectors. For the horizontal one, `BLOCK` rows at a
+time are transposed into a strip and back. So every buffer must reach as far as a square that large.
 """
 
 import math
@@ -10,11 +10,15 @@ import math
 import numpy as np
 
 from stoker.kernels.jit import INT, helper, kernel, reads, subroutine, u, writes
-from stoker.kernels.simd import clip, convert, load, shuffler, splat, store, view
+from stoker.kernels.simd import clip, load, prefetch, shuffler, splat, store, view, widened
 
 #: The last is torch's, for tensors of bytes. It keeps 15 bits of each weight.
 NEAREST, BILINEAR, BICUBIC, LANCZOS, TORCH_BILINEAR = range(5)
 
+#: How many pixels a vector holds.
+BLOCK = 16
+
+_BLOCK_BYTES = 4 * BLOCK
 _BITS = 22
 
 # The three rounds that transpose eight vectors interleave single lanes, pairs and halves.
@@ -86,19 +90,28 @@ def _weigh(size, new_size, method, table):
             bits -= 1
 
 
+@helper
+def _level(sums):
+    return clip(sums >> _BITS, 0, 255)
+
+
 @subroutine
 def _convolve(source, start, stride, width, table, out, to, out_stride, height):
     """Makes `height` rows of `width` pixels, each a weighted sum of the source's rows."""
-    entry, last = 0, 4 * width - 32 if width > 8 else 0
+    entry, last = 0, 4 * (width - BLOCK) if width > BLOCK else 0
     for row in range(height):
         first, count = start + table[u(entry)] * stride, table[u(entry + 1)]
-        for x in range(0, 4 * width, 32):
+        for x in range(0, 4 * width, 4 * BLOCK):
             x = x if x < last else last
-            sums = splat(np.int32(1 << _BITS - 1), 32)
+            red = green = blue = splat(np.int32(1 << _BITS - 1), BLOCK)
             for tap in range(count):
-                values = convert(load(source, first + tap * stride + x, 32), np.int32)
-                sums += values * table[u(entry + 2 + tap)]
-            store(out, to + row * out_stride + x, convert(clip(sums >> _BITS, 0, 255), np.uint8))
+                pixels = view(load(source, first + tap * stride + x, _BLOCK_BYTES), np.int32)
+                weight = table[u(entry + 2 + tap)]
+                red += (pixels & 255) * weight
+                green += (pixels >> 8 & 255) * weight
+                blue += (pixels >> 16 & 255) * weight
+            pixels = _level(red) | _level(green) << 8 | _level(blue) << 16
+            store(out, to + row * out_stride + x, pixels)
         entry += 2 + count
 
 
@@ -127,43 +140,71 @@ def _transpose(source, start, stride, height, width, out, to, out_stride):
                 store(out, at + 4 * out_stride, _high_halves(upper[column], lower[column]))
 
 
-def scratch_bytes(height: int, width: int, new_height: int, new_width: int) -> int:
-    """Returns how many bytes `resize` may need for its two strips and the first pass's result."""
-    between = max((height + 8) * (new_width + 8), (new_height + 8) * (width + 8))
-    return 32 * (width + new_width + 16) + 4 * between
+@subroutine
+def _widen(source, start, stride, height, width, out, to, out_stride):
+    """Copies rows with three bytes a pixel to rows with four."""
+    for y in range(height):
+        row, new_row = start + y * stride, to + y * out_stride
+        for x in range(0, width if width >= 8 else 0, 8):
+            x = x if x < width - 8 else width - 8
+            prefetch(source, row + 3 * x + 6 * stride)
+            halves = load(source, row + 3 * x, 16), load(source, row + 3 * x + 8, 16)
+            store(out, new_row + 4 * x, widened(halves[0], halves[1]))
+        for byte in range(3 * width if width < 8 else 0):
+            out[u(new_row + byte + byte // 3)] = source[u(row + byte)]
+
+
+def scratch_bytes(
+    height: int, width: int, new_height: int, new_width: int, pixel_bytes: int
+) -> int:
+    """Returns the most that `resize` needs: two strips, the first pass and a widened crop."""
+    height, width, new_height, new_width = (
+        side + BLOCK for side in (height, width, new_height, new_width)
+    )
+    strips = BLOCK * (width + new_width)
+    between = max(height * new_width, new_height * width)
+    return 4 * (strips + between + (height * width if pixel_bytes == 3 else 0))
 
 
 @kernel(
     *(writes("uint8"), INT, reads("int64", 2), INT, INT, INT),
     *(writes("int32"), writes("uint8"), writes("uint8")),
 )
-def resize(source, row_stride, crops, method, new_height, new_width, table, scratch, out):
-    """Resizes each crop: an offset, a height, a width, and whether the vertical pass is first.
+def resize(source, pixel_bytes, crops, method, new_height, new_width, table, scratch, out):
+    """Resizes crops of a source with three or four bytes a pixel.
 
+    A row of `crops` has an offset, a height, a width, whether the vertical pass is first, and the
+    stride between rows.
     `source` is only read. It has the type of `scratch` so that each pass is compiled once.
     """
     for n in range(len(crops)):
         start, height, width = crops[n, 0], crops[n, 1], crops[n, 2]
-        pixels, stride = source, row_stride
-        strip_bytes = 32 * (width + 8)
-        between = strip_bytes + 32 * (new_width + 8)
+        pixels, stride = source, crops[n, 4]
+        if pixel_bytes == 3:
+            wide_stride = 4 * (width + BLOCK)
+            wide_start = len(scratch) - wide_stride * (height + BLOCK)
+            _widen(source, start, stride, height, width, scratch, wide_start, wide_stride)
+            pixels, start, stride = scratch, wide_start, wide_stride
+        strip_bytes = _BLOCK_BYTES * (width + BLOCK)
+        between = strip_bytes + _BLOCK_BYTES * (new_width + BLOCK)
         for step in range(2):
             is_vertical = crops[n, 3] != step
             target, to = (out, n * (len(out) // len(crops))) if step else (scratch, between)
             columns = width if is_vertical else new_width
-            out_stride = 4 * columns if columns > 8 else 32
+            out_stride = 4 * columns if columns > BLOCK else _BLOCK_BYTES
             if is_vertical:
                 _weigh(height, new_height, method, table)
                 _convolve(pixels, start, stride, width, table, target, to, out_stride, new_height)
                 height = new_height
             else:
                 _weigh(width, new_width, method, table)
-                zero, eight, row = np.int64(0), np.int64(8), np.int64(32)
-                for y in range(0, height, 8):
-                    y = y if y < height - 8 else height - 8 if height > 8 else 0
-                    _transpose(pixels, start + y * stride, stride, eight, width, scratch, zero, row)
-                    _convolve(scratch, zero, row, eight, table, scratch, strip_bytes, row, columns)
+                # Each constant would have the subroutines compiled again.
+                zero, rows, row = np.int64(0), np.int64(BLOCK), np.int64(_BLOCK_BYTES)
+                for y in range(0, height, BLOCK):
+                    y = y if y < height - BLOCK else height - BLOCK if height > BLOCK else 0
+                    _transpose(pixels, start + y * stride, stride, rows, width, scratch, zero, row)
+                    _convolve(scratch, zero, row, rows, table, scratch, strip_bytes, row, columns)
                     at = to + y * out_stride
-                    _transpose(scratch, strip_bytes, row, columns, eight, target, at, out_stride)
+                    _transpose(scratch, strip_bytes, row, columns, rows, target, at, out_stride)
                 width = new_width
             pixels, start, stride = target, to, out_stride

@@ -187,6 +187,10 @@ def shuffler(places: Iterable[int]) -> Any:
     return intrinsic(shuffle)
 
 
+#: Gives eight pixels of three bytes a fourth, from their bytes 0 to 15 and 8 to 23.
+widened = shuffler(3 * x + byte % 3 + 8 * (x > 3) for x in range(8) for byte in range(4))
+
+
 def _address(context: Any, builder: Any, array_type: Any, values: Any, vector: Vector) -> Any:
     array, index, *_ = values
     elements = context.make_array(array_type)(context, builder, array)

@@ -157,7 +157,7 @@ def test_an_image_that_is_overwritten_while_it_is_read(tmp_path, monkeypatch, de
 
     monkeypatch.setattr(CachedFile, "_read", read)
     dataset = photos(tmp_path)
-    assert_parity(lambda: dict(dataset=dataset, batch_size=2), cache="1MB")
+    assert_parity(lambda: dict(dataset=dataset, batch_size=1), cache="1MB")
     assert decodes.value == 16
 
 

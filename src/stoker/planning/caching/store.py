@@ -46,6 +46,8 @@ class Entry(NamedTuple):
     body: memoryview
     slot: int
     stamp: int
+    #: Where `body` begins in the store's `memory`, unless it had to be joined from pieces.
+    offset: int | None
 
 
 class Store:
@@ -58,8 +60,8 @@ class Store:
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor)
         self.size = os.fstat(descriptor).st_size // 8 * 8
-        self._memory = memoryview(mmap.mmap(descriptor, self.size))
-        self._words = self._memory.cast("Q")
+        self.memory = memoryview(mmap.mmap(descriptor, self.size))
+        self._words = self.memory.cast("Q")
         self._lock = threading.Lock()
         with self._exclusively():
             if not self._words[_SLOTS]:
@@ -88,11 +90,11 @@ class Store:
         words = self._words
         slot = self._find(_hashed(key))
         stamp = words[slot + _STAMP]
-        address = words[slot + _ADDRESS]
+        address = first = words[slot + _ADDRESS]
         pieces = []
         while stamp and address:
             start = address + _LINK_BYTES
-            pieces.append(self._memory[start : start + words[address // 8 + 1]])
+            pieces.append(self.memory[start : start + words[address // 8 + 1]])
             address = words[address // 8]
             if words[slot + _STAMP] != stamp:
                 return None
@@ -102,7 +104,8 @@ class Store:
         header_size, body_size = _SIZES.unpack_from(data)
         start = _SIZES.size + header_size
         body = data[start : start + body_size].toreadonly()
-        entry = Entry(bytes(data[_SIZES.size : start]), body, slot, stamp)
+        offset = first + _LINK_BYTES + start if len(pieces) == 1 else None
+        entry = Entry(bytes(data[_SIZES.size : start]), body, slot, stamp, offset)
         return entry if self.is_intact(entry) else None
 
     def is_intact(self, entry: Entry) -> bool:

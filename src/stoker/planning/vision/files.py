@@ -8,6 +8,7 @@ import itertools
 import os
 import statistics
 import traceback
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +18,7 @@ from PIL import Image, ImageFile
 from stoker.planning.caching.cache import Cache
 from stoker.planning.patches import combined
 from stoker.planning.vision import jpeg, jpeg_crops
+from stoker.planning.vision.cached_batch import CachedBatchRunner
 from stoker.planning.vision.decoding import Decoder, File, current_decoder, images_of, of_jpeg
 from stoker.planning.vision.image_cache import CachedFile, ImageCache
 from stoker.planning.vision.images import Images
@@ -26,8 +28,9 @@ from stoker.planning.vision.operations import colour
 from stoker.planning.vision.pipeline import Pipeline, name_of
 from stoker.planning.vision.random_sources import OneAtATime
 from stoker.planning.vision.stages.base import Form
-from stoker.planning.vision.steps import AsWritten, Fused, apply_stages
+from stoker.planning.vision.steps import AsWritten, Fused, Pending, apply_stages
 from stoker.planning.vision.watch import options_of
+from stoker.randomness.seeds import Seeds
 
 _DEFAULT_PIXEL_LIMIT = 2**30 // 4 // 3
 _MODES = {1: "L", 3: "RGB"}
@@ -52,12 +55,13 @@ class FileReader:
         self._fixed: list[Any] = []
         self._splices = run.crops and jpeg_crops.agrees_with_pillow()
         self._cache = None
+        self._together = None
         if cache is None:
             return
         self._fixed += itertools.takewhile(lambda pair: not pair[0].random, run.stages)
-        self._rest: list[Fused | AsWritten] = [
-            dataclasses.replace(run, stages=run.stages[len(self._fixed) :])
-        ]
+        rest = dataclasses.replace(run, stages=run.stages[len(self._fixed) :])
+        self._rest: list[Fused | AsWritten] = [rest]
+        self._together = CachedBatchRunner(rest) if run.lookups else None
         fixed = [(type(each), options_of(each), stage.given) for stage, each in self._fixed]
         what = " + ".join(["decode", *(name_of(each) for _, each in self._fixed)])
         self._cache = ImageCache(
@@ -84,6 +88,24 @@ class FileReader:
         if cached.wants_pixels(images.height * images.width * images.channels):
             cached.store(images, start)
         return images, self._rest
+
+    def write_together(
+        self,
+        paths: list[Any],
+        write: Callable[[Pending], object],
+        generator: torch.Generator,
+        seeds: Seeds | None,
+    ) -> bool:
+        """Writes the images in groups, if all are cached. If it returns False, nothing is drawn."""
+        if self._cache is None or self._together is None or self._together.has_declined:
+            return False
+        if len(paths) < 2 or (cached := self._cache.find_all(paths)) is None:
+            return False
+        state = generator.get_state()
+        written = [write(group) for group in self._together.run(cached.images, generator, seeds)]
+        if not (is_done := bool(written) and cached.confirm()):
+            generator.set_state(state)
+        return is_done
 
     def cache_needs(self, paths: list[Any]) -> dict[str, float]:
         """Returns the description of what the cache keeps, with its mean size for these files."""

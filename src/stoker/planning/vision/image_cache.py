@@ -18,7 +18,7 @@ from stoker.planning.caching.cache import Cache
 from stoker.planning.caching.store import Entry
 from stoker.planning.caching.versions import FileVersion, file_version
 from stoker.planning.vision import jpeg, jpeg_crops
-from stoker.planning.vision.images import Box, Images, Region
+from stoker.planning.vision.images import Box, Images, Region, StoredImages
 from stoker.transport.segments import Bytes
 
 # The share of an image's pixels that its index takes, with some to spare.
@@ -67,6 +67,16 @@ class ImageCache:
         settings = repr((ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS))
         return CachedFile(self, self._prefix + name, (version or (), settings, self._options))
 
+    def find_all(self, sources: list[Any]) -> "CachedBatch | None":
+        """Looks up several files. Returns None unless each one's pixels are stored in one piece."""
+        found = []
+        for source in sources:
+            file = self.find(source)
+            if file is None or (pixels := file.stored_pixels()) is None:
+                return None
+            found.append(pixels)
+        return CachedBatch(self, found)
+
     def has_room_for_pixels(self, size: int) -> bool:
         """Returns whether an image fits, with room left for the indexes of the unseen files."""
         self._images_seen += 1
@@ -75,6 +85,28 @@ class ImageCache:
         unseen = max(self.cache.samples - len(store) - 1, 0) if self.indexes else 0
         reserved = unseen * _INDEX_SHARE * self._bytes_seen / self._images_seen
         return store.has_room(size + int(reserved))
+
+
+class CachedBatch:
+    """One read of several files, whose pixels are all in the cache."""
+
+    def __init__(self, owner: ImageCache, found: list[tuple[Entry, _Header]]) -> None:
+        self._owner = owner
+        self._found = found
+        rows = [(entry.offset, *header.shape) for entry, header in found]
+        offsets, heights, widths, channels = np.array(rows, np.int64).T
+        memory = np.frombuffer(owner.cache.store.memory, np.uint8)
+        #: Views of the store, so call `confirm` after reading them.
+        self.images = StoredImages(memory, int(channels[0]), offsets, heights, widths)
+
+    def confirm(self) -> bool:
+        """Returns whether no image has been overwritten meanwhile, and if so counts the hits."""
+        cache = self._owner.cache
+        if not all([cache.store.is_intact(entry) for entry, _ in self._found]):
+            return False
+        for entry, header in self._found:
+            cache.count_hit(self._owner.what, len(entry.body), header.seconds)
+        return True
 
 
 class CachedFile:
@@ -106,6 +138,12 @@ class CachedFile:
         shape = self._header.shape
         read = functools.partial(self._read, self._entry, shape, make_again)
         return self._as_hit(Images(read, 0, shape, (shape[1] * 4, 4, 1)))
+
+    def stored_pixels(self) -> tuple[Entry, _Header] | None:
+        """Returns the entry and its header, if the pixels are stored in one piece."""
+        if self._entry is None or self._header is None or not self._entry.body:
+            return None
+        return None if self._entry.offset is None else (self._entry, self._header)
 
     def copied_images(self) -> Images | None:
         """Returns a copy of the stored image, if there is one, which the user's code may keep."""

@@ -161,6 +161,11 @@ class ImageMaker:
                     return []
                 prefix = BatchedPrefix(made, draws, generator, is_seeded=seeds is not None)
         sources = pictures.each_source()
+        reader = runners[0].reader if len(runners) == 1 and not sample_loop.failed else None
+        if reader is not None and rows is not None:
+            if reader.write_together(sources, rows.write, generator, seeds):
+                return []
+            rows.written = 0
         finish = for_user if rows is None else rows.write
 
         def make_one(rng: OneAtATime, position: int) -> Any:

@@ -63,6 +63,22 @@ class Erasure(NamedTuple):
     values: NDArray[np.float32]
 
 
+class StoredImages(NamedTuple):
+    """Several images in one piece of memory, with a byte a channel. Their sizes may differ."""
+
+    memory: Bytes
+    channels: int
+    offsets: NDArray[np.int64]
+    heights: NDArray[np.int64]
+    widths: NDArray[np.int64]
+
+    def part(self, places: slice) -> "StoredImages":
+        """Returns some of them."""
+        return self._replace(
+            offsets=self.offsets[places], heights=self.heights[places], widths=self.widths[places]
+        )
+
+
 class Images:
     """`count` images of one size, with one or three channels of bytes."""
 
@@ -109,6 +125,15 @@ class Images:
             flat = View(array.__array_interface__["data"][0], span, array).bytes()
         offset = 0 if indices is None else indices.astype(np.int64) * array.strides[0]
         return cls(flat, offset, array.shape[-3:], array.strides[-3:])
+
+    @classmethod
+    def of_packed(cls, packed: Packed) -> "Images":
+        """Takes over RGB pixels that nothing else uses."""
+        count, height, width = packed.shape
+        offsets = np.arange(count) * packed.strides[0]
+        images = cls(packed.ravel().view(np.uint8), offsets, (height, width, 3), (width * 4, 4, 1))
+        images._own = packed
+        return images
 
     @classmethod
     def of_pillow(cls, image: Image.Image) -> "Images":

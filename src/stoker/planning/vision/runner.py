@@ -88,11 +88,11 @@ class Rows:
         return self.batch is not None and self.written == self._size
 
     def write(self, value: Any) -> Any:
-        """Writes one image, and returns what stands for it in a sample."""
+        """Writes the next image or images, and returns what stands for the last in a sample."""
         if type(value) is not Pending or (write := self._writer(value)) is None:
             return for_user(value)
         write()
-        self.written += 1
+        self.written += value.images.count
         return _Row(self.written - 1)
 
     def fill(self, pending: Pending) -> None:

@@ -23,12 +23,14 @@ from stoker.transport.segments import Bytes
 # Larger images go one at a time, so that what lies between two stages stays in the cache.
 MAX_PIXELS = 96 * 96
 
+#: Each stage, with the height and the width that it is given.
+SizedStages = list[tuple[Stage, int, int]]
 
-class _Trial(NamedTuple):
+
+class Trial(NamedTuple):
     """What taking one image through the stages has shown."""
 
-    #: Each stage, with the height and the width that it is given.
-    stages: list[tuple[Stage, int, int]]
+    stages: SizedStages
     draws: int
     batching: Batching
 
@@ -38,20 +40,20 @@ class WholeBatchRunner:
 
     def __init__(self, pipeline: Pipeline) -> None:
         steps = pipeline.steps
-        self._batching = Batching.NONE
+        self._stages: list[Stage] | None = None
         run = steps[0]
         if isinstance(run, Fused) and run.lookups and (len(steps) == 1 or not run.erases):
             self._run = run
-            self._batching = min((s.batching for s, _ in run.stages), default=Batching.WHOLE)
+            self._stages = [stage for stage, _ in run.stages]
         #: By an image's shape. None if such images go in turn.
-        self._trials: dict[tuple[int, ...], _Trial | None] = {}
+        self._trials: dict[tuple[int, ...], Trial | None] = {}
 
-    def trial(self, pictures: Pictures) -> _Trial | None:
+    def trial(self, pictures: Pictures) -> Trial | None:
         """Returns None if these images must go in turn."""
-        if self._batching is Batching.NONE or pictures.places is None:
+        if self._stages is None or pictures.places is None:
             return None
         if (shape := pictures.sources.shape[1:]) not in self._trials:
-            self._trials[shape] = _try(self._run, pictures.sources[0], self._batching)
+            self._trials[shape] = try_stages(self._stages, pictures.sources[0])
         return self._trials[shape]
 
     def apply(self, pictures: Pictures, drawn: Iterator[Params]) -> Pending:
@@ -78,47 +80,66 @@ def run_whole_batch(
         return None
     joint = trials[0]
     for stages, draws, batching in trials[1:]:
-        joint = _Trial(joint.stages + stages, joint.draws + draws, min(joint.batching, batching))
+        joint = Trial(joint.stages + stages, joint.draws + draws, min(joint.batching, batching))
     columns, counts = _draw(joint, count, generator, seeds)
     drawn = iter(columns)
     return [runner.apply(pictures, drawn) for runner, pictures in views], counts
 
 
 def _draw(
-    trial: _Trial, count: int, generator: torch.Generator, seeds: Seeds | None
+    trial: Trial, count: int, generator: torch.Generator, seeds: Seeds | None
 ) -> tuple[list[Params], list[int]]:
     """Returns each stage's draws for the whole batch, and how many each sample has taken."""
-    counts = [trial.draws] * count
     if trial.batching is Batching.WHOLE:
+        counts = [trial.draws] * count
         if seeds is None or not trial.draws:
-            return _draw_each(trial, WholeBatch(generator, count, trial.draws)), counts
+            return _draw_each(trial.stages, WholeBatch(generator, count, trial.draws)), counts
         if SeededBatch.can_take(trial.draws):
-            return _draw_each(trial, SeededBatch(seeds.of_samples(count), trial.draws)), counts
-    numbers = None if seeds is None else seeds.of_samples(count).tolist()
-    expected = count * (trial.draws + 8)
+            rng = SeededBatch(seeds.of_samples(count), trial.draws)
+            return _draw_each(trial.stages, rng), counts
+    drawn, counts = draw_in_turn([trial.stages] * count, trial.draws, generator, seeds)
+    return stack_draws([stage for stage, _, _ in trial.stages], drawn), counts
+
+
+def draw_in_turn(
+    samples: list[SizedStages], usual_draws: int, generator: torch.Generator, seeds: Seeds | None
+) -> tuple[list[list[Params]], list[int]]:
+    """Returns what the stages draw for each sample, and how many draws each sample has taken."""
+    numbers = None if seeds is None else seeds.of_samples(len(samples)).tolist()
+    expected = len(samples) * (usual_draws + 8)
     rng = OneAtATime(torch.Generator()) if numbers else ReadAhead(generator, expected)
-    rows = []
-    for position in range(count):
+    drawn = []
+    counts = []
+    for position, stages in enumerate(samples):
         if numbers:
             rng.synchronised().manual_seed(numbers[position])
         before = rng.taken
-        rows.append(_draw_each(trial, rng))
-        counts[position] = rng.taken - before
+        drawn.append(_draw_each(stages, rng))
+        counts.append(rng.taken - before)
     rng.synchronised()
-    columns = zip(trial.stages, zip(*rows, strict=True), strict=True)
-    return [stage.stack([*column]) for (stage, _, _), column in columns], counts
+    return drawn, counts
 
 
-def _draw_each(trial: _Trial, rng: RandomSource) -> list[Params]:
-    return [stage.draw(rng, height, width) for stage, height, width in trial.stages]
+def stack_draws(stages: list[Stage], drawn: list[list[Params]]) -> list[Params]:
+    """Returns each stage's draws for several samples, from each sample's draws."""
+    columns = zip(stages, zip(*drawn, strict=True), strict=True)
+    return [stage.stack([*column]) for stage, column in columns]
 
 
-def _try(run: Fused, pixels: Bytes, batching: Batching) -> _Trial | None:
+def _draw_each(stages: SizedStages, rng: RandomSource) -> list[Params]:
+    return [stage.draw(rng, height, width) for stage, height, width in stages]
+
+
+def try_stages(stages: list[Stage], pixels: Bytes) -> Trial | None:
+    """Takes one image through the stages. Returns None if such images must go in turn."""
+    batching = min((stage.batching for stage in stages), default=Batching.WHOLE)
+    if batching is Batching.NONE:
+        return None
     images = Images.of_array(pixels)
     rng = OneAtATime(torch.Generator())
-    stages = []
-    for stage, _ in run.stages:
-        stages.append((stage, images.height, images.width))
+    sized = []
+    for stage in stages:
+        sized.append((stage, images.height, images.width))
         area = images.height * images.width
         try:
             stage.run(images, rng)
@@ -126,4 +147,4 @@ def _try(run: Fused, pixels: Bytes, batching: Batching) -> _Trial | None:
             return None
         if stage.computes and max(area, images.height * images.width) > MAX_PIXELS:
             return None
-    return _Trial(stages, rng.taken, batching)
+    return Trial(sized, rng.taken, batching)

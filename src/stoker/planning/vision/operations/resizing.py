@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from stoker.kernels import resample
+from stoker.kernels.resample import BLOCK
 from stoker.planning.refusals import NoPlan
-from stoker.planning.vision.images import Images, PerImage
+from stoker.planning.vision.images import Images, Packed, PerImage, StoredImages
+from stoker.transport.segments import Bytes
 
 #: From the height, width, new height and new width: whether the vertical pass comes first.
 PassOrder = Callable[[PerImage, PerImage, int, int], PerImage]
@@ -68,16 +71,35 @@ class Resizer:
             if (rows, columns) == (height, width):
                 return
         source, offset, stride = images.rows()
-        if type(rows) is not int or rows < 8 or columns < 8:  # The kernel reads blocks of 8×8.
-            source = np.concatenate([source, np.empty(8 * (stride + 4), np.uint8)])
+        if type(rows) is not int or min(rows, columns) < BLOCK:  # The kernel reads whole blocks.
+            source = np.concatenate([source, np.empty(BLOCK * (stride + 4), np.uint8)])
         order = self._vertical_first(rows, columns, height, width)
-        crops = images.table(offset + top * stride + left * 4, rows, columns, order)
-        sides = max(images.height, images.width), max(height, width)
-        table = np.empty(resample.table_length(*sides), np.int32)
-        needed = resample.scratch_bytes(images.height, images.width, height, width)
-        out = np.empty((images.count, max(height, 8), max(width, 8)), np.uint32)
-        buffers = table, np.empty(needed, np.uint8), out.ravel().view(np.uint8)
-        resample.resize(source, stride, crops, self.method, height, width, *buffers)
-        images.replace(out)
-        if height < 8 or width < 8:
+        crops = images.table(offset + top * stride + left * 4, rows, columns, order, stride)
+        images.replace(self._run(source, 4, crops, images.height, images.width, height, width))
+        if min(height, width) < BLOCK:
             images.crop(0, 0, height, width)
+
+    def resize_stored(
+        self, stored: StoredImages, height: int, width: int, *crop: PerImage
+    ) -> Images:
+        """Returns a crop of each of several RGB images, resized."""
+        top, left, rows, columns = crop
+        strides = 3 * stored.widths
+        order = np.broadcast_to(self._vertical_first(rows, columns, height, width), rows.shape)
+        starts = stored.offsets + top * strides + 3 * left
+        crops = np.column_stack([starts, rows, columns, order, strides])
+        largest = int(rows.max()), int(columns.max())
+        images = Images.of_packed(self._run(stored.memory, 3, crops, *largest, height, width))
+        if min(height, width) < BLOCK:
+            images.crop(0, 0, height, width)
+        return images
+
+    def _run(self, source: Bytes, pixel_bytes: int, crops: Any, *sizes: int) -> Packed:
+        """Calls the kernel. `sizes` are the largest height and width, and then the new ones."""
+        height, width, new_height, new_width = sizes
+        length = resample.table_length(max(height, width), max(new_height, new_width))
+        needed = resample.scratch_bytes(height, width, new_height, new_width, pixel_bytes)
+        out = np.empty((len(crops), max(new_height, BLOCK), max(new_width, BLOCK)), np.uint32)
+        buffers = np.empty(length, np.int32), np.empty(needed, np.uint8), out.ravel().view(np.uint8)
+        resample.resize(source, pixel_bytes, crops, self.method, new_height, new_width, *buffers)
+        return out

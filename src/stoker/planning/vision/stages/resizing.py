@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.kernels import resample
 from stoker.planning.refusals import NoPlan
-from stoker.planning.vision.images import Images, PerImage
+from stoker.planning.vision.images import Images, PerImage, StoredImages
 from stoker.planning.vision.operations.resizing import Resizer
 from stoker.planning.vision.random_sources import OneAtATime, RandomSource
 from stoker.planning.vision.stages.base import Batching, Form, Input, Params, Refused, Stage
@@ -75,7 +75,7 @@ class RandomResizedCrop(_Resizing):
 
     def __init__(self, transform: Any, given: Input) -> None:
         super().__init__(transform, given)
-        self._size = whole_numbers(transform.size, "size", 2)
+        self.size = whole_numbers(transform.size, "size", 2)
         self._scale = real_numbers(transform.scale, "scale", 2)
         self._ratio = real_numbers(transform.ratio, "ratio", 2)
         if not 0 < self._ratio[0] < 2 or self._ratio[1] <= 0.5:
@@ -99,11 +99,15 @@ class RandomResizedCrop(_Resizing):
 
     def apply(self, images: Images, *crop: PerImage) -> None:
         images.load()
-        self._resizer.resize(images, *self._size, *crop)
+        self._resizer.resize(images, *self.size, *crop)
+
+    def apply_to_stored(self, stored: StoredImages, *crop: PerImage) -> Images:
+        """Does what `apply` does, to RGB images whose sizes may differ."""
+        return self._resizer.resize_stored(stored, *self.size, *crop)
 
     def loads(self, height: int, width: int) -> bool:
         return True
 
     def probe_sizes(self) -> list[tuple[int, int]]:
-        side = self._size[0]
+        side = self.size[0]
         return [(side + 90, side + 70), (31, 40), (side + 40, 3), (2, side + 40)]
