@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, MutableSequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
@@ -73,8 +72,8 @@ class BatchProducer:
         self._context = context
         self._has_plan = compiled is not None
         self._report_hooks = context.report_hooks.copy()
-        #: If set, it gives the context in which the dataset and `collate_fn` are called.
-        self.around_user_code: Callable[[], AbstractContextManager[None]] | None = None
+        #: If set, it makes each call of a fetcher, in the context that the user's code needs.
+        self.around_user_code: Callable[[Fetcher, Indices], Batch] | None = None
         find = _Once(context.find_generators)
         seeding = _stream_seeding(spec, find(), epoch, context) if spec.is_stream else None
         seeder = None if epoch.seed_keys is None else Seeder(find, borrowed=context.is_main_thread)
@@ -126,8 +125,10 @@ class BatchProducer:
     def prefetch(self, indices: Indices, options: TaskOptions | None) -> None:
         """Announces a later task, whose samples may then be started under `concurrency=`."""
         if self._concurrent is not None and not (options and options["fatal_positions"]):
-            with (self.around_user_code or nullcontext)():
+            if self.around_user_code is None:
                 self._concurrent.prefetch(indices)
+            else:
+                self.around_user_code(self._concurrent.prefetch, indices)
 
     def add_report_hook(self, hook: ReportHook) -> None:
         """Has `hook` add to every later report."""
@@ -238,8 +239,7 @@ class BatchProducer:
         try:
             if self.around_user_code is None:
                 return fetch(indices)
-            with self.around_user_code():
-                return fetch(indices)
+            return self.around_user_code(fetch, indices)
         except AllSamplesSkipped:
             self._is_empty = True
             return None

@@ -38,5 +38,5 @@ def make_producer(
         if as_full(plan) is None:
             # Samples that are made at the same time would be blamed for each other's draws.
             find = Generators if context.call_pool else functools.cache(context.find_generators)
-            producer.around_user_code = Memoizer(cache, Inventory(spec), find).active
+            producer.around_user_code = Memoizer(cache, Inventory(spec), find).run
     return producer

@@ -70,6 +70,8 @@ class Cache:
 
     def add_to_report(self, report: WorkerReport) -> None:
         """Moves what has been counted into a batch's report."""
+        if not self._uses:
+            return
         uses = []
         with contextlib.suppress(IndexError):  # Other threads take from it too.
             while True:

@@ -1,13 +1,12 @@
 """`Memoizer`, which answers calls from the cache, and decides which calls are worth storing."""
 
-import contextlib
 import functools
 import pathlib
 import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -101,13 +100,12 @@ class Memoizer:
         """Lets recordings split these transforms."""
         self.reader.splits = {id(split.whole): split for split in splits}
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        """Makes this the memoizer of the calls in a block."""
+    def run(self, fetch: Callable[[Any], Any], indices: Any) -> Any:
+        """Returns `fetch(indices)`, as the memoizer of the calls in it."""
         outer = ACTIVE.get()
         try:
             ACTIVE.set(self)
-            yield
+            return fetch(indices)
         finally:
             ACTIVE.set(outer)
 
