@@ -37,7 +37,7 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--rounds", type=int, default=5, help="timings of each loader")
     parser.add_argument("--no-peers", action="store_true", help="leave other libraries out")
     parser.add_argument("--auto", action="store_true", help="time num_workers='auto' instead")
-    parser.add_argument("--record", type=Path, help="write the recipes' ratios, for the chart")
+    parser.add_argument("--record", type=Path, help="write published's ratios, for the chart")
     options = parser.parse_args()
     if options.data and not options.data.is_dir():
         parser.error(f"--data {options.data} is not a folder")
@@ -59,7 +59,13 @@ def run(workload: Workload, options: argparse.Namespace) -> None:
 def _recipes(options: argparse.Namespace) -> Table:
     from benchmarks import recipes  # It imports torchvision.
 
-    return recipes.measure(options.data, options.rounds, options.record)
+    return recipes.measure(recipes.own_recipes(options.data), options.rounds, None)
+
+
+def _published(options: argparse.Namespace) -> Table:
+    from benchmarks import published, recipes  # They import torchvision.
+
+    return recipes.measure(published.recipes(options.data), options.rounds, options.record)
 
 
 def _training_step(options: argparse.Namespace) -> Table:
@@ -88,6 +94,7 @@ def main() -> None:
         "memory": scaling.memory,
         "growth": lambda: scaling.growth(options.rounds),
         "startup": startup.measure,
+        "published": lambda: _published(options),
         "recipes": lambda: _recipes(options),
         "epoch": lambda: _training_epoch(options),
         "step": lambda: _training_step(options),

@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.chart RECORD IMAGE, where RECORD is from `recipes --record`."""
+"""Usage: python -m benchmarks.chart RECORD IMAGE, where RECORD is from `published --record`."""
 
 import json
 import sys

@@ -5,7 +5,7 @@ import gc
 import statistics
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def fingerprint(batch: Any, floats: bool = True) -> Any:
     if isinstance(batch, torch.Tensor):
         counts = floats or not batch.is_floating_point()
         return batch.dtype, batch.shape, counts and zlib.crc32(batch.contiguous().numpy())
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
         return {key: fingerprint(value, floats) for key, value in batch.items()}
     return type(batch), [fingerprint(member, floats) for member in batch]
 

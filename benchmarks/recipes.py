@@ -31,7 +31,7 @@ from benchmarks.race import fingerprint, seconds
 Recipe = tuple[Any, dict[str, Any]]
 
 
-def _to_floats(*steps: Any) -> T.Compose:
+def to_floats(*steps: Any) -> T.Compose:
     return T.Compose([*steps, T.ToTensor(), T.Normalize(MEAN, STD)])
 
 
@@ -78,8 +78,8 @@ class WeakAndStrong:
 
     def __init__(self, side: int) -> None:
         jitter = T.RandomApply([T.ColorJitter(0.6, 0.6, 0.6, 0.1)], p=0.9)
-        self.weak = _to_floats(T.Resize((side, side)), T.RandomHorizontalFlip())
-        self.strong = _to_floats(T.RandomResizedCrop(side), jitter)
+        self.weak = to_floats(T.Resize((side, side)), T.RandomHorizontalFlip())
+        self.strong = to_floats(T.RandomResizedCrop(side), jitter)
 
     def __call__(self, image: Image.Image) -> Any:
         return self.weak(image), self.strong(image)
@@ -172,10 +172,10 @@ class Segments(data.Dataset):
         return pair
 
 
-def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
+def own_recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
     photos = vision_data.photos(folder, 192, WeakAndStrong(160))
-    augment = _to_floats(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
-    small = _to_floats(T.RandomCrop(32, padding=4), T.RandomHorizontalFlip())
+    augment = to_floats(T.RandomResizedCrop(224), T.RandomHorizontalFlip())
+    small = to_floats(T.RandomCrop(32, padding=4), T.RandomHorizontalFlip())
     return {
         "photos behind a helper": lambda: (Products(photos.samples, augment), {}),
         "triplets of photos": lambda: (Triplets(photos.samples[:64], augment), {}),
@@ -193,17 +193,18 @@ def _recipes(folder: Path | None) -> dict[str, Callable[[], Recipe]]:
 def _first_epoch(loader: Any) -> list[Any]:
     torch.manual_seed(0)
     random.seed(0)
+    np.random.seed(0)
     return [fingerprint(batch) for batch in loader]
 
 
-def measure(folder: Path | None, rounds: int, record: Path | None) -> Table:
+def measure(recipes: dict[str, Callable[[], Recipe]], rounds: int, record: Path | None) -> Table:
     """`record` gets a line of ratios for each recipe, for the chart."""
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", r"(?s).*\[cache-unused\]")
     headings = "Recipe", "Compiled", "torch, µs a sample", "Stoker", "Filling a cache", "From it"
     table = Table(*headings, box=box.MARKDOWN)
     rows = {}
-    for name, make in _recipes(folder).items():
+    for name, make in recipes.items():
         dataset, arguments = make()
         arguments = {"batch_size": 32, "shuffle": True} | arguments
         theirs = data.DataLoader(dataset, **arguments)

@@ -16,7 +16,7 @@ import stoker
 from benchmarks.race import fingerprint, seconds
 from benchmarks.sequences import line_lengths
 
-_WORDS = 5000
+WORDS = 5000
 _SPECIAL = {"pad_token": "<pad>", "unk_token": "<unk>", "mask_token": "<mask>"}
 _BATCH = 32
 
@@ -100,7 +100,7 @@ def library_recipes(documents: list[list[int]], folder: Path) -> Iterator[Recipe
     except ImportError:
         return
     datasets.disable_progress_bars()
-    words = [*_SPECIAL.values(), *(f"w{number}" for number in range(3, _WORDS))]
+    words = [*_SPECIAL.values(), *(f"w{number}" for number in range(3, WORDS))]
     vocabulary = {word: number for number, word in enumerate(words)}
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -119,7 +119,7 @@ def library_recipes(documents: list[list[int]], folder: Path) -> Iterator[Recipe
 
 def measure(data: Path | None, rounds: int) -> Table:
     numbers = np.random.default_rng(0)
-    documents = [numbers.integers(3, _WORDS, n).tolist() for n in line_lengths(data).clip(1, 512)]
+    documents = [numbers.integers(3, WORDS, n).tolist() for n in line_lengths(data).clip(1, 512)]
     table = Table(
         *("Pipeline", "torch, µs", "Stoker, µs", "Ratio"),
         title=f"A sample, in batches of {_BATCH}",
@@ -144,4 +144,4 @@ def measure(data: Path | None, rounds: int) -> Table:
 
 def _epoch(loader: Any) -> list[Any]:
     torch.manual_seed(0)
-    return [fingerprint(dict(batch) if hasattr(batch, "keys") else batch) for batch in loader]
+    return [fingerprint(batch) for batch in loader]
