@@ -17,7 +17,8 @@ steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor()]
 if sys.argv[1] == "more":
     steps[:0] = [T.Pad(1), T.RandomRotation(9), T.RandomRotation(9, T.InterpolationMode.BILINEAR)]
     steps[-1:-1] = [T.ColorJitter(0.1, 0.1, 0.1, 0.1), T.Grayscale()]
-dataset = vision_data.cifar(None, 8, T.Compose(steps))
+make = vision_data.photos if sys.argv[1] == "JPEG" else vision_data.cifar
+dataset = make(None, 8, T.Compose(steps))
 print(flush=True)
 sys.stdin.readline()
 
@@ -54,7 +55,7 @@ def measure() -> Table:
         box=box.MARKDOWN,
         title_justify="left",
     )
-    for kernels, processes in (("usual", 1), ("more", 1), ("usual", 8)):
+    for kernels, processes in (("usual", 1), ("JPEG", 1), ("more", 1), ("usual", 8)):
         with tempfile.TemporaryDirectory() as cache:
             times = [_slowest(kernels, processes, cache) for _ in range(2)]
         report.add_row(f"{kernels} kernels", str(processes), *times)

@@ -1,5 +1,6 @@
 """`cache=` keeps each text's tokens, where a tokenizer is given another list in every call."""
 
+import functools
 import json
 import random
 import traceback
@@ -107,6 +108,24 @@ def test_a_collate_fn_that_could_be_batched_is_cached_instead():
     assert "the tokens of each text" in str(loader.explain())
 
 
+def test_the_tokenizer_itself_as_the_collate_fn():
+    collate = functools.partial(new_tokenizer(), padding=True, return_tensors="pt")
+    options = {"dataset": DISTINCT, "batch_size": 8, "shuffle": True, "collate_fn": collate}
+    assert uses(lambda: options)[-1] == (len(DISTINCT), 0)
+
+
+def test_a_text_has_an_entry_for_each_post_processor():
+    def call(tokenizer, texts):
+        made = []
+        for ending in (("[SEP]", 4), ("[MASK]", 2)):
+            processor = tokenizers.processors.BertProcessing(ending, ("[CLS]", 3))
+            tokenizer.backend_tokenizer.post_processor = processor
+            made.append(tokenizer(texts))
+        return made
+
+    assert uses(loading(call))[-1] == (2 * len(DISTINCT), 0)
+
+
 def test_calls_with_other_options_have_their_own_entries():
     def call(tokenizer, texts):
         bare = tokenizer(texts, add_special_tokens=False)
@@ -132,6 +151,20 @@ def test_a_changed_tokenizer_is_noticed(name):
         (len(texts), 0),
         (0, len(texts)),
     ]
+
+
+@pytest.mark.parametrize("name", ["model", "added token"])
+def test_a_change_that_is_undone_within_an_epoch_leaves_no_wrong_tokens(name):
+    def between(loader, epoch, step):
+        tokenizer = loader.collate_fn.tokenizer
+        is_changed = (epoch, step) == (0, 1)
+        if name == "model":
+            tokenizer.backend_tokenizer.model.unk_token = "[MASK]" if is_changed else "[UNK]"
+        else:
+            tokenizer.add_tokens([tokenizers.AddedToken("the", single_word=is_changed)])
+
+    texts = [f"{text} other" for text in DISTINCT]
+    assert_parity(loading(padded, texts=texts), (None,) * 2, between, cache="8MB")
 
 
 class Captions:

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import wave
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -206,6 +207,39 @@ def test_a_change_is_noticed(dataset_for, change):
         return dataset
 
     check(make, CHANGES[change], hits=SIZE)
+
+
+READS_OF_OTHER_FILES = {
+    "a directory": "x = pandas.read_parquet(self.root / 'parts')['x'].sum()",
+    "a list": "x = pandas.read_parquet([str(self.root / 'parts/0.parquet')])['x'].sum()",
+    "a method": "x = tree.parse(self.root / 'a.xml').parse(self.root / 'b.xml').text",
+}
+
+
+@pytest.mark.parametrize("name", READS_OF_OTHER_FILES)
+def test_a_file_that_is_not_a_readers_first_argument(tmp_path, name):
+    pandas = pytest.importorskip("pandas")
+    pytest.importorskip("pyarrow")
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "a.xml").write_text("<a/>")
+
+    def write(number):
+        pandas.DataFrame({"x": [number]}).to_parquet(tmp_path / "parts/0.parquet")
+        (tmp_path / "b.xml").write_text(f"<b>{number}</b>")
+
+    def make():
+        write(1)
+        body = f"{READS_OF_OTHER_FILES[name]}\nreturn x"
+        return define(body, names={"pandas": pandas, "tree": ElementTree}, root=tmp_path)
+
+    check(make, lambda _: write(22), hits=None)
+
+
+def test_pillows_own_randomness_is_not_kept():
+    pillow = pytest.importorskip("PIL.Image")
+    body = "return np.array(Image.fromarray(np.eye(30, dtype='u1')).effect_spread(9))"
+    loader = stoker.DataLoader(define(body, names={"Image": pillow}), SIZE, cache="1MB")
+    assert not torch.equal(*loader, *loader)
 
 
 @pytest.mark.linux

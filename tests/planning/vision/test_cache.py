@@ -2,6 +2,7 @@ import functools
 import multiprocessing
 import os
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 import stoker
+from stoker.planning.caching import pixels
 from stoker.planning.vision import jpeg, jpeg_crops
 from stoker.planning.vision.decoding import Decoder
 from stoker.planning.vision.image_cache import CachedFile
@@ -252,3 +254,34 @@ def test_an_image_that_is_decoded_later_is_left_as_pillow_leaves_it(tmp_path):
     dataset = Unconverted([tmp_path / name for name in files])
     assert_parity(lambda: dict(dataset=dataset), (None,) * 6, between, cache="1MB")
     assert min(hits[1:]) >= 3
+
+
+def drafted(path):
+    image = Image.open(path)
+    image.draft("L", (40, 40))
+    return image
+
+
+class Temporaries(Unconverted):
+    def __getitem__(self, index):
+        path = self.paths[index]
+        loads = [Image.open(path).load, drafted(path).load]
+        return Image.open(path).load()[5, 7], loads[0]()[7, 5], loads[1]()[3, 3], random.random()
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_an_image_that_is_gone_before_its_load_is_called(tmp_path):
+    for name in ("a.jpg", "b.png"):
+        picture(80, 90).save(tmp_path / name)
+    dataset = Temporaries(sorted(tmp_path.iterdir()))
+    assert_parity(lambda: dict(dataset=dataset), (None,) * 4, cache="1MB")
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_the_file_of_an_image_that_is_never_loaded_is_closed_at_once(tmp_path):
+    picture(80, 90).save(path := tmp_path / "a.jpg")
+    image = pixels.open_image(None, Image.open, path)
+    assert "load" in vars(image)
+    stream = weakref.ref(image.fp)
+    del image
+    assert stream() is None

@@ -30,6 +30,7 @@ PIPELINES = {
     "erasing": [T.RandomResizedCrop(20), T.RandomVerticalFlip(), *FLOATS, T.RandomErasing()],
     "nothing random": [T.Resize(30), T.CenterCrop(28), *FLOATS],
     "one size": [T.Resize((20, 26)), T.RandomCrop(18, 3), T.RandomHorizontalFlip(), *FLOATS],
+    "grey": [T.Resize((30, 30)), T.Grayscale(), T.RandomResizedCrop(20), T.ToTensor()],
     "v2": [v2.RandomResizedCrop(17), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)],
 }
 
@@ -101,8 +102,9 @@ def test_grey_images_of_one_size(tmp_path, confirmed):
         [T.Resize(30), T.RandomCrop(20), *FLOATS],
         [T.RandomResizedCrop(100), T.ColorJitter(0.4), *FLOATS],
         [T.RandomResizedCrop(20), *FLOATS, T.RandomErasing(value="random")],
+        [T.Grayscale(), T.RandomResizedCrop(24), T.Grayscale(3), T.ToTensor()],
     ],
-    ids=["sizes differ", "large work after the crop", "noise"],
+    ids=["sizes differ", "large work after the crop", "noise", "grey of several sizes"],
 )
 def test_other_pipelines_go_in_turn(tmp_path, confirmed, steps):
     assert_parity(loading(tmp_path, steps), (None,) * 3, compiled=True, cache="4MB")

@@ -149,3 +149,14 @@ def test_an_opened_file_fills_the_cache_without_pillows_decoder(tmp_path, monkey
     assert_parity(arguments.copy, (None,) * 3, cache="1MB")
     # Each but the one with alpha, once in the three epochs.
     assert sum(pixels is not None for pixels in decoded) == len(PLAIN) - 1
+
+
+@pytest.mark.parametrize("header", [b"\x88\x1c", b"\x08\x1d"], ids=["too large", "too small"])
+def test_a_stream_with_a_wrong_window_is_left_to_the_library(header):
+    assert png.decode(png.parse(written([1] * 12, 30))) is not None
+    assert png.decode(png.parse(written([1] * 12, 30, edit=lambda d: header + d[2:]))) is None
+
+
+def test_a_background_colour_of_a_wrong_size_is_left_to_the_library():
+    assert png.parse(written([1], before=chunk(b"bKGD", bytes(6)))) is not None
+    assert png.parse(written([1], before=chunk(b"bKGD", bytes(5)))) is None

@@ -160,7 +160,7 @@ _PURE_MODULES = (
     "stoker.planning.calls.opening",
 )
 _IMPURE_METHODS = re.compile(
-    r"backward|cuda|dump|register_.*|save|share_memory_|show|tofile|write.*"
+    r"backward|cuda|dump|effect_spread|parse|register_.*|save|share_memory_|show|tofile|write.*"
 )
 _PANDAS_METHODS = re.compile(
     r"abs|astype|clip|copy|diff|drop|dropna|ffill|fillna|get|interpolate|items|max|mean|median|min"
@@ -272,13 +272,23 @@ def is_tokenizer(value: Any) -> bool:
 
 
 def file_argument(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Returns the path that a reader is given, or None for a stream. Raises if it may write."""
+    """Returns the path that a reader is given, or None for a stream.
+
+    Raises `ValueError` if it may write, or may read other files than that.
+    """
     receiver = getattr(function, "__self__", None)
     source, *options = [receiver, *arguments] if isinstance(receiver, os.PathLike) else arguments
     modes = [each for each in (*options, *keywords.values()) if type(each) is str]
     if type(source) is int or any(map(_WRITING_MODE.fullmatch, modes)):
         raise ValueError("it is given a descriptor, or may write")
-    return os.fspath(source) if isinstance(source, str | bytes | os.PathLike) else None
+    if not isinstance(source, str | bytes | os.PathLike):
+        if not hasattr(type(source), "read") and not isinstance(source, torch.Tensor):
+            raise ValueError("it may be given several paths")
+        return None
+    opens_files = effect_of(function) is Effect.READS and function is not os.listdir
+    if opens_files and os.path.isdir(source):
+        raise ValueError("it may read the files in a directory")
+    return os.fspath(source)
 
 
 def is_draw(function: Any) -> bool:

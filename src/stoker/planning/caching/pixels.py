@@ -37,20 +37,29 @@ def open_image(cache: Cache, original: Any, /, *arguments: Any, **keywords: Any)
 
 
 class _CachedLoad:
-    """Stands in for an image's bound `load`. A reference cycle would keep the file open."""
+    """Stands in for an image's bound `load`. A reference cycle would keep the file open.
+
+    So the image may be gone by the call, as in `Image.open(path).load()`. Its attributes are then
+    given to a new one.
+    """
 
     __name__ = "load"
 
     def __init__(self, cache: Cache, image: Any) -> None:
         self._cache = cache
-        self._image = weakref.ref(image)
+        self._kind = type(image)
+        self._fields = fields = vars(image)
+        self._image = weakref.ref(image, lambda _: fields.pop("load", None))
 
     @property
     def __self__(self) -> Any:
-        return self._image()
+        if (image := self._image()) is None:
+            image = object.__new__(self._kind)
+            image.__dict__ = self._fields
+        return image
 
     def __call__(self) -> Any:
-        return _load(self._cache, self._image())
+        return _load(self._cache, self.__self__)
 
 
 def _load(cache: Cache, image: Any) -> Any:

@@ -50,6 +50,11 @@ _OTHER_ATOMS = (pathlib.PurePath, enum.Enum, torch.dtype, torch.device, np.dtype
 _NAMED = (type, types.ModuleType, types.BuiltinFunctionType, np.ufunc)
 # The summary of an object that takes longer is made once in each epoch.
 _SLOW_SECONDS = 1e-3
+#: What can be set on a tokenizer's model, whose vocabulary is read only once in an epoch.
+_MODEL_OPTIONS = (
+    *("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"),
+    *("ignore_merges", "max_input_chars_per_word", "unk_token"),
+)
 
 
 class Unreadable(Exception):
@@ -94,8 +99,8 @@ class Summariser:
         self.generation = generation
         #: By `id`, each object that was slow to summarise, with its summary.
         self._slow: dict[int, tuple[Any, Summary]] = {}
-        #: By `id` and size, each tokenizer with the digest of its vocabulary.
-        self._vocabularies: dict[tuple[int, int, int], tuple[Any, bytes]] = {}
+        #: By `id`, size and options, each tokenizer with the digest of its vocabulary.
+        self._vocabularies: dict[tuple[Any, ...], tuple[Any, bytes]] = {}
 
     def shallow(self, value: Any) -> Any:
         """Returns an atom's value, the name of code, and of anything else only its type."""
@@ -138,15 +143,16 @@ class Summariser:
 
     def of_backend(self, core: Any) -> list[Any]:
         """Returns a summary of a `tokenizers.Tokenizer`, apart from its padding and truncation."""
-        added = core.get_added_tokens_decoder()
+        model = core.model
+        options = [getattr(model, name, None) for name in _MODEL_OPTIONS]
         # Counting the added tokens in would copy the whole vocabulary.
-        key = id(core), core.get_vocab_size(with_added_tokens=False), len(added)
+        key = id(core), core.get_vocab_size(with_added_tokens=False), *options
         if key not in self._vocabularies:
-            state = [core.model.__getstate__(), repr(sorted(added.items()))]
-            self._vocabularies[key] = core, digest(state)
+            self._vocabularies[key] = core, digest(model.__getstate__())
+        added = repr(sorted(core.get_added_tokens_decoder().items()))
         stages = core.normalizer, core.pre_tokenizer, core.post_processor
         states = [None if stage is None else stage.__getstate__() for stage in stages]
-        return [self._vocabularies[key][1], states]
+        return [self._vocabularies[key][1], added, states]
 
 
 class _Walk:

@@ -57,8 +57,11 @@ class CallPlan:
         is_recorded = cache is not None and self._base is None
         # Here, or each worker would compile them in each epoch.
         is_recorded &= any([instrumented(each, Hook) for each in survey.functions if is_recorded])
-        #: Set if it stores images, or the results of the dataset's own code.
-        self._cache = cache if is_recorded or (self._base is None and survey.uses_pillow) else None
+        keeps_tokens = cache is not None and self._base is None
+        keeps_tokens &= any(map(is_tokenizer, survey.objects))
+        keeps_pixels = self._base is None and survey.uses_pillow
+        #: Set if it stores images, tokens, or the results of the dataset's own code.
+        self._cache = cache if is_recorded or keeps_pixels or keeps_tokens else None
         self._splits = split_all(survey.transforms) if is_recorded else []
         self.uses_cache = self._cache is not None or uses_cache(self._base)
         with contextlib.suppress(NoPlan):
@@ -67,7 +70,7 @@ class CallPlan:
         if self._cache is not None and pillow is not None and is_original_at(pillow, "open"):
             rule = functools.partial(pixels.open_image, self._cache, pillow.open)
             self._rules.append((pillow.open, rule))
-        if self._cache is not None and any(map(is_tokenizer, survey.objects)):
+        if self._cache is not None and keeps_tokens:
             from stoker.planning.text import token_cache
 
             self._rules += token_cache.rules_for(self._cache, survey.objects)
@@ -80,7 +83,7 @@ class CallPlan:
                 self._steps.append(Step("torch.manual_seed", "called without formatting the stack"))
         with contextlib.suppress(NoPlan):
             self._add_opencv_rules(survey)
-        if not (self._steps or is_recorded):
+        if not (self._steps or is_recorded or keeps_tokens):
             raise NoPlan("none of its calls has a rule")
         for function in survey.functions:
             dispatch.rewritten_code(function)  # Or each worker would, in each epoch.

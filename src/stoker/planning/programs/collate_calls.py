@@ -77,6 +77,7 @@ class BatchCallEvaluator(Evaluator):
 
     def run_rule(self, rule: Operation, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         """Returns the result of an operation whose first argument is `Samples`."""
+        self.tokenizes |= type(rule) is extensions.Rule and rule.tokenizes
         result = rule(self._count, *arguments, **keywords)
         if type(result) is extensions.Unfinished:
             self._check_unconditional()
@@ -88,7 +89,6 @@ class BatchCallEvaluator(Evaluator):
 
     def _call(self, node: ast.Call, function: Any) -> Any:
         rule = rule_for(function)
-        self.tokenizes |= type(rule) is extensions.Rule and rule.tokenizes
         is_pure = id(function) in whole_batch.FUNCTIONS
         if rule is None and not is_pure:
             return super()._call(node, function)
@@ -114,6 +114,7 @@ class BatchCallEvaluator(Evaluator):
     def _apply(
         self, node: ast.Call, operation: Operation, arguments: list[Any], keywords: dict[str, Any]
     ) -> Any:
+        self.tokenizes |= type(operation) is extensions.Rule and operation.tokenizes
         return self._single(super()._apply(node, operation, arguments, keywords))
 
     def _single(self, value: Any) -> Any:

@@ -101,8 +101,10 @@ class _TokenStore:
                 version = digest(self._summariser.of_backend(backend))
         if version is None:
             return backend.encode_batch(inputs, **options)
-        settings = "tokens", self._number, backend.truncation, backend.encode_special_tokens
-        prefix = repr((settings, options))
+        # These may differ between one batch's calls, as the languages of a translation do.
+        ending = None if backend.post_processor is None else backend.post_processor.__getstate__()
+        settings = [backend.truncation, backend.encode_special_tokens, ending, options]
+        prefix = f"tokens {self._number} {digest(settings).hex()} "
         keys = [f"{prefix}{each!r}".encode() for each in inputs]
         encodings = [self._look_up(key, version) for key in keys]
         if missing := [place for place, found in enumerate(encodings) if found is None]:

@@ -29,7 +29,9 @@ class CachedBatchRunner:
         self._stages = [stage for stage, _ in run.stages]
         first = self._stages[0] if self._stages else None
         #: The first stage, if it gives RGB images of any size one size.
-        self._crop = first if type(first) is RandomResizedCrop and run.channels == 3 else None
+        self._crop = None
+        if type(first) is RandomResizedCrop and first.given.channels == 3:
+            self._crop = first
         self._others = self._stages[1:] if self._crop else self._stages
         #: By the shape of the images that the other stages get. None if those go in turn.
         self._trials: dict[tuple[int, ...], Trial | None] = {}

@@ -26,6 +26,7 @@ _METADATA = {
     *(b"iTXt", b"tEXt", b"tIME", b"zTXt"),
 }
 _MAX_SIDE = 1 << 15
+_MAX_WINDOW = 1 << 15
 
 
 class File(NamedTuple):
@@ -63,6 +64,9 @@ def parse(raw: bytes) -> File | None:
         return None
     if not (0 < width < _MAX_SIDE and 0 < height < _MAX_SIDE):
         return None
+    # OpenCV refuses a background colour of another size.
+    if any(kind == b"bKGD" and len(data) != (6 if colour else 2) for kind, data in chunks):
+        return None
     metadata = b"".join(kind + b"%d:" % len(data) + data for kind, data in chunks[1:first])
     compressed = [data for _, data in chunks[first:-1]]
     return File(raw, height, width, _CHANNELS[colour], metadata, compressed)
@@ -72,9 +76,14 @@ def decode(file: File) -> Bytes | None:
     """Returns H×W×C pixels with gaps between the rows, or None if the data is damaged."""
     length = file.width * file.channels
     size = file.height * (length + 1)
+    compressed = b"".join(file.compressed)
+    # Inflaters differ on a stream that declares an invalid window, or reaches beyond its window.
+    window = 256 << (compressed[0] >> 4) if compressed else 0
+    if not min(size, _MAX_WINDOW) <= window <= _MAX_WINDOW:
+        return None
     inflater = zlib.decompressobj()
     try:
-        data = inflater.decompress(b"".join(file.compressed), size + 1)
+        data = inflater.decompress(compressed, size + 1)
     except zlib.error:  # type: ignore[misc]
         return None
     if len(data) != size or not inflater.eof or inflater.unused_data:

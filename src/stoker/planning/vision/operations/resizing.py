@@ -83,6 +83,7 @@ class Resizer:
         self, stored: StoredImages, height: int, width: int, *crop: PerImage
     ) -> Images:
         """Returns a crop of each of several RGB images, resized."""
+        assert stored.channels == 3
         top, left, rows, columns = crop
         strides = 3 * stored.widths
         order = np.broadcast_to(self._vertical_first(rows, columns, height, width), rows.shape)
