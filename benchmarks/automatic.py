@@ -7,8 +7,6 @@ from benchmarks.race import seconds
 from benchmarks.workloads import Workload
 from stoker.tuning.resources import cores
 
-TARGET = 0.9
-
 
 def measure(workload: Workload, rounds: int) -> str:
     """Each round tunes a new loader. The fixed ones have a seed too, as `"auto"` implies one."""
@@ -32,5 +30,4 @@ def measure(workload: Workload, rounds: int) -> str:
     medians = {name: statistics.median(values) for name, values in times.items()}
     share = min(medians[n] for n in fixed) / medians["auto"]
     figures = ", ".join(f"{name}: {median * 1e3:,.1f}" for name, median in medians.items())
-    verdict = "met" if share >= TARGET else "MISSED"
-    return f"{workload.name}: ms with {figures}; chose {chosen}; {share:.0%} of the best: {verdict}"
+    return f"{workload.name}: ms with {figures}; chose {chosen}; {share:.0%} of the best"

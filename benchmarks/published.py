@@ -1,4 +1,4 @@
-"""The data pipelines of well-known training recipes, whole and with their published settings."""
+"""The data pipelines of well-known training recipes, whole and with their usual settings."""
 
 import random
 import tempfile
