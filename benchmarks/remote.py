@@ -20,7 +20,11 @@ import stoker
 from benchmarks.contenders import Contender, Epochs
 from benchmarks.race import fingerprint, seconds
 
-DELAY, WORKERS, CONCURRENCY, BATCH, SAMPLES, TARGET = 0.01, 2, 32, 32, 4096, 15
+DELAY = 0.01
+WORKERS = 2
+CONCURRENCY = 32
+BATCH = 32
+SAMPLES = 4096
 
 
 async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
