@@ -33,6 +33,7 @@ def four_cores(monkeypatch):
 @pytest.mark.parametrize(
     "options", [{}, {"persistent_workers": True}, {"in_order": False}, {"concurrency": 2}], ids=str
 )
+@pytest.mark.slow
 def test_changes_leave_the_data_as_seed_gives_it(choices, options):
     dataset = Computed(120, int) if "concurrency" in options else Noisy(120, held=True)
     seen, numbers = [], set()

@@ -94,6 +94,7 @@ def no_collector():
 @pytest.mark.usefixtures("no_collector")
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_a_dropped_loader_frees_its_dataset_and_batches_without_the_collector(path, run):
     for taken in (1, None):
         loader = stoker.DataLoader(batch_size=2, **PATHS[path]() | RUNS[run])

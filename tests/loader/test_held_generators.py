@@ -228,6 +228,7 @@ def test_a_sample_seeds_only_its_parts_generators_and_gets_the_same_draws(worker
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", ["many generators", "large state", "stream"])
+@pytest.mark.slow
 def test_what_is_too_costly_to_read_for_each_batch_is_redone(kind, persistent):
     class Large(Counting):
         def state_dict(self):

@@ -119,6 +119,7 @@ def test_worker_processes_and_all_their_generators(workers, seed):
 
 @SEEDS
 @pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.slow
 def test_a_dataset_with_a_state_is_asked(workers, seed):
     def make():
         return stoker.DataLoader(

@@ -205,6 +205,7 @@ DAMAGE = {
 @pytest.mark.parametrize("options", [{}, {"cache": "1MB"}], ids=str)
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.fork
+@pytest.mark.slow
 def test_a_bad_file_gives_pillows_error_with_its_path(damage, options, tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 30_000)
     dataset = folder_of(write_photos(tmp_path))

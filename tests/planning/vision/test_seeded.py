@@ -53,6 +53,7 @@ def test_an_unknown_generator_goes_an_image_at_a_time(monkeypatch, no_plain_path
 
 
 @pytest.mark.parametrize("options", [{}, {"persistent_workers": True}, {"seed": 1}])
+@pytest.mark.slow
 def test_a_plan_resumes_with_or_without_a_plan(options):
     def make(**more):
         return stoker.DataLoader(small_images(count=7), 2, True, num_workers=2, **options, **more)

@@ -208,6 +208,7 @@ def test_each_source_goes_a_batch_at_once(name, no_plain_path, monkeypatch):
         (lambda: cifar(training()), {"worker_init_fn": torch.manual_seed}, "partial"),
     ],
 )
+@pytest.mark.slow
 def test_workers_streams_of_draws(make, options, level, persistent):
     check(make(), 3, level, compiled=True, persistent_workers=persistent, **options)
 
