@@ -311,7 +311,8 @@ def test_a_crash_and_a_hang_name_their_sample(executor, tmp_path):
     hanging = Computed(4, lambda index: index or len(pipe.read_bytes()))
     batches = iter(on(executor, hanging, None, timeout=0.5))
     # Opening waits for the worker, which then reads until the pipe is closed.
-    with pipe.open("wb"), pytest.raises(RuntimeError, match=r"(?s)Ray node .* sample 0.*<lambda>"):
+    stuck = r"on Ray node .* on sample 0(.|\n)*<lambda>"
+    with pipe.open("wb"), pytest.raises(RuntimeError, match=stuck):
         next(batches)
     assert despite_timeouts(batches) == [0, 1, 2, 3]
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import stoker
+from stoker.fetching.numbers import read_numbers
 from stoker.planning.text import token_cache
 from tests.helpers import assert_parity
 from tests.integration.test_text import TEXTS, new_tokenizer, tokenizers
@@ -106,6 +107,16 @@ def test_a_collate_fn_that_could_be_batched_is_cached_instead():
     loader = stoker.DataLoader(**options, cache="8MB")
     list(loader)
     assert "the tokens of each text" in str(loader.explain())
+
+
+def test_tensors_are_made_without_torch_reading_lists(monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        token_cache, "read_numbers", lambda rows: read.append(read_numbers(rows)) or read[-1]
+    )
+    uses(loading(padded))
+    assert read
+    assert all(numbers is not None for numbers in read)
 
 
 def test_the_tokenizer_itself_as_the_collate_fn():

@@ -91,7 +91,7 @@ def _weigh(size, new_size, method, table):
 
 
 @helper
-def _level(sums):
+def _to_byte(sums):
     return clip(sums >> _BITS, 0, 255)
 
 
@@ -101,7 +101,7 @@ def _convolve(source, start, stride, width, table, out, to, out_stride, height):
     entry, last = 0, 4 * (width - BLOCK) if width > BLOCK else 0
     for row in range(height):
         first, count = start + table[u(entry)] * stride, table[u(entry + 1)]
-        for x in range(0, 4 * width, 4 * BLOCK):
+        for x in range(0, 4 * width, _BLOCK_BYTES):
             x = x if x < last else last
             red = green = blue = splat(np.int32(1 << _BITS - 1), BLOCK)
             for tap in range(count):
@@ -110,7 +110,7 @@ def _convolve(source, start, stride, width, table, out, to, out_stride, height):
                 red += (pixels & 255) * weight
                 green += (pixels >> 8 & 255) * weight
                 blue += (pixels >> 16 & 255) * weight
-            pixels = _level(red) | _level(green) << 8 | _level(blue) << 16
+            pixels = _to_byte(red) | _to_byte(green) << 8 | _to_byte(blue) << 16
             store(out, to + row * out_stride + x, pixels)
         entry += 2 + count
 
@@ -198,7 +198,7 @@ def resize(source, pixel_bytes, crops, method, new_height, new_width, table, scr
                 height = new_height
             else:
                 _weigh(width, new_width, method, table)
-                # Each constant would have the subroutines compiled again.
+                # Numba would compile the subroutines again for each literal argument.
                 zero, rows, row = np.int64(0), np.int64(BLOCK), np.int64(_BLOCK_BYTES)
                 for y in range(0, height, BLOCK):
                     y = y if y < height - BLOCK else height - BLOCK if height > BLOCK else 0

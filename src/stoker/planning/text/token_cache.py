@@ -57,7 +57,7 @@ def _tokenize(
         padding.encoding_class()
     except NoPlan:
         return DECLINED
-    caching = _CachingBackend(backend, _TokenStore(cache, active.summariser, number))
+    caching = _CachingBackend(backend, cache, active.summariser, number)
     fields = vars(tokenizer) | {"_tokenizer": caching}
     copy = object.__new__(type(tokenizer))
     vars(copy).update(fields)
@@ -85,16 +85,22 @@ def _with_tensors(encoding: Any) -> Any:
     return encoding.convert_to_tensors("pt")
 
 
-class _TokenStore:
-    """Stores and finds the unpadded encodings of the `number`th tokenizer of a dataset."""
+class _CachingBackend:
+    """Stands for a `tokenizers.Tokenizer`, and keeps each text's unpadded encoding in the cache."""
 
-    def __init__(self, cache: Cache, summariser: Summariser, number: int) -> None:
-        self._cache = cache
-        self._summariser = summariser
-        self._number = number
+    def __init__(self, backend: Any, cache: Cache, summariser: Summariser, number: int) -> None:
+        """`number` is the tokenizer's place among those of the dataset and its `collate_fn`."""
+        vars(self).update(_backend=backend, _cache=cache, _summariser=summariser, _number=number)
 
-    def encode_batch(self, backend: Any, inputs: Any, options: dict[str, Any]) -> Any:
-        """Returns what `backend.encode_batch` would."""
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._backend, name, value)
+
+    def encode_batch(self, inputs: Any, **options: Any) -> Any:
+        """Returns what the backend's `encode_batch` would."""
+        backend = self._backend
         version = None
         if _count_characters(inputs) >= _MIN_CHARACTERS:
             with contextlib.suppress(Exception):  # A step that is written in Python has no state.
@@ -102,8 +108,9 @@ class _TokenStore:
         if version is None:
             return backend.encode_batch(inputs, **options)
         # These may differ between one batch's calls, as the languages of a translation do.
-        ending = None if backend.post_processor is None else backend.post_processor.__getstate__()
-        settings = [backend.truncation, backend.encode_special_tokens, ending, options]
+        processor = backend.post_processor
+        template = None if processor is None else processor.__getstate__()
+        settings = [backend.truncation, backend.encode_special_tokens, template, options]
         prefix = f"tokens {self._number} {digest(settings).hex()} "
         keys = [f"{prefix}{each!r}".encode() for each in inputs]
         encodings = [self._look_up(key, version) for key in keys]
@@ -129,22 +136,6 @@ class _TokenStore:
         (seconds,) = _SECONDS.unpack_from(entry.header)
         self._cache.count_hit(_WHAT, len(entry.header) + len(body), seconds)
         return pickle.loads(body)
-
-
-class _CachingBackend:
-    """Stands for a `tokenizers.Tokenizer`, whose `encode_batch` goes through the cache."""
-
-    def __init__(self, backend: Any, tokens: _TokenStore) -> None:
-        vars(self).update(_backend=backend, _tokens=tokens)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._backend, name, value)
-
-    def encode_batch(self, inputs: Any, **options: Any) -> Any:
-        return self._tokens.encode_batch(self._backend, inputs, options)
 
 
 def _count_characters(texts: Any) -> float:

@@ -28,7 +28,7 @@ class CachedBatchRunner:
         self._run = run
         self._stages = [stage for stage, _ in run.stages]
         first = self._stages[0] if self._stages else None
-        #: The first stage, if it gives RGB images of any size one size.
+        #: The first stage, if it is a `RandomResizedCrop` of RGB images. Their sizes may differ.
         self._crop = None
         if type(first) is RandomResizedCrop and first.given.channels == 3:
             self._crop = first
@@ -41,7 +41,7 @@ class CachedBatchRunner:
     def run(
         self, stored: StoredImages, generator: torch.Generator, seeds: Seeds | None
     ) -> Iterator[Pending]:
-        """Yields two or more images in groups, or nothing if they must go in turn."""
+        """Yields the transformed images in groups of two or more, or nothing if it cannot."""
         count = len(stored.offsets)
         shape = self._shape_of(stored)
         if shape is None or (trial := self._trial(shape)) is None:

@@ -95,9 +95,17 @@ class Resizer:
             images.crop(0, 0, height, width)
         return images
 
-    def _run(self, source: Bytes, pixel_bytes: int, crops: Any, *sizes: int) -> Packed:
-        """Calls the kernel. `sizes` are the largest height and width, and then the new ones."""
-        height, width, new_height, new_width = sizes
+    def _run(
+        self,
+        source: Bytes,
+        pixel_bytes: int,
+        crops: Any,
+        height: int,
+        width: int,
+        new_height: int,
+        new_width: int,
+    ) -> Packed:
+        """Calls the kernel, for crops of at most `height` and `width`."""
         length = resample.table_length(max(height, width), max(new_height, new_width))
         needed = resample.scratch_bytes(height, width, new_height, new_width, pixel_bytes)
         out = np.empty((len(crops), max(new_height, BLOCK), max(new_width, BLOCK)), np.uint32)
